@@ -1,0 +1,16 @@
+//! Typed parameters in the style of Open MPI's Modular Component Architecture.
+//!
+//! A layer declares each of its parameters once, as a [`Param`]. A front end describes where
+//! values may come from with [`Sources`], and [`Settings`] holds what won and where it came from.
+//! Parsing, range checks, `estafet info` and the reference page all derive from the declaration.
+
+mod file;
+mod param;
+mod settings;
+mod sources;
+mod value;
+
+pub use param::{Param, Spec};
+pub use settings::{Error, Setting, Settings};
+pub use sources::{Assignment, ENV_PREFIX, Level, PARAM_FILES, PREFIX_VARIABLE, Sources};
+pub use value::{Kind, Selection, Value};
