@@ -1,0 +1,232 @@
+//! The real lock and wait-sync under loom. No sleep here has a time limit, so a lost wake-up shows
+//! as a deadlock.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use loom::sync::atomic::AtomicBool;
+use loom::sync::{Condvar, Mutex};
+use loom::thread;
+use std::sync::Arc;
+
+use crate::{Armed, BiasedLock, NoHost, Policy, Progress, Sleep, Source, WaitError};
+
+thread_local! {
+    /// Whether the modelled kernel has `membarrier`. The lock is checked with it; the wait-sync,
+    /// which needs only mutual exclusion, is checked without, to keep the search small.
+    pub static BIASED: Cell<bool> = const { Cell::new(false) };
+}
+
+fn check(preemptions: usize, scenario: impl Fn() + Send + Sync + 'static) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(preemptions);
+    model.max_branches = 10_000;
+    model.check(scenario);
+}
+
+#[test]
+fn the_lock_excludes_visitors_and_rivals_while_the_favour_moves() {
+    BIASED.set(true);
+    for visiting in [true, false] {
+        check(3, move || {
+            let lock = Arc::new(BiasedLock::new(0));
+            let other = Arc::clone(&lock);
+            let rival = thread::spawn(move || {
+                for _ in 0..3 {
+                    *(if visiting { other.visit() } else { other.lock() }) += 1;
+                }
+            });
+            *lock.lock() += 1;
+            *lock.lock() += 1;
+            rival.join().unwrap();
+            assert_eq!(*lock.lock(), 5);
+        });
+    }
+}
+
+type Callback = Box<dyn FnOnce() + Send>;
+
+/// The world outside the engine: arrivals, and the kernel's side of a sleep.
+#[derive(Default)]
+struct Wire {
+    state: Mutex<WireState>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct WireState {
+    arrived: VecDeque<Callback>,
+    armed: bool,
+    signalled: bool,
+}
+
+impl Wire {
+    fn deliver(&self, callback: impl FnOnce() + Send + 'static) {
+        let mut wire = self.state.lock().unwrap();
+        wire.arrived.push_back(Box::new(callback));
+        wire.signalled |= wire.armed;
+        self.changed.notify_one();
+    }
+}
+
+impl Sleep for Arc<Wire> {
+    fn sleep(&self, _timeout: Option<Duration>) {
+        let mut wire = self.state.lock().unwrap();
+        while !std::mem::take(&mut wire.signalled) {
+            wire = self.changed.wait(wire).unwrap();
+        }
+    }
+
+    fn wake(&self) {
+        self.state.lock().unwrap().signalled = true;
+        self.changed.notify_one();
+    }
+}
+
+struct Engine {
+    wire: Arc<Wire>,
+    completions: VecDeque<Callback>,
+}
+
+impl Source for Engine {
+    type Completion = Callback;
+
+    fn poll(&mut self) -> bool {
+        let before = self.completions.len();
+        self.completions.append(&mut self.wire.state.lock().unwrap().arrived);
+        self.completions.len() > before
+    }
+
+    fn pop_completion(&mut self) -> Option<Callback> {
+        self.completions.pop_front()
+    }
+
+    fn complete(callback: Callback) {
+        callback();
+    }
+
+    fn arm(&mut self) -> Armed {
+        let mut wire = self.wire.state.lock().unwrap();
+        wire.armed = true;
+        if wire.arrived.is_empty() && self.completions.is_empty() { Armed::Soundly } else { Armed::Busy }
+    }
+
+    fn disarm(&mut self) {
+        self.wire.state.lock().unwrap().armed = false;
+    }
+}
+
+/// An engine and three requests.
+#[derive(Clone)]
+struct Rig {
+    progress: Arc<Progress<Engine, Arc<Wire>>>,
+    wire: Arc<Wire>,
+    done: Arc<[AtomicBool; 3]>,
+}
+
+impl Rig {
+    fn new(nested_waits: usize) -> Self {
+        let wire = Arc::new(Wire::default());
+        let engine = Engine { wire: Arc::clone(&wire), completions: VecDeque::new() };
+        let policy = Policy { spin_time: Duration::ZERO, nested_waits, yield_when_idle: Some(true), yields: 0 };
+        let progress = Arc::new(Progress::new(engine, Arc::clone(&wire), policy));
+        Self { progress, wire, done: Arc::new(std::array::from_fn(|_| AtomicBool::new(false))) }
+    }
+
+    fn finish(&self, request: usize) {
+        let done = Arc::clone(&self.done);
+        self.wire.deliver(move || done[request].store(true, Relaxed));
+    }
+
+    /// Waits until `needed` of `requests` are done: one, any, some or all.
+    fn wait(&self, requests: &[usize], needed: usize) -> Result<(), WaitError> {
+        self.progress
+            .wait(&NoHost, None, |_| requests.iter().filter(|&&r| self.done[r].load(Relaxed)).count() >= needed)
+    }
+
+    fn spawn(&self, f: impl FnOnce(Rig) + 'static) -> thread::JoinHandle<()> {
+        let rig = self.clone();
+        thread::spawn(move || f(rig))
+    }
+}
+
+#[test]
+fn every_waiter_returns_whoever_polls_and_whoever_leaves_first() {
+    for (first, second) in [((&[0][..], 1), (&[1][..], 1)), ((&[2, 1], 1), (&[0, 1], 2))] {
+        check(1, move || {
+            let rig = Rig::new(0);
+            let waiters = [first, second].map(|(set, needed)| rig.spawn(move |rig| rig.wait(set, needed).unwrap()));
+            rig.finish(0);
+            rig.finish(1);
+            waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
+        });
+    }
+}
+
+#[test]
+fn the_role_passes_down_a_chain_of_three() {
+    check(0, || {
+        let rig = Rig::new(0);
+        let waiters = [1, 2].map(|request| {
+            rig.spawn(move |rig| {
+                rig.wait(&[request], 1).unwrap();
+                rig.finish((request + 1) % 3);
+            })
+        });
+        rig.finish(1);
+        rig.wait(&[0], 1).unwrap();
+        waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
+    });
+}
+
+#[test]
+fn a_completion_run_by_a_bystander_wakes_the_poller() {
+    check(3, || {
+        let rig = Rig::new(0);
+        let waiter = rig.spawn(|rig| rig.wait(&[0], 1).unwrap());
+        rig.finish(0);
+        rig.progress.poll();
+        waiter.join().unwrap();
+    });
+}
+
+#[test]
+fn work_queued_by_another_thread_wakes_the_poller() {
+    check(4, || {
+        let rig = Rig::new(0);
+        let waiter = rig.spawn(|rig| rig.wait(&[0], 1).unwrap());
+        let done = Arc::clone(&rig.done);
+        rig.progress.with(|engine| engine.completions.push_back(Box::new(move || done[0].store(true, Relaxed))));
+        waiter.join().unwrap();
+    });
+}
+
+#[test]
+fn a_wait_inside_a_callback_completes_beside_another_waiter() {
+    check(1, || {
+        let rig = Rig::new(1);
+        let inner = rig.clone();
+        rig.wire.deliver(move || {
+            inner.wait(&[1], 1).unwrap();
+            inner.done[0].store(true, Relaxed);
+        });
+        let waiters = [0, 0].map(|request| rig.spawn(move |rig| rig.wait(&[request], 1).unwrap()));
+        rig.finish(1);
+        waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
+    });
+}
+
+#[test]
+fn a_wait_past_the_depth_limit_fails_at_once() {
+    check(1, || {
+        let rig = Rig::new(0);
+        let inner = rig.clone();
+        rig.wire.deliver(move || {
+            assert_eq!(inner.wait(&[1], 1), Err(WaitError::TooDeep(0)));
+            inner.finish(0);
+        });
+        rig.wait(&[0], 1).unwrap();
+    });
+}

@@ -1,0 +1,94 @@
+//! The service thread: listeners, handshakes and deadlines go on while the program computes.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, poll};
+
+use crate::Waker;
+use crate::sleeper::timespec;
+
+/// How often the engine is visited when no duty has news.
+const TICK: Duration = Duration::from_millis(500);
+
+/// A transport's work on the service thread.
+pub trait Duty: Send {
+    /// Readable while there is something to attend to.
+    fn descriptor(&self) -> BorrowedFd<'_>;
+    /// Does what is due, without blocking.
+    fn attend(&mut self, now: Instant) -> Attended;
+}
+
+/// What came of [`Duty::attend`].
+#[derive(Debug, Default)]
+pub struct Attended {
+    /// The engine has something new to act on.
+    pub news: bool,
+    /// Attend again by then, even if the descriptor stays quiet.
+    pub deadline: Option<Instant>,
+}
+
+/// The running thread. Dropping it ends the thread and drops the duties.
+pub struct Service {
+    stop: Arc<Waker>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Service {
+    /// Starts the thread, with every signal blocked. It calls `visit` after news and twice a second.
+    pub fn spawn(duties: Vec<Box<dyn Duty>>, visit: impl FnMut(Instant) + Send + 'static) -> io::Result<Self> {
+        let stop = Arc::new(Waker::new()?);
+        let stopped = Arc::clone(&stop);
+        let builder = thread::Builder::new().name("estafet-service".into());
+        let thread = with_signals_blocked(|| builder.spawn(move || serve(duties, &stopped, visit)))?;
+        Ok(Self { stop, thread: Some(thread) })
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        self.stop.wake();
+        // A panic there has aborted the process already.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn serve(mut duties: Vec<Box<dyn Duty>>, stop: &Waker, mut visit: impl FnMut(Instant)) {
+    // Without this thread, peers would wait for handshakes in silence.
+    let no_unwinding = crate::AbortOnUnwind::new();
+    let mut tick = Instant::now() + TICK;
+    loop {
+        let now = Instant::now();
+        let attended: Vec<_> = duties.iter_mut().map(|duty| duty.attend(now)).collect();
+        if now >= tick || attended.iter().any(|duty| duty.news) {
+            visit(now);
+            tick = now + TICK;
+        }
+        let until = attended.iter().filter_map(|duty| duty.deadline).fold(tick, Instant::min);
+        let watched = std::iter::once(stop.as_fd()).chain(duties.iter().map(|duty| duty.descriptor()));
+        let mut watched: Vec<_> = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        // An interruption is an early return like any other.
+        let _ = poll(&mut watched, Some(&timespec(until.saturating_duration_since(Instant::now()))));
+        if !watched[0].revents().is_empty() {
+            return no_unwinding.defuse();
+        }
+    }
+}
+
+/// A new thread inherits the mask, so no signal meant for the program can land on it even briefly.
+#[expect(unsafe_code)]
+fn with_signals_blocked<R>(f: impl FnOnce() -> R) -> R {
+    let (mut all, mut before) = (std::mem::MaybeUninit::uninit(), std::mem::MaybeUninit::uninit());
+    // SAFETY: each set is filled in before it is read.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let result = f();
+    // SAFETY: the first call filled in `before`.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
+    result
+}

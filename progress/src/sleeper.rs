@@ -1,0 +1,86 @@
+//! Sleeping in the kernel until a transport, or another thread, has something to say.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd, poll};
+
+/// How a poller sleeps. A `wake` that comes first ends the next `sleep` at once.
+pub trait Sleep {
+    /// Returns on an event, after `timeout`, or for no reason.
+    fn sleep(&self, timeout: Option<Duration>);
+    /// Ends the sleep, from any thread.
+    fn wake(&self);
+}
+
+/// An eventfd. Watch it edge-triggered and it never needs reading.
+#[derive(Debug)]
+pub struct Waker(OwnedFd);
+
+impl Waker {
+    /// Makes a new one.
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+    }
+
+    /// Wakes whoever watches it.
+    #[cold]
+    pub fn wake(&self) {
+        // It fails only when the counter is full, after 2^64 calls.
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+}
+
+impl From<OwnedFd> for Waker {
+    fn from(eventfd: OwnedFd) -> Self {
+        Self(eventfd)
+    }
+}
+
+impl AsFd for Waker {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// One epoll set over every transport's descriptor.
+#[derive(Debug)]
+pub struct Sleeper {
+    epoll: OwnedFd,
+    waker: Waker,
+}
+
+impl Sleeper {
+    /// Watches `descriptors`, edge-triggered.
+    pub fn new<'a>(descriptors: impl IntoIterator<Item = BorrowedFd<'a>>) -> io::Result<Self> {
+        let sleeper = Self { epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?, waker: Waker::new()? };
+        let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        let watch = |fd: BorrowedFd<'_>| epoll::add(&sleeper.epoll, fd, epoll::EventData::new_u64(0), flags);
+        descriptors.into_iter().try_for_each(watch)?;
+        watch(sleeper.waker.as_fd())?;
+        Ok(sleeper)
+    }
+}
+
+impl Sleep for Sleeper {
+    // The only error that these calls can give is EINTR, and that is one more early return.
+    fn sleep(&self, mut timeout: Option<Duration>) {
+        if let Some(short) = timeout.filter(|timeout| timeout.as_millis() == 0) {
+            // `epoll_wait` counts in milliseconds.
+            let _ = poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], Some(&timespec(short)));
+            timeout = Some(Duration::ZERO);
+        }
+        let _ = epoll::wait(&self.epoll, &mut [MaybeUninit::uninit(); 8], timeout.map(timespec).as_ref());
+    }
+
+    fn wake(&self) {
+        self.waker.wake();
+    }
+}
+
+/// `timeout`, cut to what every kernel's `epoll_wait` can count.
+pub(crate) fn timespec(timeout: Duration) -> Timespec {
+    Timespec { tv_sec: timeout.as_secs().min(86_400) as _, tv_nsec: timeout.subsec_nanos().into() }
+}

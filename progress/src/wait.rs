@@ -1,0 +1,358 @@
+//! The single-poller wait-sync.
+//!
+//! ```text
+//!            role vacant            condition holds
+//!   wait ──┬────────────► poller ──────────────────► leave, and summon a follower
+//!          │ role is mine   ▲ polls, runs callbacks, evaluates the followers' conditions
+//!          ├────────────────┘ (a callback waits: the same thread goes on polling)
+//!          └────────────► follower: sleeps until satisfied or summoned
+//! ```
+//!
+//! A wait is a condition on the engine's state, so one, any, some and all are the same code. The
+//! role, the followers and the poller's sleep are all recorded under the engine's lock, and
+//! conditions are evaluated under it. That leaves no window for a lost wake-up, and a single
+//! thread pays for no atomics.
+
+use std::time::{Duration, Instant};
+
+use crate::followers::{Bell, Followers};
+use crate::lock::{BiasedLock, Guard};
+use crate::pace::{Pace, Policy, Step};
+use crate::primitive::{thread_id, yield_now};
+use crate::sleeper::{Sleep, Sleeper};
+
+/// Outlasts any store that was still buffered in a sender when we asked to be woken.
+const BRIEF_NAP: Duration = Duration::from_micros(500);
+/// The longest sleep inside a host, whose own events do not wake us.
+const HOSTED_NAP: Duration = Duration::from_millis(10);
+/// Idle polls between calls into a host that has nothing to do. A power of two.
+const POLLS_PER_HOST_CALL: u32 = 16;
+const VACANT: usize = 0;
+
+/// The state that a [`Progress`] drives. Every method runs under the lock, except `complete`.
+pub trait Source {
+    /// A callback with its result.
+    type Completion;
+
+    /// Does what can be done without blocking, and says whether that was anything.
+    fn poll(&mut self) -> bool;
+    /// The oldest completion that has not been run.
+    fn pop_completion(&mut self) -> Option<Self::Completion>;
+    /// Runs a completion. It may call into the engine, and wait.
+    fn complete(completion: Self::Completion);
+    /// Asks for the sleeper's descriptors to fire on the next event.
+    fn arm(&mut self) -> Armed;
+    /// Undoes `arm`, whatever that returned.
+    fn disarm(&mut self);
+}
+
+/// How well one may sleep. Of several answers, the least counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Armed {
+    /// There is work already.
+    Busy,
+    /// An event at this very instant may not wake the sleeper: look again soon.
+    Briefly,
+    /// Every event wakes the sleeper.
+    Soundly,
+}
+
+/// The runtime that embeds the engine, and has work of its own to drive during our waits.
+pub trait Host {
+    /// Whether there is such a runtime.
+    fn is_present(&self) -> bool;
+    /// Drives it once. Returns true while it has work that cannot wake us.
+    fn progress(&self) -> bool;
+}
+
+/// The engine stands alone.
+pub struct NoHost;
+
+impl Host for NoHost {
+    fn is_present(&self) -> bool {
+        false
+    }
+
+    fn progress(&self) -> bool {
+        false
+    }
+}
+
+/// Why a wait ended before its condition held. What it waited for is still pending.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum WaitError {
+    /// The deadline passed.
+    #[error("the deadline passed")]
+    TimedOut,
+    /// Callbacks have nested more waits than allowed.
+    #[error(
+        "a completion callback waited inside a wait, deeper than progress_nested_waits = {0} allows; \
+         raise that parameter, or use non-blocking calls in callbacks"
+    )]
+    TooDeep(usize),
+}
+
+/// Aborts if a panic unwinds past it: for frames that others hold pointers into.
+#[must_use]
+pub struct AbortOnUnwind(());
+
+impl AbortOnUnwind {
+    /// Starts the stretch that must not unwind.
+    #[inline(always)]
+    #[expect(clippy::new_without_default, reason = "a default that aborts would be a trap")]
+    pub fn new() -> Self {
+        Self(())
+    }
+
+    /// Ends it.
+    #[inline(always)]
+    pub fn defuse(self) {
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for AbortOnUnwind {
+    fn drop(&mut self) {
+        std::process::abort();
+    }
+}
+
+struct State<S> {
+    source: S,
+    /// The polling thread, or `VACANT`.
+    poller: usize,
+    /// How many waits that thread is inside.
+    depth: usize,
+    /// The poller sleeps in the kernel, or is about to, and nobody has woken it.
+    asleep: bool,
+    polite: bool,
+    /// Counts polls that did something, by any thread.
+    events: u64,
+    followers: Followers<S>,
+}
+
+type Locked<'a, S> = Guard<'a, State<S>>;
+
+/// An engine's state, and the means for any number of threads to use it and wait on it.
+pub struct Progress<S, Z = Sleeper> {
+    state: BiasedLock<State<S>>,
+    sleeper: Z,
+    policy: Policy,
+}
+
+impl<S: Source, Z: Sleep> Progress<S, Z> {
+    /// `sleeper` must watch the descriptors that `source` arms.
+    pub fn new(source: S, sleeper: Z, policy: Policy) -> Self {
+        let (polite, followers) = (policy.is_polite(false), Followers::new());
+        let state = State { source, poller: VACANT, depth: 0, asleep: false, polite, events: 0, followers };
+        Self { state: BiasedLock::new(state), sleeper, policy }
+    }
+
+    /// Says whether the local ranks outnumber their CPUs. Returns whether waits now yield at once.
+    pub fn set_crowded(&self, crowded: bool) -> bool {
+        let polite = self.policy.is_polite(crowded);
+        self.state.lock().polite = polite;
+        polite
+    }
+
+    /// Runs `f` under the lock, then wakes a sleeping poller to see what changed.
+    #[inline(always)]
+    pub fn with<R>(&self, f: impl FnOnce(&mut S) -> R) -> R {
+        let mut state = self.state.lock();
+        let result = f(&mut state.source);
+        self.rouse(&mut state);
+        result
+    }
+
+    /// Like [`with`](Self::with), to start an operation that the caller must then wait for: it
+    /// fails now if that wait would. `f` is told whether it may spin for a moment.
+    #[inline(always)]
+    pub fn before_wait<R>(&self, f: impl FnOnce(&mut S, bool) -> R) -> Result<R, WaitError> {
+        let mut state = self.state.lock();
+        if state.poller == thread_id() {
+            self.check_depth(&state)?;
+        }
+        let may_spin = state.poller == VACANT && !state.polite;
+        let result = f(&mut state.source, may_spin);
+        self.rouse(&mut state);
+        Ok(result)
+    }
+
+    /// Like [`with`](Self::with), for the service thread. `f` says whether it changed anything.
+    pub fn visit(&self, f: impl FnOnce(&mut S) -> bool) {
+        let mut state = self.state.visit();
+        if f(&mut state.source) {
+            self.rouse(&mut state);
+        }
+    }
+
+    /// Polls once and runs the completions, from any thread. Says whether anything happened.
+    #[inline]
+    pub fn poll(&self) -> bool {
+        let (mut state, active) = self.turn(self.state.lock());
+        if active {
+            self.rouse(&mut state);
+            self.unlock(state);
+        }
+        active
+    }
+
+    /// Returns when `done` has returned true. `done` runs under the lock, on any waiting thread.
+    #[inline]
+    pub fn wait(
+        &self,
+        host: &impl Host,
+        deadline: Option<Instant>,
+        mut done: impl FnMut(&mut S) -> bool + Send,
+    ) -> Result<(), WaitError> {
+        let mut state = self.state.lock();
+        let result = loop {
+            if done(&mut state.source) {
+                break Ok(());
+            }
+            if state.poller == VACANT || state.poller == thread_id() {
+                self.check_depth(&state)?;
+                // A callback that unwound would leave the role taken for ever.
+                let no_unwinding = AbortOnUnwind::new();
+                (state.poller, state.depth) = (thread_id(), state.depth + 1);
+                let result;
+                (state, result) = self.lead(state, host, Pace::new(deadline), &mut done);
+                state.depth -= 1;
+                if state.depth == 0 {
+                    state.poller = VACANT;
+                }
+                no_unwinding.defuse();
+                break result;
+            }
+            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                break Err(WaitError::TimedOut);
+            }
+            let satisfied;
+            (state, satisfied) =
+                Followers::follow(state, |state| &mut state.followers, || self.state.lock(), &mut done, deadline);
+            if satisfied {
+                break Ok(());
+            }
+        };
+        // The role is left vacant, not assigned: a running thread can take it sooner than the summoned one.
+        self.unlock(state);
+        result
+    }
+
+    /// The error of a wait that is too deep.
+    pub fn too_deep(&self) -> WaitError {
+        WaitError::TooDeep(self.policy.nested_waits)
+    }
+
+    #[inline(always)]
+    fn check_depth(&self, state: &State<S>) -> Result<(), WaitError> {
+        if state.depth > self.policy.nested_waits {
+            return Err(self.too_deep());
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn lead<'a>(
+        &'a self,
+        mut state: Locked<'a, S>,
+        host: &impl Host,
+        mut pace: Pace,
+        done: &mut impl FnMut(&mut S) -> bool,
+    ) -> (Locked<'a, S>, Result<(), WaitError>) {
+        let (mut seen, mut host_busy) = (state.events, false);
+        loop {
+            (state, _) = self.turn(state);
+            if done(&mut state.source) {
+                return (state, Ok(()));
+            }
+            let active = std::mem::replace(&mut seen, state.events) != state.events;
+            let (polite, threads) = (state.polite, !state.followers.is_empty());
+            // A busy host's events are hidden from us, so it gets a whole CPU if nobody else wants that.
+            let step = pace.step(&self.policy, active || (host_busy && !polite && !threads), polite, threads);
+            if step == Step::GiveUp {
+                return (state, Err(WaitError::TimedOut));
+            }
+            self.unlock(state);
+            if active || host_busy || step != Step::Spin || pace.polls.is_multiple_of(POLLS_PER_HOST_CALL) {
+                host_busy = host.progress();
+            }
+            match step {
+                Step::Yield => yield_now(),
+                Step::Sleep if host_busy => yield_now(),
+                _ => {}
+            }
+            state = self.state.lock();
+            if done(&mut state.source) {
+                return (state, Ok(()));
+            }
+            if step == Step::Sleep && !host_busy && state.events == seen {
+                state = self.nap(state, host.is_present().then_some(HOSTED_NAP), pace.deadline);
+            }
+        }
+    }
+
+    /// Polls, and runs completions one at a time with the lock released. Those not yet run stay
+    /// queued, where a wait inside a callback can reach them.
+    #[inline(always)]
+    fn turn<'a>(&'a self, mut state: Locked<'a, S>) -> (Locked<'a, S>, bool) {
+        let mut active = state.source.poll();
+        while let Some(completion) = state.source.pop_completion() {
+            drop(state);
+            S::complete(completion);
+            state = self.state.lock();
+            // The next callback may wait for the poller to do something about this one.
+            self.rouse(&mut state);
+            active = true;
+        }
+        state.events += u64::from(active);
+        (state, active)
+    }
+
+    #[cold]
+    fn nap<'a>(
+        &'a self,
+        mut state: Locked<'a, S>,
+        limit: Option<Duration>,
+        deadline: Option<Instant>,
+    ) -> Locked<'a, S> {
+        let armed = state.source.arm();
+        if armed == Armed::Busy {
+            state.events += 1;
+        } else {
+            state.asleep = true;
+            self.unlock(state);
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            let brief = (armed == Armed::Briefly).then_some(BRIEF_NAP);
+            self.sleeper.sleep([limit, left, brief].into_iter().flatten().min());
+            state = self.state.lock();
+            state.asleep = false;
+        }
+        state.source.disarm();
+        state
+    }
+
+    #[inline(always)]
+    fn rouse(&self, state: &mut State<S>) {
+        if state.asleep {
+            state.asleep = false;
+            self.sleeper.wake();
+        }
+    }
+
+    /// Unlocks, and wakes the followers that have a reason to.
+    #[inline(always)]
+    fn unlock(&self, state: Locked<'_, S>) {
+        if !state.followers.is_empty() {
+            Self::review_followers(state);
+        }
+    }
+
+    #[cold]
+    fn review_followers(mut state: Locked<'_, S>) {
+        let State { source, followers, poller, .. } = &mut *state;
+        let bells = followers.review(source, *poller == VACANT);
+        drop(state);
+        bells.iter().for_each(Bell::ring);
+    }
+}
