@@ -1,0 +1,342 @@
+//! The suite that every transport runs: `conformance_suite!(expression that makes a Pair)`.
+
+use std::time::{Duration, Instant};
+
+use estafet_progress::Service;
+
+use crate::{
+    Address, Armed, Exposed, Failure, FailureKind, Flow, Frame, Identity, KINDS, Limits, MAX_HEADER, Next, Pack,
+    Payload, PeerId, Rdma, Region, RegionMut, Sink, Started, Transport,
+};
+
+/// Declares the tests. With `looped:` in front, only those that one endpoint can run against itself.
+#[macro_export]
+macro_rules! conformance_suite {
+    (looped: $pair:expr) => {
+        $crate::conformance_suite!(@each $pair;
+            frames_of_every_size_arrive_whole_and_in_order
+            a_full_link_refuses_cleanly_and_recovers
+            a_frame_that_is_left_comes_again
+            a_waiting_frame_forbids_sleep
+            rdma_moves_exactly_the_bytes_named
+            a_severed_peer_is_lost_with_the_reason_given
+        );
+    };
+    (@each $pair:expr; $($case:ident)*) => {
+        $(#[test] fn $case() { $crate::conformance::$case($pair) })*
+    };
+    ($pair:expr) => {
+        $crate::conformance_suite!(looped: $pair);
+        $crate::conformance_suite!(@each $pair;
+            crossing_dials_make_one_link
+            a_close_comes_after_the_last_frame
+            a_death_comes_after_the_last_frame
+            a_dial_to_nobody_fails
+        );
+    };
+}
+
+const WATCHDOG: Duration = Duration::from_secs(30);
+/// Each end knows the other by this number.
+const PEER: PeerId = PeerId(0);
+
+/// A frame's kind, header and payload.
+type Whole = (u8, Vec<u8>, Vec<u8>);
+
+/// A sink that writes everything down, and checks the order of events.
+#[derive(Default)]
+struct Record {
+    link: Option<(Identity, Limits)>,
+    frames: Vec<Whole>,
+    rest: usize,
+    leave: bool,
+    rdma_done: Option<(usize, bool)>,
+    lost: Option<Failure>,
+}
+
+impl Sink for Record {
+    fn connected(&mut self, identity: Identity, _: &str, limits: Limits) -> PeerId {
+        assert!(self.link.replace((identity, limits)).is_none(), "connected twice");
+        PEER
+    }
+
+    fn frame(&mut self, _: PeerId, frame: Frame<'_>) -> Flow {
+        assert!(self.link.is_some() && self.lost.is_none() && self.rest == 0);
+        if self.leave {
+            return Flow::Leave;
+        }
+        self.frames.push((frame.kind, frame.header.to_vec(), frame.payload.to_vec()));
+        self.rest = frame.rest;
+        Flow::Continue
+    }
+
+    fn more(&mut self, _: PeerId, bytes: &[u8]) -> Flow {
+        self.rest -= bytes.len();
+        self.frames.last_mut().expect("a frame has begun").2.extend(bytes);
+        Flow::Continue
+    }
+
+    fn landing(&mut self, _: PeerId) -> Option<RegionMut> {
+        None
+    }
+
+    fn landed(&mut self, _: PeerId, _: usize) {
+        unreachable!("no landing was given");
+    }
+
+    fn rdma_done(&mut self, ticket: usize, succeeded: bool) {
+        self.rdma_done = Some((ticket, succeeded));
+    }
+
+    fn lost(&mut self, _: PeerId, failure: Failure) {
+        assert!(self.lost.replace(failure).is_none(), "lost twice");
+    }
+}
+
+struct End<T> {
+    transport: T,
+    address: Address,
+    record: Record,
+    service: Option<Service>,
+}
+
+/// A sender and a receiver that have not met. Dropping a transport is its death.
+pub struct Pair<T>(Vec<End<T>>);
+
+impl<T: Transport> Pair<T> {
+    /// Two endpoints.
+    pub fn new(sender: (T, Address), receiver: (T, Address)) -> Self {
+        Self(
+            [sender, receiver]
+                .map(|(transport, address)| End { transport, address, record: Record::default(), service: None })
+                .into(),
+        )
+    }
+
+    /// One endpoint in both roles.
+    pub fn looped(transport: T, address: Address) -> Self {
+        Self(vec![End { transport, address, record: Record::default(), service: None }])
+    }
+
+    /// Gives each end a service thread, which ends with it.
+    pub fn with_services(mut self, services: [Service; 2]) -> Self {
+        self.0.iter_mut().zip(services).for_each(|(end, service)| end.service = Some(service));
+        self
+    }
+
+    fn sender(&mut self) -> &mut End<T> {
+        &mut self.0[0]
+    }
+
+    fn receiver(&mut self) -> &mut End<T> {
+        self.0.last_mut().expect("one end is left")
+    }
+
+    fn poll(&mut self) {
+        self.0.iter_mut().for_each(|end| _ = end.transport.poll(&mut end.record));
+    }
+
+    fn until(&mut self, mut done: impl FnMut(&mut Self) -> bool) {
+        let began = Instant::now();
+        while !done(self) {
+            assert!(began.elapsed() < WATCHDOG, "stuck");
+            self.poll();
+        }
+    }
+
+    fn dial(&mut self, from: usize, to: &Address) {
+        self.0[from].transport.add_peer(PEER, to).expect("the peer is in reach");
+        self.0[from].transport.connect(PEER);
+    }
+
+    /// Only the sender adds its peer, so the receiver meets a stranger.
+    fn connect(&mut self) -> Limits {
+        let to = self.receiver().address.clone();
+        self.dial(0, &to);
+        self.until(|pair| pair.0.iter().all(|end| end.record.link.is_some()));
+        assert_eq!(self.receiver().record.link.map(|link| link.0), Some(self.sender().address.token.identity()));
+        self.sender().record.link.expect("it is up").1
+    }
+
+    fn try_send(&mut self, (kind, header, payload): &Whole) -> bool {
+        let mut packer = Packer(payload);
+        let packed = kind % 2 == 1;
+        let body = if packed { Payload::Packed(payload.len(), &mut packer) } else { Payload::Bytes(payload) };
+        let sent = self.sender().transport.send(PEER, *kind, header, body).is_ok();
+        assert_eq!(packer.0.len(), if sent && packed { 0 } else { payload.len() });
+        sent
+    }
+
+    fn send(&mut self, frame: &Whole) {
+        self.until(|pair| pair.try_send(frame));
+    }
+
+    fn expect(&mut self, frames: &[Whole]) {
+        self.until(|pair| pair.receiver().record.frames.len() >= frames.len() && pair.receiver().record.rest == 0);
+        assert!(self.receiver().record.frames == frames, "the frames differ");
+    }
+
+    fn loss(&mut self, end: usize) -> Failure {
+        self.until(|pair| pair.0[end].record.lost.is_some());
+        self.0[end].record.lost.clone().expect("it is lost")
+    }
+}
+
+struct Packer<'a>(&'a [u8]);
+
+impl Pack for Packer<'_> {
+    fn pack(&mut self, into: &mut [u8]) {
+        into.copy_from_slice(self.0.split_off(..into.len()).expect("no more is asked for than there is"));
+    }
+}
+
+fn noise(seed: usize, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed as u64).fill(&mut bytes);
+    bytes
+}
+
+fn frame(n: usize, len: usize) -> Whole {
+    (n as u8 % KINDS, noise(!n, n % (MAX_HEADER + 1)), noise(n, len))
+}
+
+/// Every short length and long ones up to the limit, some taken by the short cut.
+pub fn frames_of_every_size_arrive_whole_and_in_order<T: Transport>(mut pair: Pair<T>) {
+    let limits = pair.connect();
+    let longest = limits.eager.max(limits.fragment);
+    let lengths = (0..3000).map(|n| n % 130).chain((0..=200).map(|n| longest * n / 200));
+    let frames: Vec<_> = lengths.enumerate().map(|(n, len)| frame(n, len)).collect();
+    for frame in &frames {
+        pair.send(frame);
+        let End { transport, record, .. } = pair.receiver();
+        let take = |frame: Frame<'_>| (frame.kind < 4).then(|| (frame.rest, record.frame(PEER, frame)));
+        if let Next::Taken((rest, _)) = transport.take_next(PEER, take) {
+            assert_eq!(rest, 0);
+        }
+    }
+    pair.expect(&frames);
+}
+
+/// A sender that outruns its receiver is told so, and loses nothing.
+pub fn a_full_link_refuses_cleanly_and_recovers<T: Transport>(mut pair: Pair<T>) {
+    let limits = pair.connect();
+    let mut sent = Vec::new();
+    for len in [0, limits.fragment, 100] {
+        while pair.try_send(&frame(sent.len(), len)) {
+            sent.push(frame(sent.len(), len));
+            assert!(sent.len() < 1 << 20, "the link never fills");
+        }
+        sent.push(frame(sent.len(), len));
+        pair.send(&sent[sent.len() - 1]);
+        pair.expect(&sent);
+    }
+}
+
+/// [`Flow::Leave`] consumes nothing.
+pub fn a_frame_that_is_left_comes_again<T: Transport>(mut pair: Pair<T>) {
+    pair.connect();
+    pair.receiver().record.leave = true;
+    pair.send(&frame(1, 200));
+    (0..100).for_each(|_| pair.poll());
+    pair.receiver().record.leave = false;
+    pair.expect(&[frame(1, 200)]);
+}
+
+/// Arming does not overlook what has arrived already.
+pub fn a_waiting_frame_forbids_sleep<T: Transport>(mut pair: Pair<T>) {
+    pair.connect();
+    let mut sent = Vec::new();
+    for n in 0..3 {
+        for _ in 0..n {
+            pair.receiver().transport.arm();
+            pair.receiver().transport.disarm();
+        }
+        sent.push(frame(n, 8));
+        pair.send(&sent[n]);
+        assert_eq!(pair.receiver().transport.arm(), Armed::Busy);
+        pair.receiver().transport.disarm();
+        pair.expect(&sent);
+    }
+}
+
+/// PUT and GET, at an offset.
+#[expect(unsafe_code)]
+pub fn rdma_moves_exactly_the_bytes_named<T: Transport>(mut pair: Pair<T>) {
+    const LEN: usize = 100_000;
+    pair.connect();
+    for put in [true, false] {
+        let (source, mut target) = (noise(7, LEN), vec![0; LEN]);
+        // SAFETY: both vectors are left alone until the operation has ended.
+        let (from, into) = unsafe { (Region::new(source.as_ptr(), LEN), RegionMut::new(target.as_mut_ptr(), LEN)) };
+        let exposed = if put { Exposed::Writable(into) } else { Exposed::Readable(from) };
+        let key = pair.receiver().transport.register(PEER, exposed).expect("registration works");
+        let range = 13..LEN - 17;
+        let operation = if put {
+            Rdma::Put(from.part(range.clone()), key.at(13))
+        } else {
+            Rdma::Get(into.part(range.clone()), key.at(13))
+        };
+        let mut started = Started::Full;
+        pair.until(|pair| {
+            started = pair.sender().transport.rdma(PEER, operation, 5);
+            started != Started::Full
+        });
+        assert_ne!(started, Started::Refused);
+        pair.until(|pair| started == Started::Done || pair.sender().record.rdma_done.take() == Some((5, true)));
+        pair.receiver().transport.deregister(PEER, key);
+        assert!(target[range.clone()] == source[range.clone()]);
+        assert!(target[..range.start].iter().chain(&target[range.end..]).all(|&byte| byte == 0));
+    }
+}
+
+/// Both ends learn of it.
+pub fn a_severed_peer_is_lost_with_the_reason_given<T: Transport>(mut pair: Pair<T>) {
+    pair.connect();
+    pair.sender().transport.sever(PEER, Failure::protocol("nonsense"));
+    assert_eq!(pair.loss(0), Failure::protocol("nonsense"));
+    assert_ne!(pair.loss(pair.0.len() - 1).kind, FailureKind::Closed);
+}
+
+/// Both ends dial at once.
+pub fn crossing_dials_make_one_link<T: Transport>(mut pair: Pair<T>) {
+    let addresses = [pair.sender().address.clone(), pair.receiver().address.clone()];
+    (0..2).for_each(|end| pair.dial(end, &addresses[1 - end]));
+    pair.until(|pair| pair.0.iter().all(|end| end.record.link.is_some()));
+    for _ in 0..2 {
+        pair.send(&frame(1, 10));
+        pair.expect(&[frame(1, 10)]);
+        pair.0.reverse();
+    }
+}
+
+fn last_words<T: Transport>(mut pair: Pair<T>, close: bool) -> FailureKind {
+    pair.connect();
+    pair.receiver().record.leave = true;
+    let frames = [frame(1, 8), frame(2, 250)];
+    frames.iter().for_each(|frame| pair.send(frame));
+    if close {
+        pair.sender().transport.close();
+    }
+    pair.0.remove(0);
+    pair.receiver().record.leave = false;
+    let failure = pair.loss(0);
+    pair.expect(&frames);
+    failure.kind
+}
+
+/// What a closed peer sent still arrives.
+pub fn a_close_comes_after_the_last_frame<T: Transport>(pair: Pair<T>) {
+    assert_eq!(last_words(pair, true), FailureKind::Closed);
+}
+
+/// So does what a dead one sent.
+pub fn a_death_comes_after_the_last_frame<T: Transport>(pair: Pair<T>) {
+    assert_eq!(last_words(pair, false), FailureKind::Died);
+}
+
+/// A peer that ended before it was ever dialled.
+pub fn a_dial_to_nobody_fails<T: Transport>(mut pair: Pair<T>) {
+    let gone = pair.0.remove(1).address.clone();
+    pair.dial(0, &gone);
+    assert_eq!(pair.loss(0).kind, FailureKind::Unreachable);
+}

@@ -1,0 +1,300 @@
+//! Connections on demand: one state machine for every transport. It does no I/O and reads no clock.
+//!
+//! ```text
+//!          dial            Accept, or a valid Proof from the peer
+//!   idle ───────► connecting ───────────────────────────────────► up ───► failed
+//!     │            │    ▲ hung up on, or Crossed: pause and dial again       ▲
+//!     │            └────┴──── refused, or out of attempts ───────────────────┘
+//!     └─ a valid Proof from the peer ─► up
+//! ```
+//!
+//! The transport reports what happens to each *call* (one socket's worth of handshake) and carries
+//! out the [`Action`]s that result. Closing a link that is up is the transport's own business.
+//!
+//! When two dials cross, the first proof to be checked wins. If both proofs are already on their
+//! way, the call of the lesser identity wins.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use crate::handshake::{Message, Nonce, Role, Transcript, nonce};
+use crate::{Address, Failure, Identity, Token};
+
+#[cfg(test)]
+mod tests;
+
+/// No handshake message is longer than this.
+pub const LONGEST_MESSAGE: usize = 1024;
+const LONGEST_NAME: usize = 200;
+/// How long a caller has to prove itself, and how long a dial stays unanswered before we say so.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Callers that have not proved themselves yet. A member that loses its place dials again.
+const MOST_STRANGERS: usize = 256;
+/// How often a dial may be hung up on. The pause doubles each time.
+const ATTEMPTS: u32 = 10;
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+
+/// One attempt at a link, dialled or accepted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Call(pub u64);
+
+/// What the transport must do. Those about one call are to be done in order.
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    /// Open this call to that peer's listener.
+    Dial(Call, Identity),
+    /// Send these bytes as one message.
+    Say(Call, Vec<u8>),
+    /// Send these bytes with our offer. The other end has proved itself.
+    Offer(Call, Identity, Vec<u8>),
+    /// The call is now the link to this peer, of this name. Its offer came with the last message.
+    Up(Call, Identity, String),
+    /// Close the call.
+    HangUp(Call),
+    /// There will be no link to this peer.
+    Fail(Identity, Failure),
+    /// Tell the user this.
+    Notice(String),
+}
+
+enum State {
+    Connecting(Dial),
+    Up,
+    Failed(Failure),
+}
+
+struct Dial {
+    token: Token,
+    name: String,
+    attempts: u32,
+    stage: Stage,
+    /// When to say that it is taking long, unless that has been said.
+    complain: Option<Instant>,
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    Paused { until: Instant },
+    SaidHello(Call, Nonce),
+    SentProof(Call),
+}
+
+/// A call that came in and has not proved itself.
+struct Stranger {
+    deadline: Instant,
+    challenged: Option<Transcript>,
+}
+
+/// An endpoint's connections in one transport.
+pub struct Connections {
+    token: Token,
+    me: Identity,
+    name: String,
+    seed: Token,
+    serial: u64,
+    /// Idle peers have no entry.
+    peers: HashMap<Identity, State>,
+    dialled: HashMap<Call, Identity>,
+    /// Oldest first.
+    strangers: BTreeMap<Call, Stranger>,
+    actions: VecDeque<Action>,
+}
+
+impl Connections {
+    /// For the endpoint at `own`. `seed` is random, and shown to nobody.
+    pub fn new(own: &Address, seed: Token) -> Self {
+        Self {
+            token: own.token,
+            me: own.token.identity(),
+            name: own.name.chars().take(LONGEST_NAME).collect(),
+            seed,
+            serial: 0,
+            peers: HashMap::new(),
+            dialled: HashMap::new(),
+            strangers: BTreeMap::new(),
+            actions: VecDeque::new(),
+        }
+    }
+
+    /// The next thing for the transport to do.
+    pub fn next_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    /// Asks for a link to the holder of `token`, if it is idle.
+    pub fn dial(&mut self, token: Token, name: &str, now: Instant) {
+        let peer = token.identity();
+        match self.peers.get(&peer) {
+            None => {
+                let stage = self.say_hello(peer);
+                let dial = Dial { token, name: name.into(), attempts: 1, stage, complain: Some(now + PATIENCE) };
+                self.peers.insert(peer, State::Connecting(dial));
+            }
+            // Its own call may have failed before anybody here had heard of it.
+            Some(State::Failed(failure)) => self.actions.push_back(Action::Fail(peer, failure.clone())),
+            Some(State::Connecting(_) | State::Up) => {}
+        }
+    }
+
+    /// Somebody has connected to our listener.
+    pub fn accept(&mut self, now: Instant) -> Call {
+        if self.strangers.len() >= MOST_STRANGERS {
+            self.actions.extend(self.strangers.pop_first().map(|(oldest, _)| Action::HangUp(oldest)));
+        }
+        let call = self.new_call();
+        self.strangers.insert(call, Stranger { deadline: now + PATIENCE, challenged: None });
+        call
+    }
+
+    /// A message has arrived on a call that is not up.
+    pub fn heard(&mut self, call: Call, bytes: &[u8], now: Instant) {
+        let understood = Message::from_bytes(bytes).and_then(|message| match self.dialled.get(&call) {
+            Some(&peer) => self.heard_as_dialler(call, peer, message),
+            None => self.heard_as_listener(call, message),
+        });
+        if understood.is_none() {
+            self.actions.push_back(Action::HangUp(call));
+            self.hung_up(call, now);
+        }
+    }
+
+    /// A call that is not up has ended.
+    pub fn hung_up(&mut self, call: Call, now: Instant) {
+        self.strangers.remove(&call);
+        let Some(peer) = self.dialled.remove(&call) else { return };
+        let Some(State::Connecting(dial)) = self.peers.get_mut(&peer) else { return };
+        if dial.attempts < ATTEMPTS {
+            dial.stage = Stage::Paused { until: now + FIRST_PAUSE * (1 << dial.attempts) };
+        } else {
+            let why = format!("its listener did not complete the handshake in {ATTEMPTS} attempts");
+            self.fail(peer, Failure::unreachable(why, "look at that rank's own messages, and its `ulimit -n`"));
+        }
+    }
+
+    /// Gives up on `peer` for good: a dial cannot succeed, or its offer is no good.
+    pub fn fail(&mut self, peer: Identity, failure: Failure) {
+        self.enter(peer, State::Failed(failure.clone()));
+        self.actions.push_back(Action::Fail(peer, failure));
+    }
+
+    /// Does what is due.
+    pub fn tick(&mut self, now: Instant) {
+        while let Some(oldest) = self.strangers.first_entry().filter(|oldest| oldest.get().deadline <= now) {
+            self.actions.push_back(Action::HangUp(oldest.remove_entry().0));
+        }
+        let mut peers = std::mem::take(&mut self.peers);
+        for (&peer, state) in &mut peers {
+            let State::Connecting(dial) = state else { continue };
+            if dial.complain.take_if(|when| *when <= now).is_some() {
+                // It may be stopped in a debugger, which is no reason to give up.
+                self.actions.push_back(Action::Notice(format!(
+                    "{} has not answered a connection request in {PATIENCE:?}; still waiting. Check that it is \
+                     not stopped, and has descriptors to spare (`ulimit -n`)",
+                    dial.name
+                )));
+            }
+            if matches!(dial.stage, Stage::Paused { until } if until <= now) {
+                (dial.attempts, dial.stage) = (dial.attempts + 1, self.say_hello(peer));
+            }
+        }
+        self.peers = peers;
+    }
+
+    /// When something will next be due.
+    pub fn deadline(&self) -> Option<Instant> {
+        let dials = self.peers.values().filter_map(|state| match state {
+            State::Connecting(Dial { stage: Stage::Paused { until }, .. }) => Some(*until),
+            State::Connecting(dial) => dial.complain,
+            State::Up | State::Failed(_) => None,
+        });
+        dials.chain(self.strangers.first_key_value().map(|(_, oldest)| oldest.deadline)).min()
+    }
+
+    fn new_call(&mut self) -> Call {
+        self.serial += 1;
+        Call(self.serial)
+    }
+
+    fn say_hello(&mut self, peer: Identity) -> Stage {
+        let call = self.new_call();
+        let nonce = nonce(&self.seed, call.0);
+        self.dialled.insert(call, peer);
+        let hello = Message::Hello { from: self.me, to: peer, nonce };
+        self.actions.extend([Action::Dial(call, peer), Action::Say(call, hello.to_bytes())]);
+        Stage::SaidHello(call, nonce)
+    }
+
+    /// Leaves the connecting state, and drops our own call if it is still under way.
+    fn enter(&mut self, peer: Identity, state: State) {
+        if let Some(State::Connecting(dial)) = self.peers.insert(peer, state)
+            && let Stage::SaidHello(call, _) | Stage::SentProof(call) = dial.stage
+            && self.dialled.remove(&call).is_some()
+        {
+            self.actions.push_back(Action::HangUp(call));
+        }
+    }
+
+    /// `None` ends the call.
+    fn heard_as_dialler(&mut self, call: Call, peer: Identity, message: Message) -> Option<()> {
+        let Some(State::Connecting(dial)) = self.peers.get_mut(&peer) else { return None };
+        match (dial.stage, message) {
+            (Stage::SaidHello(_, ours), Message::Challenge { nonce: theirs, proof }) => {
+                let transcript = Transcript { dialler: self.me, listener: peer, nonces: [ours, theirs] };
+                transcript.verify(Role::Listener, &dial.token, &proof).then_some(())?;
+                let proof = transcript.prove(Role::Dialler, &dial.token);
+                dial.stage = Stage::SentProof(call);
+                let answer = Message::Proof { name: self.name.clone(), proof };
+                self.actions.push_back(Action::Offer(call, peer, answer.to_bytes()));
+            }
+            (Stage::SentProof(_), Message::Accept) => {
+                self.actions.push_back(Action::Up(call, peer, std::mem::take(&mut dial.name)));
+                self.dialled.remove(&call);
+                self.enter(peer, State::Up);
+            }
+            (Stage::SentProof(_), Message::Refuse) => {
+                let why = "it has already given up on this rank";
+                self.fail(peer, Failure::unreachable(why, "see that rank's error for the reason"));
+            }
+            // After `Crossed`, the peer's proof is on its way to our listener.
+            _ => return None,
+        }
+        Some(())
+    }
+
+    /// `None` ends the call.
+    fn heard_as_listener(&mut self, call: Call, message: Message) -> Option<()> {
+        let stranger = self.strangers.get_mut(&call)?;
+        match (stranger.challenged, message) {
+            (None, Message::Hello { from, to, nonce: theirs }) if to == self.me && from != self.me => {
+                let ours = nonce(&self.seed, call.0);
+                let transcript = Transcript { dialler: from, listener: to, nonces: [theirs, ours] };
+                stranger.challenged = Some(transcript);
+                let challenge =
+                    Message::Challenge { nonce: ours, proof: transcript.prove(Role::Listener, &self.token) };
+                self.actions.push_back(Action::Say(call, challenge.to_bytes()));
+            }
+            (Some(transcript), Message::Proof { name, proof }) => {
+                transcript.verify(Role::Dialler, &self.token, &proof).then_some(())?;
+                self.strangers.remove(&call);
+                self.admit(call, transcript.dialler, name);
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    fn admit(&mut self, call: Call, peer: Identity, name: String) {
+        let refusal = match self.peers.get(&peer) {
+            Some(State::Failed(_)) => Message::Refuse,
+            Some(State::Up) => Message::Crossed,
+            Some(State::Connecting(Dial { stage: Stage::SentProof(_), .. })) if self.me < peer => Message::Crossed,
+            _ => {
+                self.enter(peer, State::Up);
+                self.actions
+                    .extend([Action::Offer(call, peer, Message::Accept.to_bytes()), Action::Up(call, peer, name)]);
+                return;
+            }
+        };
+        self.actions.extend([Action::Say(call, refusal.to_bytes()), Action::HangUp(call)]);
+    }
+}

@@ -1,0 +1,261 @@
+//! The contract between the PML and a transport.
+//!
+//! A transport gives each peer one reliable, ordered channel of *frames*, and may offer RDMA beside
+//! it. Nothing blocks. What happens to a peer reaches the [`Sink`] in this order:
+//!
+//! ```text
+//!   connected, then any number of (frame, more*) and rdma_done, then lost
+//! ```
+//!
+//! A peer that cannot be reached is `lost` without having been `connected`.
+
+use crate::{Address, Armed, Failure, Identity, Region, RegionMut};
+
+/// The longest header of a frame, in bytes.
+pub const MAX_HEADER: usize = 56;
+/// Frame kinds are below this.
+pub const KINDS: u8 = 16;
+
+/// An endpoint's number for one of its peers. They are handed out densely, from zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PeerId(pub u32);
+
+impl PeerId {
+    /// For use as an index.
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// What a link can carry, in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Limits {
+    /// The longest message to send before it has been matched. A frame can hold this much.
+    pub eager: usize,
+    /// The payload of each frame of a long message. At least 1.
+    pub fragment: usize,
+    /// The most that one RDMA operation should move. At least 1.
+    pub rdma: usize,
+}
+
+/// Produces a message's bytes in order.
+pub trait Pack: Send {
+    /// Fills all of `into` with the next bytes.
+    fn pack(&mut self, into: &mut [u8]);
+}
+
+/// What follows a frame's header.
+pub enum Payload<'a> {
+    /// These bytes.
+    Bytes(&'a [u8]),
+    /// This many bytes from a packer, which is left alone if the frame is not accepted.
+    Packed(usize, &'a mut dyn Pack),
+}
+
+impl Payload<'_> {
+    /// No payload.
+    pub const NONE: Self = Self::Bytes(&[]);
+
+    /// The number of bytes not yet taken.
+    #[inline(always)]
+    pub fn remaining(&self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Packed(len, _) => *len,
+        }
+    }
+
+    /// Takes the next `into.len()` bytes.
+    #[inline(always)]
+    pub fn take(&mut self, into: &mut [u8]) {
+        match self {
+            Self::Bytes(bytes) => {
+                let (next, rest) = bytes.split_at(into.len());
+                crate::region::copy(next, into);
+                *bytes = rest;
+            }
+            Self::Packed(len, packer) => {
+                *len -= into.len();
+                packer.pack(into);
+            }
+        }
+    }
+
+    /// Takes all that remains.
+    pub fn into_vec(mut self) -> Vec<u8> {
+        let mut bytes = vec![0; self.remaining()];
+        self.take(&mut bytes);
+        bytes
+    }
+}
+
+/// The start of a frame, on loan from the transport.
+#[derive(Clone, Copy, Debug)]
+pub struct Frame<'a> {
+    /// Below [`KINDS`]. It means nothing to the transport.
+    pub kind: u8,
+    /// The whole header.
+    pub header: &'a [u8],
+    /// As much of the payload as has arrived.
+    pub payload: &'a [u8],
+    /// How many more bytes of payload will come, through [`Sink::more`] or [`Sink::landing`].
+    pub rest: usize,
+}
+
+/// Back-pressure: nothing was sent. Try again after a poll; an armed transport wakes for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Full;
+
+/// What a sink wants after being offered bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    /// They were taken.
+    Continue,
+    /// They were taken, and this peer's later frames are best left for the next poll.
+    Stop,
+    /// They were not taken: offer them again in the next poll.
+    Leave,
+}
+
+/// The result of [`Transport::take_next`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Next<T> {
+    /// The frame was taken, with this result.
+    Taken(T),
+    /// No frame has arrived.
+    Empty,
+    /// Only a poll can get further.
+    Poll,
+}
+
+/// What a peer needs to reach registered memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteKey {
+    /// Where the bytes start, as the transport counts.
+    pub address: u64,
+    /// The transport's name for the registration.
+    pub key: u64,
+}
+
+impl RemoteKey {
+    /// The key to the bytes from `offset` on.
+    pub fn at(self, offset: usize) -> Self {
+        Self { address: self.address.wrapping_add(offset as u64), ..self }
+    }
+}
+
+/// Memory to register.
+#[derive(Clone, Copy, Debug)]
+pub enum Exposed {
+    /// For the peer to GET from.
+    Readable(Region),
+    /// For the peer to PUT into.
+    Writable(RegionMut),
+}
+
+/// One RDMA operation. The local region gives its length.
+#[derive(Clone, Copy, Debug)]
+pub enum Rdma {
+    /// Read the peer's memory.
+    Get(RegionMut, RemoteKey),
+    /// Write the peer's memory. A frame sent after it has completed arrives after its bytes.
+    Put(Region, RemoteKey),
+}
+
+/// What became of an [`Rdma`] operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Started {
+    /// The bytes have moved.
+    Done,
+    /// [`Sink::rdma_done`] will tell, unless the peer is lost first.
+    Pending,
+    /// Back-pressure, as with [`Full`].
+    Full,
+    /// It cannot be done: copy those bytes through frames.
+    Refused,
+}
+
+/// A transport's proposal for moving a matched message. The default is to copy it all through frames.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Split {
+    /// The receiver should GET this many bytes at the end.
+    pub get: usize,
+    /// The sender should PUT the others.
+    pub put: bool,
+}
+
+/// Moves bytes. Every `peer` has been added, or was named by [`Sink::connected`], and is not lost.
+pub trait Transport {
+    /// Learns how to reach `peer`, or says why it cannot. Nothing is dialled yet.
+    fn add_peer(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure>;
+
+    /// Dials `peer`, unless that has been done or it has dialled us.
+    fn connect(&mut self, peer: PeerId);
+
+    /// Sends a whole frame to a connected peer, or nothing. The payload is within the link's [`Limits`].
+    fn send(&mut self, peer: PeerId, kind: u8, header: &[u8], payload: Payload<'_>) -> Result<(), Full>;
+
+    /// Hands `sink` a bounded share of what has happened, and sends on what `send` has staged.
+    /// Says whether there was anything.
+    fn poll(&mut self, sink: &mut impl Sink) -> bool;
+
+    /// A short cut past `poll`: shows `take` the next frame from `peer`, if all of it is there.
+    /// The frame stays if `take` returns `None`.
+    #[inline(always)]
+    fn take_next<T>(&mut self, peer: PeerId, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Next<T> {
+        let _ = (peer, take);
+        Next::Poll
+    }
+
+    /// How best to move `len` contiguous bytes from `peer` to here.
+    fn split(&mut self, peer: PeerId, len: usize) -> Split;
+
+    /// Lets `peer` reach `memory` until it is deregistered. `None` is no error: frames will do.
+    fn register(&mut self, peer: PeerId, memory: Exposed) -> Option<RemoteKey>;
+
+    /// Ends a registration. This alone may name a lost peer.
+    fn deregister(&mut self, peer: PeerId, key: RemoteKey);
+
+    /// Starts `operation`. `ticket` comes back if it completes later.
+    fn rdma(&mut self, peer: PeerId, operation: Rdma, ticket: usize) -> Started;
+
+    /// Gives up on a connected peer. It delivers no more frames, and is `lost` with `failure` in due course.
+    fn sever(&mut self, peer: PeerId, failure: Failure);
+
+    /// Asks for the transport's descriptor to fire when a poll, or a refused send, could succeed.
+    fn arm(&mut self) -> Armed;
+
+    /// Undoes `arm`.
+    fn disarm(&mut self);
+
+    /// Tells the peers that we leave in good order. Frames that were accepted still arrive.
+    /// Nothing is registered or pending, and later polls find nothing.
+    fn close(&mut self);
+}
+
+/// Takes what a transport has to report. It cannot call back into the transport.
+pub trait Sink {
+    /// A link is up, perhaps to a peer that was never added. Returns that peer's number.
+    fn connected(&mut self, identity: Identity, name: &str, limits: Limits) -> PeerId;
+
+    /// A frame begins.
+    fn frame(&mut self, peer: PeerId, frame: Frame<'_>) -> Flow;
+
+    /// The next bytes of the payload of `peer`'s current frame.
+    fn more(&mut self, peer: PeerId, bytes: &[u8]) -> Flow;
+
+    /// Where those next bytes belong, for a transport that can put them there itself. The region
+    /// is good until the next call about this peer. With `None`, use `more`.
+    fn landing(&mut self, peer: PeerId) -> Option<RegionMut>;
+
+    /// The first `len` bytes of the landing have been written.
+    fn landed(&mut self, peer: PeerId, len: usize);
+
+    /// A pending operation has ended. If it did not succeed, that counts as [`Started::Refused`].
+    fn rdma_done(&mut self, ticket: usize, succeeded: bool);
+
+    /// `peer` is gone for good. All that it sent has been delivered, and neither it nor the
+    /// transport will touch our memory on its behalf again.
+    fn lost(&mut self, peer: PeerId, failure: Failure);
+}

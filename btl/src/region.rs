@@ -1,0 +1,131 @@
+//! Memory that a request has been lent for longer than a borrow can say.
+#![expect(unsafe_code)]
+
+use std::ops::Range;
+use std::ptr::NonNull;
+
+/// Bytes that may be read.
+#[derive(Clone, Copy, Debug)]
+pub struct Region(NonNull<[u8]>);
+
+/// Bytes that may be written.
+#[derive(Clone, Copy, Debug)]
+pub struct RegionMut(NonNull<[u8]>);
+
+// SAFETY: whoever made the region vouched for it on every thread.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Send for RegionMut {}
+
+/// C may pass null for an empty buffer.
+#[inline(always)]
+fn span(start: *mut u8, len: usize) -> NonNull<[u8]> {
+    NonNull::slice_from_raw_parts(NonNull::new(start).unwrap_or(NonNull::dangling()), len)
+}
+
+#[inline(always)]
+fn part(whole: NonNull<[u8]>, range: Range<usize>) -> NonNull<[u8]> {
+    assert!(range.start <= range.end && range.end <= whole.len(), "a range lies outside its region");
+    // SAFETY: the start is within the allocation, as just checked.
+    NonNull::slice_from_raw_parts(unsafe { whole.cast::<u8>().add(range.start) }, range.len())
+}
+
+impl Region {
+    /// # Safety
+    /// The `len` bytes at `start` stay valid and unchanged while this region, or a copy, is in use.
+    /// The PML uses a request's region until that request completes.
+    #[inline(always)]
+    pub unsafe fn new(start: *const u8, len: usize) -> Self {
+        Self(span(start.cast_mut(), len))
+    }
+
+    /// The bytes.
+    #[inline(always)]
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: by the contract of `new`.
+        unsafe { self.0.as_ref() }
+    }
+
+    /// The region of `range`, which must lie inside.
+    #[inline(always)]
+    pub fn part(self, range: Range<usize>) -> Self {
+        Self(part(self.0, range))
+    }
+}
+
+impl RegionMut {
+    /// # Safety
+    /// The `len` bytes at `start` stay valid, and nothing else touches them, while this region or a
+    /// copy is in use. The PML uses a request's region until that request completes.
+    #[inline(always)]
+    pub unsafe fn new(start: *mut u8, len: usize) -> Self {
+        Self(span(start, len))
+    }
+
+    /// Its length in bytes.
+    #[inline(always)]
+    pub fn capacity(self) -> usize {
+        self.0.len()
+    }
+
+    /// Its first byte, for a system call to write to.
+    #[inline(always)]
+    pub fn start(self) -> *mut u8 {
+        self.0.cast().as_ptr()
+    }
+
+    /// The region of `range`, which must lie inside.
+    #[inline(always)]
+    pub fn part(self, range: Range<usize>) -> Self {
+        Self(part(self.0, range))
+    }
+
+    /// Writes `bytes` at `offset`. They must fit.
+    #[inline(always)]
+    pub fn write(self, offset: usize, bytes: &[u8]) {
+        let into = self.part(offset..offset + bytes.len());
+        // SAFETY: the target is valid by the contract of `new`, which also keeps `bytes` out of it.
+        unsafe { copy_raw(bytes.as_ptr(), into.start(), bytes.len()) }
+    }
+}
+
+/// `copy_from_slice`, without a call for the shortest messages.
+#[inline(always)]
+pub(crate) fn copy(from: &[u8], into: &mut [u8]) {
+    assert_eq!(from.len(), into.len());
+    // SAFETY: both are valid for that length, and a mutable borrow overlaps no other.
+    unsafe { copy_raw(from.as_ptr(), into.as_mut_ptr(), from.len()) }
+}
+
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline(always)]
+unsafe fn copy_raw(from: *const u8, into: *mut u8, len: usize) {
+    // SAFETY: each pair of moves covers the two ends of `len` bytes, and is no wider than they are.
+    unsafe {
+        let ends = |width| {
+            from.copy_to_nonoverlapping(into, width);
+            from.add(len - width).copy_to_nonoverlapping(into.add(len - width), width);
+        };
+        match len {
+            8..=16 => ends(8),
+            4..8 => ends(4),
+            0 => {}
+            _ => from.copy_to_nonoverlapping(into, len),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_copy_of_any_short_length_moves_those_bytes_alone() {
+        let from: Vec<u8> = (1..=40).collect();
+        for len in 0..40 {
+            let mut into = [0; 42];
+            super::copy(&from[..len], &mut into[1..=len]);
+            assert_eq!(into[1..=len], from[..len]);
+            assert_eq!((into[0], into[len + 1]), (0, 0));
+        }
+    }
+}

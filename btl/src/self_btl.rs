@@ -1,0 +1,170 @@
+//! The `self` transport: a queue for frames, and a plain copy for RDMA.
+
+use std::collections::VecDeque;
+
+use estafet_mca::{Param, Settings, Spec};
+
+use crate::registry::Registry;
+use crate::{
+    Address, Armed, Exposed, Failure, Flow, Frame, Full, Limits, Payload, PeerId, Rdma, RemoteKey, Sink, Split,
+    Started, Transport,
+};
+
+static EAGER_LIMIT: Param<usize> = Param::number(
+    "btl_self_eager_limit",
+    "16k",
+    0..=16 << 20,
+    "The longest message that a rank sends to itself before it has been matched.",
+);
+
+/// The parameters of the `self` transport.
+pub static SELF_PARAMS: &[&Spec] = &[&EAGER_LIMIT.spec];
+
+/// Few enough that the pieces of a long message are still in cache when they are read.
+const QUEUED_FRAMES: usize = 16;
+const FRAGMENT: usize = 16 << 10;
+
+#[derive(Default)]
+struct Queued {
+    kind: u8,
+    header_len: usize,
+    bytes: Vec<u8>,
+}
+
+enum Link {
+    Idle,
+    Connecting,
+    Up(PeerId),
+    Severed(PeerId, Failure),
+    Lost,
+}
+
+/// Carries an endpoint's messages to itself.
+pub struct SelfBtl {
+    own: Address,
+    limits: Limits,
+    link: Link,
+    queue: VecDeque<Queued>,
+    /// Delivered frames, kept for their allocations.
+    spare: Vec<Queued>,
+    registry: Registry,
+}
+
+impl SelfBtl {
+    /// For the endpoint at `own`.
+    pub fn new(settings: &Settings, own: &Address) -> Self {
+        let limits = Limits { eager: settings.get(&EAGER_LIMIT), fragment: FRAGMENT, rdma: usize::MAX };
+        let (queue, spare, registry) = Default::default();
+        Self { own: own.clone(), limits, link: Link::Idle, queue, spare, registry }
+    }
+
+    #[inline(always)]
+    fn has_news(&self) -> bool {
+        !self.queue.is_empty() || matches!(self.link, Link::Connecting | Link::Severed(..))
+    }
+
+    #[inline(never)]
+    fn deliver(&mut self, sink: &mut impl Sink) -> bool {
+        let peer = match std::mem::replace(&mut self.link, Link::Lost) {
+            Link::Up(peer) => peer,
+            Link::Severed(peer, failure) => {
+                self.queue.clear();
+                sink.lost(peer, failure);
+                return true;
+            }
+            _ => {
+                self.link = Link::Up(sink.connected(self.own.token.identity(), &self.own.name, self.limits));
+                return true;
+            }
+        };
+        self.link = Link::Up(peer);
+        let waiting = self.queue.len();
+        while let Some(Queued { kind, header_len, bytes }) = self.queue.front() {
+            let (header, payload) = bytes.split_at(*header_len);
+            if sink.frame(peer, Frame { kind: *kind, header, payload, rest: 0 }) == Flow::Leave {
+                break;
+            }
+            self.spare.extend(self.queue.pop_front());
+        }
+        self.queue.len() < waiting
+    }
+}
+
+impl Transport for SelfBtl {
+    fn add_peer(&mut self, _: PeerId, address: &Address) -> Result<(), Failure> {
+        if address.token != self.own.token {
+            return Err(Failure::unreachable("the only transport is self", "add sm to the `btl` parameter"));
+        }
+        Ok(())
+    }
+
+    fn connect(&mut self, _: PeerId) {
+        if matches!(self.link, Link::Idle) {
+            self.link = Link::Connecting;
+        }
+    }
+
+    fn send(&mut self, _: PeerId, kind: u8, header: &[u8], mut payload: Payload<'_>) -> Result<(), Full> {
+        if self.queue.len() >= QUEUED_FRAMES {
+            return Err(Full);
+        }
+        let mut bytes = self.spare.pop().unwrap_or_default().bytes;
+        bytes.resize(header.len() + payload.remaining(), 0);
+        let (head, body) = bytes.split_at_mut(header.len());
+        head.copy_from_slice(header);
+        payload.take(body);
+        self.queue.push_back(Queued { kind, header_len: header.len(), bytes });
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        self.has_news() && self.deliver(sink)
+    }
+
+    fn split(&mut self, _: PeerId, len: usize) -> Split {
+        Split { get: len, put: false }
+    }
+
+    fn register(&mut self, _: PeerId, memory: Exposed) -> Option<RemoteKey> {
+        Some(self.registry.register(memory))
+    }
+
+    fn deregister(&mut self, _: PeerId, key: RemoteKey) {
+        self.registry.deregister(key);
+    }
+
+    fn rdma(&mut self, _: PeerId, operation: Rdma, _: usize) -> Started {
+        self.registry.perform(operation).map_or(Started::Refused, |()| Started::Done)
+    }
+
+    fn sever(&mut self, peer: PeerId, failure: Failure) {
+        self.link = Link::Severed(peer, failure);
+    }
+
+    fn arm(&mut self) -> Armed {
+        if self.has_news() { Armed::Busy } else { Armed::Soundly }
+    }
+
+    fn disarm(&mut self) {}
+
+    fn close(&mut self) {
+        self.queue.clear();
+        self.link = Link::Lost;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Token;
+    use crate::conformance::Pair;
+
+    fn pair() -> Pair<SelfBtl> {
+        let settings = Settings::load(SELF_PARAMS, &Default::default()).unwrap();
+        let address = Address::new(Token::random().unwrap(), "alone");
+        Pair::looped(SelfBtl::new(&settings, &address), address)
+    }
+
+    crate::conformance_suite!(looped: pair());
+}
