@@ -1,0 +1,105 @@
+//! Flow control, which bounds the payload of unexpected messages.
+//!
+//! When a link comes up, each end grants the other a window. An eager message spends part of it,
+//! and the receiver returns that once the message has left its hands. A sender without credit
+//! sends only the envelope, so a channel never has to stop and no legal program can deadlock.
+
+use estafet_btl::PeerId;
+use estafet_mca::Settings;
+
+use crate::Core;
+use crate::params::{PEER_CREDIT, TOTAL_CREDIT};
+use crate::wire::Header;
+
+/// What a queued message takes beside its payload, with its share of the indexes.
+const OVERHEAD: usize = 160;
+/// What every peer gets when the pool is dry: more than one message of ob1's longest eager size.
+const FLOOR: usize = 128 << 10;
+/// A new peer gets at most this fraction of what is left in the pool.
+const SHARES: usize = 16;
+/// Credit goes back in this many instalments per window.
+const INSTALMENTS: usize = 4;
+
+/// What an eager message of `len` bytes costs.
+#[inline(always)]
+pub fn cost(len: usize) -> usize {
+    len + OVERHEAD
+}
+
+/// The credit not yet granted to any peer.
+pub struct Pool {
+    left: usize,
+    per_peer: usize,
+}
+
+impl Pool {
+    pub fn new(settings: &Settings) -> Self {
+        Self { left: settings.get(&TOTAL_CREDIT), per_peer: settings.get(&PEER_CREDIT) }
+    }
+
+    fn draw(&mut self) -> usize {
+        let window = (self.left / SHARES).max(FLOOR).min(self.per_peer);
+        self.left = self.left.saturating_sub(window);
+        window
+    }
+}
+
+/// The receiver's books for one peer.
+#[derive(Default)]
+pub struct Account {
+    window: usize,
+    /// The cost of its messages that we hold.
+    held: usize,
+    /// The cost of those that we have let go, not yet returned.
+    owed: usize,
+}
+
+impl Account {
+    /// Books a message that we must hold. `None` if the peer cannot have had credit for it.
+    pub fn hold(&mut self, len: usize) -> Option<()> {
+        self.held = Some(self.held + cost(len)).filter(|&held| held <= self.window)?;
+        Some(())
+    }
+
+    pub fn holds_nothing(&self) -> bool {
+        self.held == 0
+    }
+}
+
+impl<C> Core<C> {
+    pub(crate) fn grant(&mut self, peer: PeerId) {
+        let window = self.pool.draw();
+        self.peers[peer.index()].account.window = window;
+        self.defer(peer, Header::Credit(window));
+    }
+
+    /// Takes in a `Credit` header.
+    pub(crate) fn credited(&mut self, peer: PeerId, bytes: usize) -> Option<()> {
+        let peer = &mut self.peers[peer.index()];
+        peer.credit = peer.credit.checked_add(bytes)?;
+        peer.detail().granted = true;
+        Some(())
+    }
+
+    /// A held message of `len` bytes has left our hands.
+    pub(crate) fn release(&mut self, peer: PeerId, len: usize) {
+        self.peers[peer.index()].account.held -= cost(len);
+        self.owe(peer, len);
+    }
+
+    /// An eager message of `len` bytes takes no room here, or no longer.
+    #[inline(always)]
+    pub(crate) fn owe(&mut self, peer: PeerId, len: usize) {
+        let account = &mut self.peers[peer.index()].account;
+        account.owed += cost(len);
+        if account.owed >= account.window / INSTALMENTS {
+            self.repay(peer);
+        }
+    }
+
+    #[cold]
+    fn repay(&mut self, peer: PeerId) {
+        let owed = std::mem::take(&mut self.peers[peer.index()].account.owed);
+        self.defer(peer, Header::Credit(owed));
+    }
+}

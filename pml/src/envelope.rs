@@ -1,0 +1,97 @@
+//! What a message is matched by (MPI 4.1, section 3.2.3).
+
+/// Separates traffic, as a communicator does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Context(pub u32);
+
+/// The sender's number within a context.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rank(pub u32);
+
+/// Negative tags are for libraries: `ANY_TAG` does not match them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tag(pub i64);
+
+/// Context, source and tag, packed so that a match is two masked comparisons.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    pub(crate) origin: u64,
+    pub(crate) tag: u64,
+}
+
+impl Envelope {
+    /// The envelope of a message from `source`.
+    #[inline(always)]
+    pub fn new(context: Context, source: Rank, tag: Tag) -> Self {
+        Self { origin: u64::from(source.0) << 32 | u64::from(context.0), tag: tag.0 as u64 }
+    }
+
+    /// Its context.
+    #[inline(always)]
+    pub fn context(self) -> Context {
+        Context(self.origin as u32)
+    }
+
+    /// Its source.
+    #[inline(always)]
+    pub fn source(self) -> Rank {
+        Rank((self.origin >> 32) as u32)
+    }
+
+    /// Its tag.
+    #[inline(always)]
+    pub fn tag(self) -> Tag {
+        Tag(self.tag as i64)
+    }
+
+    #[inline(always)]
+    pub(crate) fn masked(self, mask: Self) -> Self {
+        Self { origin: self.origin & mask.origin, tag: self.tag & mask.tag }
+    }
+}
+
+/// All that a sender attaches to a payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Label {
+    /// What receives are matched against.
+    pub envelope: Envelope,
+    /// A word that is handed to the receiver and plays no part in matching.
+    pub data: Option<u64>,
+}
+
+impl From<Envelope> for Label {
+    #[inline(always)]
+    fn from(envelope: Envelope) -> Self {
+        Self { envelope, data: None }
+    }
+}
+
+/// The envelopes that a receive accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pattern {
+    /// Zero wherever `mask` is.
+    pub(crate) bits: Envelope,
+    pub(crate) mask: Envelope,
+}
+
+impl Pattern {
+    /// MPI's patterns: `None` stands for `ANY_SOURCE` and for `ANY_TAG`.
+    #[inline(always)]
+    pub fn new(context: Context, source: Option<Rank>, tag: Option<Tag>) -> Self {
+        let ignore = if tag.is_some() { 0 } else { i64::MAX as u64 };
+        Self::ignoring(context, source, tag.unwrap_or(Tag(0)), ignore)
+    }
+
+    /// Accepts tags that differ from `tag` only in the bits of `ignore`.
+    #[inline(always)]
+    pub fn ignoring(context: Context, source: Option<Rank>, tag: Tag, ignore: u64) -> Self {
+        let mask = Envelope { origin: if source.is_some() { u64::MAX } else { u32::MAX.into() }, tag: !ignore };
+        Self { bits: Envelope::new(context, source.unwrap_or(Rank(0)), tag).masked(mask), mask }
+    }
+
+    /// Whether it accepts `envelope`.
+    #[inline(always)]
+    pub fn matches(&self, envelope: Envelope) -> bool {
+        envelope.masked(self.mask) == self.bits
+    }
+}

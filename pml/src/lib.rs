@@ -1,0 +1,164 @@
+//! The point-to-point messaging layer (PML): matching, requests, protocols and flow control.
+//!
+//! [`Pml`] is generic over its transport. It makes no system call, reads no clock, and never blocks.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `send`, `receive`, `cancel` | What callers ask for |
+//! | `eager`, `rendezvous` | Both halves of each protocol |
+//! | `inbound`, `outbox` | Frames in, and deferred work out |
+//! | `matching`, `request`, `peer`, `credit` | The state |
+//! | `lifecycle` | Peers that come and go, the passing of time, and closing |
+//! | `wire` | Every header |
+//!
+//! A small contiguous message costs no allocation, system call, fence or request object: see
+//! [`Pml::inject`] and [`Pml::receive_now`].
+
+mod buffer;
+mod cancel;
+mod counters;
+mod credit;
+mod eager;
+mod envelope;
+mod inbound;
+mod lifecycle;
+pub mod matching;
+mod outbox;
+pub mod params;
+mod peer;
+mod receive;
+mod rendezvous;
+mod request;
+mod send;
+mod wire;
+
+use std::collections::{HashMap, VecDeque};
+
+use estafet_btl::{Armed, Identity, PeerId, Transport};
+use estafet_mca::Settings;
+use slab::Slab;
+
+pub use buffer::{ReceiveBuffer, SendBuffer, Unpack};
+pub use counters::Counters;
+pub use envelope::{Context, Envelope, Label, Pattern, Rank, Tag};
+pub use receive::Claim;
+pub use request::{Outcome, RequestId, Status};
+pub use send::Mode;
+
+/// One endpoint. `C` is what a request hands back when it completes, such as a callback.
+pub struct Pml<T, C> {
+    transport: T,
+    core: Core<C>,
+}
+
+/// All but the transport, so that the transport can be lent this as its sink.
+struct Core<C> {
+    peers: Vec<peer::Peer>,
+    requests: request::Requests<C>,
+    posted: matching::Posted<RequestId>,
+    unexpected: matching::Unexpected<receive::Arrival>,
+    /// Where in `unexpected` the messages are that their senders can still cancel.
+    revocable: HashMap<(PeerId, RequestId), matching::Slot>,
+    /// Messages that a matched probe has taken out of `unexpected`.
+    claimed: Slab<receive::Arrival>,
+    chores: VecDeque<outbox::Chore>,
+    /// The peers whose backlog is not empty.
+    busy: Vec<PeerId>,
+    /// RDMA that completes later, by ticket, with the length of the piece under way.
+    in_flight: Slab<(PeerId, rendezvous::Transfer, usize)>,
+    identities: HashMap<Identity, PeerId>,
+    pool: credit::Pool,
+    forced: Option<rendezvous::Method>,
+    /// A death that no wildcard receive has reported yet.
+    unreported_death: Option<PeerId>,
+    /// Counts receives that took the short cut, so that the other peers get their turn.
+    short_cuts: u32,
+    /// This poll must not run a pack or unpack callback.
+    hands_off: bool,
+    closing: bool,
+    counters: Counters,
+}
+
+impl<T: Transport, C> Pml<T, C> {
+    /// An endpoint with no peers. `settings` holds the parameters in [`params`].
+    pub fn new(transport: T, settings: &Settings) -> Self {
+        let core = Core {
+            peers: Vec::new(),
+            requests: request::Requests::new(),
+            posted: matching::Posted::default(),
+            unexpected: matching::Unexpected::default(),
+            revocable: HashMap::new(),
+            claimed: Slab::new(),
+            chores: VecDeque::new(),
+            busy: Vec::new(),
+            in_flight: Slab::new(),
+            identities: HashMap::new(),
+            pool: credit::Pool::new(settings),
+            forced: rendezvous::Method::forced(settings),
+            unreported_death: None,
+            short_cuts: 0,
+            hands_off: false,
+            closing: false,
+            counters: Counters::default(),
+        };
+        Self { transport, core }
+    }
+
+    /// Takes in what has arrived and sends what was deferred. Says whether there was anything.
+    #[inline]
+    pub fn poll(&mut self) -> bool {
+        self.transport.poll(&mut self.core) | self.flush()
+    }
+
+    /// Like [`poll`](Self::poll), for a thread that may not run pack or unpack callbacks. While a
+    /// request has one, only links and their bookkeeping advance.
+    pub fn poll_hands_off(&mut self) -> bool {
+        self.core.hands_off = self.core.requests.any_packed();
+        let active = self.poll();
+        self.core.hands_off = false;
+        active
+    }
+
+    /// The oldest completion of a request that was given a `C`. That request is gone.
+    #[inline(always)]
+    pub fn pop_completion(&mut self) -> Option<(C, Status)> {
+        self.core.requests.pop_completion()
+    }
+
+    /// The status of a request without a `C`, if it has completed.
+    #[inline(always)]
+    pub fn status(&self, request: RequestId) -> Option<Status> {
+        self.core.requests.status(request)
+    }
+
+    /// Like [`status`](Self::status), and a completed request is then gone.
+    #[inline(always)]
+    pub fn take(&mut self, request: RequestId) -> Option<Status> {
+        self.core.requests.take(request)
+    }
+
+    /// Gives a request its `C`, also if it has completed already.
+    pub fn notify(&mut self, request: RequestId, completion: C) {
+        self.core.requests.notify(request, completion);
+    }
+
+    /// Prepares for sleep, after a poll that found nothing to do.
+    pub fn arm(&mut self) -> Armed {
+        if self.core.requests.has_completions() { Armed::Busy } else { self.transport.arm() }
+    }
+
+    /// Undoes [`arm`](Self::arm).
+    pub fn disarm(&mut self) {
+        self.transport.disarm();
+    }
+
+    /// What this endpoint has done so far.
+    pub fn counters(&self) -> Counters {
+        self.core.counters
+    }
+
+    /// The transport, for what lies outside the contract.
+    pub fn transport(&mut self) -> &mut T {
+        &mut self.transport
+    }
+}

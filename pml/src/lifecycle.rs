@@ -1,0 +1,176 @@
+//! Peers that come and go, the passing of time, and closing.
+
+use std::time::{Duration, Instant};
+
+use estafet_btl::{Address, Failure, FailureKind, Identity, Limits, PeerId, Transport};
+
+use crate::inbound::Partial;
+use crate::peer::{Peer, State, Watch};
+use crate::request::Work;
+use crate::send::Stage;
+use crate::{Core, Outcome, Pml, Status};
+
+/// A receive that has waited this long dials its peer, which may have died before it ever connected.
+const DIAL_AFTER: Duration = Duration::from_secs(1);
+const REPORT_STARVATION_AFTER: Duration = Duration::from_secs(10);
+
+impl<T: Transport, C> Pml<T, C> {
+    /// Numbers the endpoint at `address`, which may have written to us already. If it is out of
+    /// reach, the requests that name it fail.
+    pub fn add_peer(&mut self, address: &Address) -> PeerId {
+        let id = self.core.identify(address.token.identity(), &address.name);
+        if matches!(self.core.peers[id.index()].state, State::Idle)
+            && let Err(failure) = self.transport.add_peer(id, address)
+        {
+            self.core.lose(id, failure);
+        }
+        id
+    }
+
+    /// Asks for a link to `peer`, if there is none.
+    #[inline]
+    pub fn connect(&mut self, peer: PeerId) {
+        let state = &mut self.core.peers[peer.index()].state;
+        if matches!(state, State::Idle) {
+            *state = State::Connecting;
+            self.transport.connect(peer);
+        }
+    }
+
+    /// What messages call `peer`.
+    pub fn name(&self, peer: PeerId) -> &str {
+        &self.core.peers[peer.index()].name
+    }
+
+    /// Why `peer` is lost, if it is.
+    pub fn failure(&self, peer: PeerId) -> Option<&Failure> {
+        self.core.peers[peer.index()].failure()
+    }
+
+    /// Acts on what has taken too long, and returns what the user should be told. Call it about twice a second.
+    pub fn tick(&mut self, now: Instant) -> Vec<String> {
+        let mut notices = Vec::new();
+        for id in (0..self.core.peers.len() as u32).map(PeerId) {
+            let Some(detail) = self.core.peers[id.index()].detail_if_any() else { continue };
+            let Some((watch, since)) = &mut detail.watch else { continue };
+            match (*watch, now - *since.get_or_insert(now)) {
+                (Watch::Awaited, waited) if waited >= DIAL_AFTER => {
+                    detail.watch = None;
+                    self.connect(id);
+                }
+                (Watch::Starved(send), waited) if waited >= REPORT_STARVATION_AFTER => {
+                    detail.watch = None;
+                    let blocked = self.core.requests.sending(id, send).is_some_and(|send| send.stage == Stage::Offered);
+                    if blocked && !std::mem::replace(&mut detail.starvation_reported, true) {
+                        notices.push(format!(
+                            "a send to {} has waited {REPORT_STARVATION_AFTER:?} for its receive, because that rank \
+                             holds as many unexpected messages as it allows; still waiting. Post the receives \
+                             earlier, or raise pml_peer_credit and pml_total_credit",
+                            self.name(id)
+                        ));
+                    }
+                }
+                _ => {}
+            }
+        }
+        notices
+    }
+
+    /// Starts to close: from now on, it cancels unmatched receives and declines unmatched messages.
+    pub fn begin_close(&mut self) {
+        self.core.closing = true;
+        let posted = self.core.requests.active().filter(|(_, work)| matches!(work, Work::Posted { .. }));
+        posted.map(|(id, _)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.cancel(id));
+        self.core.discard_unexpected(|_| true);
+        std::mem::take(&mut self.core.claimed).into_iter().for_each(|(_, arrival)| self.core.discard(arrival));
+    }
+
+    /// Whether every request has ended and nothing is owed to any peer.
+    pub fn is_drained(&self) -> bool {
+        !self.core.requests.any_active() && self.core.busy.is_empty() && self.core.chores.is_empty()
+    }
+
+    /// A peer that keeps this endpoint from being drained.
+    pub fn awaited_peer(&self) -> Option<PeerId> {
+        let mut peers = self.core.requests.active().filter_map(|(_, work)| peer_of(work));
+        peers.next().or(self.core.busy.first().copied())
+    }
+
+    /// Ends the closing of an endpoint that is drained. Later requests fail.
+    pub fn close(&mut self) {
+        assert!(self.is_drained(), "only a drained endpoint is closed");
+        self.transport.close();
+        self.core.peers.iter_mut().for_each(|peer| peer.lose(Failure::closed_here()));
+    }
+
+    /// Whether it holds no request, message or credit at all: for leak checks.
+    pub fn holds_nothing(&self) -> bool {
+        let core = &self.core;
+        let no_messages = core.unexpected.is_empty() && core.claimed.is_empty() && core.revocable.is_empty();
+        let no_requests = core.requests.is_empty() && core.posted.is_empty() && core.in_flight.is_empty();
+        no_messages
+            && no_requests
+            && !core.requests.any_packed()
+            && core.peers.iter().all(|p| p.account.holds_nothing())
+    }
+}
+
+fn peer_of(work: &Work) -> Option<PeerId> {
+    match work {
+        Work::Posted { from, .. } => *from,
+        Work::Receiving(receiving) => Some(receiving.peer),
+        Work::Sending(sending) => Some(sending.peer),
+        Work::Free { .. } | Work::Done(_) => None,
+    }
+}
+
+impl<C> Core<C> {
+    fn identify(&mut self, identity: Identity, name: &str) -> PeerId {
+        *self.identities.entry(identity).or_insert_with(|| {
+            self.peers.push(Peer::new(name));
+            PeerId(self.peers.len() as u32 - 1)
+        })
+    }
+
+    pub(crate) fn link_up(&mut self, identity: Identity, name: &str, limits: Limits) -> PeerId {
+        let id = self.identify(identity, name);
+        let peer = &mut self.peers[id.index()];
+        (peer.state, peer.eager_limit) = (State::Up, limits.eager);
+        let detail = peer.detail();
+        (detail.limits, detail.watch) = (limits, None);
+        self.counters.links += 1;
+        self.grant(id);
+        id
+    }
+
+    /// Fails all that depends on `peer`. Its whole eager messages can still be received.
+    ///
+    /// A death also fails the receives that accept any source, or the next one if there is none:
+    /// the dead peer may have been the one that they wait for. Later ones wait as usual.
+    #[cold]
+    pub(crate) fn lose(&mut self, peer: PeerId, failure: Failure) {
+        let death = matches!(failure.kind, FailureKind::Died | FailureKind::Protocol);
+        let partial = self.peers[peer.index()].detail().partial.take();
+        self.peers[peer.index()].lose(failure);
+        if let Some(Partial::Unexpected { arrival, rest }) = partial {
+            self.release(peer, arrival.len() + rest);
+        }
+        self.busy.retain(|&busy| busy != peer);
+        self.in_flight.retain(|_, (with, ..)| *with != peer);
+        if death {
+            self.unreported_death = Some(peer);
+        }
+        let doomed = self.requests.active().filter(|(_, work)| peer_of(work).map_or(death, |other| other == peer));
+        for id in doomed.map(|(id, _)| id).collect::<Vec<_>>() {
+            match self.requests.complete(id, Status::empty(Outcome::Failed(peer))) {
+                Work::Posted { from, slot, .. } => {
+                    self.posted.remove(slot);
+                    self.unreported_death.take_if(|_| from.is_none());
+                }
+                Work::Receiving(receiving) => self.retire(peer, receiving.key),
+                Work::Sending(sending) => self.retire(peer, sending.key),
+                Work::Free { .. } | Work::Done(_) => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! The two queues of MPI's matching (MPI 4.1, section 3.5). In both, the oldest eligible entry wins.
+//!
+//! A search looks at the head, walks a short queue, and otherwise goes through hash indexes: one
+//! for each mask in use. Entries are indexed only when a search needs it, so traffic that matches
+//! in order never hashes. MPI has four masks. With more than eight, deep searches are linear.
+
+mod index;
+mod queue;
+#[cfg(test)]
+mod tests;
+
+use crate::{Envelope, Pattern};
+use queue::Queue;
+pub use queue::Slot;
+
+/// Up to this many entries, a walk is quicker than keeping an index.
+const SHALLOW: usize = 8;
+
+struct Receive<T> {
+    mask: Envelope,
+    /// Orders the candidates that different indexes offer.
+    serial: u64,
+    value: T,
+}
+
+/// Receives that wait for a message. Each is in the index of its own mask.
+pub struct Posted<T> {
+    queue: Queue<Receive<T>>,
+    serial: u64,
+}
+
+impl<T> Default for Posted<T> {
+    fn default() -> Self {
+        Self { queue: Queue::default(), serial: 0 }
+    }
+}
+
+impl<T> Posted<T> {
+    /// Whether no receive waits.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.queue.len() == 0
+    }
+
+    /// Adds the youngest receive.
+    #[inline(always)]
+    pub fn push(&mut self, pattern: Pattern, value: T) -> Slot {
+        self.serial += 1;
+        self.queue.push(pattern.bits, Receive { mask: pattern.mask, serial: self.serial, value })
+    }
+
+    /// Takes out the receive that `push` put at `slot`.
+    #[inline(always)]
+    pub fn remove(&mut self, slot: Slot) -> T {
+        self.queue.remove(slot).value
+    }
+
+    /// Takes out the oldest receive that accepts `envelope`.
+    #[inline(always)]
+    pub fn take(&mut self, envelope: Envelope) -> Option<T> {
+        let head = self.queue.head()?;
+        let slot = if self.accepts(head, envelope) { head } else { self.search(envelope)? };
+        Some(self.remove(slot))
+    }
+
+    #[inline(always)]
+    fn accepts(&self, slot: Slot, envelope: Envelope) -> bool {
+        let (bits, receive) = self.queue.get(slot);
+        envelope.masked(receive.mask) == bits
+    }
+
+    #[inline(never)]
+    fn search(&mut self, envelope: Envelope) -> Option<Slot> {
+        if self.queue.len() > SHALLOW && self.queue.index_each_under(|receive| receive.mask) {
+            self.queue.first_in_every_index(envelope).min_by_key(|&slot| self.queue.get(slot).1.serial)
+        } else {
+            self.queue.slots().find(|&slot| self.accepts(slot, envelope))
+        }
+    }
+}
+
+/// Messages that wait for a receive. Each is in the index of every mask that has been searched by.
+pub struct Unexpected<T> {
+    queue: Queue<T>,
+}
+
+impl<T> Default for Unexpected<T> {
+    fn default() -> Self {
+        Self { queue: Queue::default() }
+    }
+}
+
+impl<T> Unexpected<T> {
+    /// Whether no message waits.
+    pub fn is_empty(&self) -> bool {
+        self.queue.len() == 0
+    }
+
+    /// Adds the youngest message.
+    #[inline]
+    pub fn push(&mut self, envelope: Envelope, value: T) -> Slot {
+        self.queue.push(envelope, value)
+    }
+
+    /// The message at `slot`.
+    pub fn get(&self, slot: Slot) -> &T {
+        self.queue.get(slot).1
+    }
+
+    /// Takes out the message at `slot`.
+    #[inline]
+    pub fn remove(&mut self, slot: Slot) -> T {
+        self.queue.remove(slot)
+    }
+
+    /// Where the messages are, oldest first.
+    pub fn slots(&self) -> impl Iterator<Item = Slot> {
+        self.queue.slots()
+    }
+
+    /// Where the oldest message is that `pattern` accepts.
+    #[inline(always)]
+    pub fn find(&mut self, pattern: &Pattern) -> Option<Slot> {
+        let head = self.queue.head()?;
+        if pattern.matches(self.queue.get(head).0) { Some(head) } else { self.search(*pattern) }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, pattern: Pattern) -> Option<Slot> {
+        if self.queue.len() > SHALLOW
+            && let Some(index) = self.queue.index_all_under(pattern.mask)
+        {
+            self.queue.first_in(index, pattern.bits)
+        } else {
+            self.queue.slots().find(|&slot| pattern.matches(self.queue.get(slot).0))
+        }
+    }
+}

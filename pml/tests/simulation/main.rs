@@ -1,0 +1,6 @@
+//! The real PML over the simulated transport.
+
+mod cluster;
+mod programs;
+mod scenarios;
+mod strangers;
