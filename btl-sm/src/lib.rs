@@ -1,0 +1,317 @@
+//! The shared-memory transport.
+//!
+//! Two ranks meet over an abstract Unix socket, and each hands the other a [`ring`] to read. Frames
+//! travel through the rings, and RDMA is cross-memory attach. The [`Switchboard`] makes links on the
+//! service thread; [`SmBtl`] uses them, and makes no system call for a frame to a peer that is awake.
+
+mod attention;
+mod cma;
+mod link;
+mod mailbox;
+pub mod params;
+pub mod ring;
+mod segment;
+mod socket;
+mod switchboard;
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, mpsc};
+use std::time::Instant;
+
+use estafet_btl::{
+    Address, Armed, Exposed, Failure, Flow, Frame, Full, Identity, Limits, Next, Payload, PeerId, Rdma, RemoteKey,
+    Sink, Split, Started, Token, Transport,
+};
+use estafet_mca::Settings;
+use estafet_progress::Waker;
+
+use attention::{Heat, MOST_HOT, POLLS_PER_SWEEP};
+use link::Link;
+use ring::{FRAMES_PER_RING, Piece, Read};
+pub use segment::RingMemory;
+pub use switchboard::Switchboard;
+use switchboard::{Event, Shared};
+
+/// The name of this transport, and of its entry in an address.
+const NAME: &str = "sm";
+/// A poll takes at most this many pieces from one ring, so that no peer starves the others.
+const PIECES_PER_TURN: usize = 64;
+/// One copy by the kernel takes about a millisecond at most, and then we poll again.
+const LONGEST_COPY: usize = 8 << 20;
+/// From this size, it pays for both ends to copy half.
+const SHARED_COPY_FROM: usize = 32 << 10;
+const PAGE: usize = 4096;
+
+/// One endpoint's shared-memory links.
+pub struct SmBtl {
+    /// By peer.
+    links: Vec<Option<Box<Link>>>,
+    /// The links whose rings are not cold, and those that have a stall.
+    active: Vec<PeerId>,
+    stalled: Vec<PeerId>,
+    most_hot: usize,
+    polls: u32,
+    /// When a ring last began to cool.
+    cooling_since: Instant,
+    /// Links that we have given up. They are lost once the peer has let go of them too.
+    severed: HashMap<PeerId, (Box<Link>, Failure)>,
+    /// The peers that are not lost, and what it takes to dial those that have not been dialled.
+    peers: HashMap<Identity, PeerId>,
+    undialled: HashMap<PeerId, (Token, String)>,
+    limits: Limits,
+    single_copy: bool,
+    host: String,
+    shared: Arc<Shared>,
+    dials: mpsc::Sender<(Token, String)>,
+    events: mpsc::Receiver<Event>,
+    _probe: cma::Probe,
+}
+
+impl SmBtl {
+    /// Starts to listen, and says so in `own`. The switchboard belongs on the service thread.
+    pub fn open(settings: &Settings, own: &mut Address) -> io::Result<(Self, Switchboard)> {
+        let (eager, fragment) = (settings.get(&params::EAGER_LIMIT), settings.get(&params::MAX_SEND_SIZE));
+        let ring_size = settings.get(&params::RING_SIZE).max(FRAMES_PER_RING * eager.max(fragment)).next_power_of_two();
+        let (mailbox, descriptor) = segment::MailboxMemory::create()?;
+        let probe = cma::Probe::publish(&mailbox)?;
+        let shared = Arc::new(Shared { mailbox, waker: Waker::new()?, bell: Waker::new()? });
+        let ((dials, dialled), (told, events)) = (mpsc::channel(), mpsc::channel());
+        let switchboard = Switchboard::new(own, ring_size, (Arc::clone(&shared), descriptor), dialled, told)?;
+        own.add_entry(NAME, Vec::new());
+        let transport = Self {
+            links: Vec::new(),
+            active: Vec::new(),
+            stalled: Vec::new(),
+            most_hot: MOST_HOT,
+            polls: 0,
+            cooling_since: Instant::now(),
+            severed: HashMap::new(),
+            peers: HashMap::new(),
+            undialled: HashMap::new(),
+            limits: Limits { eager, fragment, rdma: LONGEST_COPY },
+            single_copy: settings.get(&params::SINGLE_COPY) == "cma",
+            host: own.host.clone(),
+            shared,
+            dials,
+            events,
+            _probe: probe,
+        };
+        Ok((transport, switchboard))
+    }
+
+    /// What an armed transport wakes. Watch it edge-triggered.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.shared.waker.as_fd()
+    }
+
+    #[inline(always)]
+    fn link(&mut self, peer: PeerId) -> Option<&mut Link> {
+        self.links.get_mut(peer.index())?.as_deref_mut()
+    }
+
+    fn unlink(&mut self, peer: PeerId) -> Option<Box<Link>> {
+        self.active.retain(|&other| other != peer);
+        self.stalled.retain(|&other| other != peer);
+        self.links.get_mut(peer.index())?.take()
+    }
+
+    /// Says whether the switchboard had rung.
+    #[inline(never)]
+    fn answer_doorbell(&mut self, sink: &mut impl Sink) -> bool {
+        let bits = self.shared.mailbox.answer();
+        self.enlist_groups(bits & !mailbox::SERVICE);
+        if bits & mailbox::SERVICE == 0 {
+            return false;
+        }
+        while let Ok(event) = self.events.try_recv() {
+            self.handle(event, sink);
+        }
+        self.severed.extract_if(|_, (link, _)| link.ended).for_each(|(peer, (_, failure))| sink.lost(peer, failure));
+        true
+    }
+
+    #[cold]
+    fn handle(&mut self, event: Event, sink: &mut impl Sink) {
+        match event {
+            Event::Up(identity, name, link) => {
+                let peer = sink.connected(identity, &name, self.limits);
+                self.peers.insert(identity, peer);
+                self.undialled.remove(&peer);
+                self.links.resize_with(self.links.len().max(peer.index() + 1), || None);
+                self.links[peer.index()] = Some(link);
+                self.active.push(peer);
+            }
+            Event::Failed(identity, failure) => {
+                if let Some(peer) = self.peers.remove(&identity) {
+                    sink.lost(peer, failure);
+                }
+            }
+            Event::Ended(identity) => {
+                let Some(peer) = self.peers.remove(&identity) else { return };
+                if let Some(link) = self.link(peer) {
+                    link.ended = true;
+                    self.enlist(peer);
+                } else if let Some((link, _)) = self.severed.get_mut(&peer) {
+                    link.ended = true;
+                }
+            }
+        }
+    }
+
+    /// Gives one ring its turn. Says whether it delivered anything.
+    #[inline(never)]
+    fn drain(&mut self, peer: PeerId, sink: &mut impl Sink) -> bool {
+        let Some(link) = self.link(peer) else { return false };
+        let before = link.reader.position();
+        for _ in 0..PIECES_PER_TURN {
+            let read = link.read(|piece| {
+                let flow = match piece {
+                    Piece::First(frame) => sink.frame(peer, frame),
+                    Piece::More(bytes) => sink.more(peer, bytes),
+                };
+                (flow != Flow::Leave).then_some(flow)
+            });
+            match read {
+                Read::Taken(Flow::Continue) => {}
+                Read::Corrupt => {
+                    self.sever(peer, Failure::protocol("a damaged slot in shared memory"));
+                    return true;
+                }
+                _ => break,
+            }
+        }
+        let delivered = link.reader.position() != before;
+        if delivered && !matches!(link.heat, Heat::Hot { .. }) {
+            self.warm(peer);
+        }
+        delivered
+    }
+
+    /// Reports a peer that has ended and has nothing left in its ring.
+    #[cold]
+    fn bury(&mut self, peer: PeerId, sink: &mut impl Sink) {
+        if let Some(link) = self.unlink(peer) {
+            sink.lost(peer, link.fate());
+        }
+    }
+}
+
+impl Transport for SmBtl {
+    fn add_peer(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
+        if address.host != self.host {
+            let why = "it is on another host, and no transport here leaves this one";
+            return Err(Failure::unreachable(why, "run all ranks on one host"));
+        }
+        if address.entry(NAME).is_none() {
+            let remedy = "give the `btl` parameter a value that allows sm on every rank";
+            return Err(Failure::unreachable("it has shared memory switched off", remedy));
+        }
+        self.peers.insert(address.token.identity(), peer);
+        self.undialled.insert(peer, (address.token, address.name.clone()));
+        Ok(())
+    }
+
+    fn connect(&mut self, peer: PeerId) {
+        if self.undialled.remove(&peer).is_some_and(|dial| self.dials.send(dial).is_ok()) {
+            self.shared.bell.wake();
+        }
+    }
+
+    #[inline(always)]
+    fn send(&mut self, peer: PeerId, kind: u8, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+        self.link(peer).ok_or(Full)?.send(kind, header, payload).inspect_err(|_| self.note_stall(peer))
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        let mut active = self.shared.mailbox.has_rung() && self.answer_doorbell(sink);
+        // Backwards, because a ring may leave the list.
+        for at in (0..self.active.len()).rev() {
+            let peer = self.active[at];
+            let Some(link) = self.link(peer) else { continue };
+            if !link.reader.is_empty() {
+                active |= self.drain(peer, sink);
+            } else if link.ended {
+                self.bury(peer, sink);
+                active = true;
+            } else if matches!(link.heat, Heat::Rung) {
+                link.heat = Heat::Cold;
+                self.active.swap_remove(at);
+            }
+        }
+        self.polls = self.polls.wrapping_add(1);
+        if self.polls.is_multiple_of(POLLS_PER_SWEEP) {
+            self.sweep();
+        }
+        active
+    }
+
+    #[inline(always)]
+    fn take_next<T>(&mut self, peer: PeerId, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Next<T> {
+        let Some(link) = self.link(peer) else { return Next::Poll };
+        let whole = |piece: Piece<'_>| match piece {
+            Piece::First(frame) if frame.rest == 0 => take(frame),
+            _ => None,
+        };
+        match link.read(whole) {
+            Read::Taken(taken) => {
+                if !matches!(link.heat, Heat::Hot { .. }) {
+                    self.warm(peer);
+                }
+                Next::Taken(taken)
+            }
+            Read::Empty => Next::Empty,
+            Read::Left | Read::Corrupt => Next::Poll,
+        }
+    }
+
+    fn split(&mut self, peer: PeerId, len: usize) -> Split {
+        if len < PAGE || !self.single_copy || !self.link(peer).is_some_and(|link| link.cma.works()) {
+            Split::default()
+        } else if len < SHARED_COPY_FROM || self.most_hot == 0 {
+            Split { get: len, put: false }
+        } else {
+            Split { get: len - len / 2 / PAGE * PAGE, put: true }
+        }
+    }
+
+    fn register(&mut self, _: PeerId, memory: Exposed) -> Option<RemoteKey> {
+        let start = match memory {
+            Exposed::Readable(region) => region.bytes().as_ptr(),
+            Exposed::Writable(region) => region.start(),
+        };
+        self.single_copy.then(|| RemoteKey { address: start.expose_provenance() as u64, key: 0 })
+    }
+
+    fn deregister(&mut self, _: PeerId, _: RemoteKey) {}
+
+    fn rdma(&mut self, peer: PeerId, operation: Rdma, _: usize) -> Started {
+        let done = self.single_copy && self.link(peer).is_some_and(|link| !link.ended && link.cma.perform(operation));
+        if done { Started::Done } else { Started::Refused }
+    }
+
+    #[cold]
+    fn sever(&mut self, peer: PeerId, failure: Failure) {
+        let Some(link) = self.unlink(peer) else { return };
+        link.hang_up();
+        self.severed.insert(peer, (link, failure));
+        // Its end may have been told already.
+        self.shared.mailbox.ring(mailbox::SERVICE);
+    }
+
+    fn arm(&mut self) -> Armed {
+        self.arm_writers().min(self.arm_readers())
+    }
+
+    fn disarm(&mut self) {
+        self.shared.mailbox.rise();
+    }
+
+    fn close(&mut self) {
+        self.shared.mailbox.set_closed();
+        self.events.try_iter().for_each(drop);
+        (self.links, self.active, self.stalled, self.severed) = Default::default();
+    }
+}

@@ -1,0 +1,104 @@
+//! One peer's two rings, and the means to wake it and to reach its memory.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::compiler_fence;
+
+use estafet_btl::{Failure, Full, Payload};
+use estafet_progress::Waker;
+use rustix::net::{Shutdown, shutdown};
+
+use crate::attention::{Heat, Stall};
+use crate::cma::{Cma, pid_behind};
+use crate::ring::{Piece, Read, Reader, Writer};
+use crate::segment::{MailboxMemory, RingMemory};
+use crate::socket;
+
+/// The socket stays open as long as its owner may copy to or from the peer. So its end tells the
+/// peer, as a death does, that its buffers are its own again.
+pub struct Link {
+    pub writer: Writer<RingMemory>,
+    pub reader: Reader<RingMemory>,
+    pub heat: Heat,
+    /// The peer is gone, and is lost as soon as its ring is empty.
+    pub ended: bool,
+    pub stall: Option<Stall>,
+    pub cma: Cma,
+    mailbox: MailboxMemory,
+    waker: Waker,
+    socket: Arc<OwnedFd>,
+}
+
+impl Link {
+    /// Joins our ring with the peer's offer: its ring, mailbox, eventfd and, if it has one, pidfd.
+    /// Also returns the pidfd, to be watched.
+    pub fn new(
+        socket: Arc<OwnedFd>,
+        outbound: RingMemory,
+        offer: Vec<OwnedFd>,
+    ) -> io::Result<(Self, Option<Arc<OwnedFd>>)> {
+        let mut offer = offer.into_iter();
+        let mut next = || offer.next().ok_or_else(|| io::Error::other("it handed over too few descriptors"));
+        let (inbound, mailbox, waker) = (RingMemory::open(&next()?)?, MailboxMemory::open(&next()?)?, next()?.into());
+        let process = next().ok().map(Arc::new);
+        let cma = Cma::new(pid_behind(&socket), process.clone(), &mailbox);
+        let (writer, reader) = (Writer::new(outbound), Reader::new(inbound));
+        let heat = Heat::Hot { swept_at: 0 };
+        Ok((Self { writer, reader, heat, ended: false, stall: None, cma, mailbox, waker, socket }, process))
+    }
+
+    #[inline(always)]
+    pub fn send(&mut self, kind: u8, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+        self.writer.write(kind, header, payload)?;
+        // Only the processor may reorder the store above and the load below, and only for a moment.
+        // The reader makes up for it: see `attention`.
+        compiler_fence(SeqCst);
+        match self.writer.memory().attention().load(Relaxed) {
+            0 => {}
+            bit => self.ring_doorbell(bit),
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn ring_doorbell(&self, bit: u64) {
+        if self.mailbox.ring(bit) {
+            self.waker.wake();
+        }
+    }
+
+    #[inline(always)]
+    pub fn read<T>(&mut self, take: impl FnOnce(Piece<'_>) -> Option<T>) -> Read<T> {
+        let read = self.reader.read(take);
+        if matches!(read, Read::Taken(_)) && self.reader.give_back() {
+            self.waker.wake();
+        }
+        read
+    }
+
+    /// Asks the peer's service thread to empty our ring, because its program does not.
+    pub fn nudge(&self) {
+        // If this fails, a nudge is waiting already or the peer is gone.
+        let _ = socket::send(&self.socket, &[0], &[]);
+    }
+
+    /// Tells the peer that we have done with it, and goes on listening for the end of its socket.
+    pub fn hang_up(&self) {
+        // It fails only if the socket has ended already.
+        let _ = shutdown(&self.socket, Shutdown::Write);
+    }
+
+    /// Why a peer that has ended did so.
+    pub fn fate(&self) -> Failure {
+        if self.mailbox.is_closed() { Failure::closed() } else { Failure::died() }
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        // Closing would not do: the switchboard, or a forked child, may hold the socket too.
+        let _ = shutdown(&self.socket, Shutdown::Both);
+    }
+}

@@ -1,0 +1,354 @@
+//! The ring that carries frames one way between two processes.
+//!
+//! It has *slots* of one cache line, and a *data area*. A slot is a control word and 60 bytes,
+//! which hold a frame's header and, if it fits, the payload. The reader polls the next slot's
+//! control word, so a small message is one line, published by one store. A control word is never
+//! payload, and every lap rewrites it, so one bit tells new from old.
+//!
+//! A longer payload lies in the data area, at a place that both ends work out for themselves. It is
+//! published in pieces, a slot each, so that the two copies overlap.
+//!
+//! The reader gives back room in batches, through a *progress* word that the writer reads only
+//! when it has run out.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
+
+use estafet_btl::{Frame, Full, MAX_HEADER, Payload};
+
+#[cfg(test)]
+mod tests;
+
+/// The size of a slot, and the unit of the data area.
+pub const LINE: usize = 64;
+/// What a slot holds beside its control word.
+pub const BODY: usize = LINE - size_of::<u32>();
+/// There is one slot for this many bytes of data area.
+pub const BYTES_PER_SLOT: usize = 256;
+/// No frame's payload is more than this fraction of the data area. With what may be skipped at the
+/// end and what the reader has not yet given back, it still fits into a ring that has been read.
+pub const FRAMES_PER_RING: usize = 4;
+/// The reader gives back this fraction of the ring at a time.
+const BATCHES: u32 = 8;
+/// The writer asks for the slot this far ahead, which the reader's cache holds from the last lap.
+const PREFETCH_SLOTS: u32 = 8;
+/// In the progress word: the writer sleeps until it changes. Byte counts leave this bit free.
+const WRITER_WAITS: u64 = 1 << 32;
+
+/// What a ring is made of. Slot numbers wrap round.
+pub trait Memory {
+    /// The size of the data area, a power of two.
+    fn data_len(&self) -> usize;
+    /// The number of slots.
+    #[inline(always)]
+    fn slots(&self) -> u32 {
+        (self.data_len() / BYTES_PER_SLOT) as u32
+    }
+    /// Reads a slot's control word.
+    fn load_control(&self, slot: u32, order: Ordering) -> u32;
+    /// Writes a slot's control word.
+    fn store_control(&self, slot: u32, control: u32, order: Ordering);
+    /// Reads the progress word.
+    fn load_progress(&self, order: Ordering) -> u64;
+    /// Replaces the progress word.
+    fn swap_progress(&self, progress: u64, order: Ordering) -> u64;
+    /// Sets bits in the progress word.
+    fn or_progress(&self, bits: u64, order: Ordering) -> u64;
+    /// A published slot's bytes.
+    fn body(&self, slot: u32) -> &[u8; BODY];
+    /// A free slot's bytes.
+    fn body_mut(&mut self, slot: u32) -> &mut [u8; BODY];
+    /// Published bytes of the data area, if `range` lies within it.
+    fn data(&self, range: Range<usize>) -> Option<&[u8]>;
+    /// Free bytes of the data area.
+    fn data_mut(&mut self, range: Range<usize>) -> &mut [u8];
+    /// Hints that a slot will be written soon.
+    fn prefetch(&self, _slot: u32) {}
+}
+
+/// From the low bit: lap (1), more pieces follow (1), kind (4), header length (6), payload length (20).
+#[derive(Clone, Copy)]
+struct Control(u32);
+
+impl Control {
+    const MORE: u32 = 2;
+
+    #[inline(always)]
+    fn new(kind: u8, header_len: usize, len: usize) -> Self {
+        Self(u32::from(kind) << 2 | (header_len as u32) << 6 | (len as u32) << 12)
+    }
+
+    /// The lap bit of the slot at `position`. It starts at 1, since fresh memory is zero.
+    #[inline(always)]
+    fn lap(position: u32, slots: u32) -> u32 {
+        u32::from(position & slots == 0)
+    }
+
+    #[inline(always)]
+    fn kind(self) -> u8 {
+        (self.0 >> 2 & 0xf) as u8
+    }
+
+    #[inline(always)]
+    fn header_len(self) -> usize {
+        (self.0 >> 6 & 0x3f) as usize
+    }
+
+    #[inline(always)]
+    fn len(self) -> usize {
+        (self.0 >> 12) as usize
+    }
+
+    /// The body then ends with the number of bytes that follow.
+    #[inline(always)]
+    fn has_more(self) -> bool {
+        self.0 & Self::MORE != 0
+    }
+}
+
+/// Counts of slots and of bytes, which wrap.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Position {
+    slots: u32,
+    bytes: u32,
+}
+
+impl Position {
+    fn to_word(self) -> u64 {
+        u64::from(self.slots) | u64::from(self.bytes) << 32
+    }
+
+    fn from_word(word: u64) -> Self {
+        Self { slots: word as u32, bytes: ((word & !WRITER_WAITS) >> 32) as u32 }
+    }
+
+    /// The bytes to skip so that a payload of `len` does not wrap.
+    #[inline(always)]
+    fn gap(self, len: usize, data_len: usize) -> u32 {
+        let left = data_len - self.offset(data_len);
+        if len > left { left as u32 } else { 0 }
+    }
+
+    #[inline(always)]
+    fn offset(self, data_len: usize) -> usize {
+        self.bytes as usize & (data_len - 1)
+    }
+
+    #[inline(always)]
+    fn after(self, slots: u32, bytes: usize) -> Self {
+        Self {
+            slots: self.slots.wrapping_add(slots),
+            bytes: self.bytes.wrapping_add(bytes.next_multiple_of(LINE) as u32),
+        }
+    }
+}
+
+/// The size of the pieces of a payload of `len`: small enough to overlap, large enough to copy fast.
+#[inline(always)]
+fn piece_for(len: usize) -> usize {
+    (len / 4).clamp(2 << 10, 16 << 10).next_multiple_of(LINE)
+}
+
+/// The writing end.
+pub struct Writer<M> {
+    memory: M,
+    at: Position,
+    /// How far the reader had got when we last looked.
+    read: Position,
+}
+
+impl<M: Memory> Writer<M> {
+    /// For fresh memory.
+    pub fn new(memory: M) -> Self {
+        Self { memory, at: Position::default(), read: Position::default() }
+    }
+
+    /// What it writes to.
+    #[inline(always)]
+    pub fn memory(&self) -> &M {
+        &self.memory
+    }
+
+    /// Changes with every frame.
+    pub fn position(&self) -> u32 {
+        self.at.slots
+    }
+
+    /// Publishes a whole frame, or does nothing.
+    #[inline(always)]
+    pub fn write(&mut self, kind: u8, header: &[u8], mut payload: Payload<'_>) -> Result<(), Full> {
+        let len = payload.remaining();
+        let inline = header.len() + len <= BODY;
+        let end = if inline { self.at.after(1, 0) } else { self.end_of(len) };
+        if !self.has_room(end) {
+            self.look_for_room(end)?;
+        }
+        if inline {
+            let (head, tail) = self.memory.body_mut(self.at.slots).split_at_mut(header.len());
+            head.copy_from_slice(header);
+            payload.take(&mut tail[..len]);
+            self.publish(Control::new(kind, header.len(), len), 0);
+            return Ok(());
+        }
+        let piece = piece_for(len);
+        self.at.bytes = self.at.bytes.wrapping_add(self.at.gap(len, self.memory.data_len()));
+        let first = self.copy_piece(&mut payload, piece);
+        // The reader is polling this line, so it is written last and all at once.
+        let (body, mut control) = (self.memory.body_mut(self.at.slots), Control::new(kind, header.len(), first));
+        body[..header.len()].copy_from_slice(header);
+        if first < len {
+            body[MAX_HEADER..].copy_from_slice(&((len - first) as u32).to_le_bytes());
+            control.0 |= Control::MORE;
+        }
+        self.publish(control, first);
+        while payload.remaining() > 0 {
+            let next = self.copy_piece(&mut payload, piece);
+            self.publish(Control::new(0, 0, next), next);
+        }
+        Ok(())
+    }
+
+    /// Asks to be woken when there is more room. Returns false if there is already.
+    pub fn await_room(&mut self) -> bool {
+        // Relaxed: it and the swap in `Reader::give_back` change one word, so one sees the other.
+        Position::from_word(self.memory.or_progress(WRITER_WAITS, Relaxed)) == self.read
+    }
+
+    #[inline(always)]
+    fn end_of(&self, len: usize) -> Position {
+        let piece = piece_for(len);
+        let pieces = if len <= piece { 1 } else { len.div_ceil(piece) };
+        self.at.after(pieces as u32, self.at.gap(len, self.memory.data_len()) as usize + len)
+    }
+
+    #[inline(always)]
+    fn has_room(&self, end: Position) -> bool {
+        end.slots.wrapping_sub(self.read.slots) <= self.memory.slots()
+            && end.bytes.wrapping_sub(self.read.bytes) as usize <= self.memory.data_len()
+    }
+
+    #[cold]
+    fn look_for_room(&mut self, end: Position) -> Result<(), Full> {
+        // Acquire, with the Release in `Reader::give_back`: it has finished with what we overwrite.
+        self.read = Position::from_word(self.memory.load_progress(Acquire));
+        if self.has_room(end) { Ok(()) } else { Err(Full) }
+    }
+
+    #[inline(always)]
+    fn copy_piece(&mut self, payload: &mut Payload<'_>, piece: usize) -> usize {
+        let (start, len) = (self.at.offset(self.memory.data_len()), piece.min(payload.remaining()));
+        payload.take(self.memory.data_mut(start..start + len));
+        len
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, control: Control, bytes: usize) {
+        let lap = Control::lap(self.at.slots, self.memory.slots());
+        // Release, with the Acquire in `Reader::control`.
+        self.memory.store_control(self.at.slots, control.0 | lap, Release);
+        self.memory.prefetch(self.at.slots.wrapping_add(PREFETCH_SLOTS));
+        self.at = self.at.after(1, bytes);
+    }
+}
+
+/// What one slot announces.
+pub enum Piece<'a> {
+    /// The start of a frame.
+    First(Frame<'a>),
+    /// More of its payload.
+    More(&'a [u8]),
+}
+
+/// What came of [`Reader::read`].
+#[derive(Debug, PartialEq)]
+pub enum Read<T> {
+    /// The piece was consumed, with this result.
+    Taken(T),
+    /// The piece stays.
+    Left,
+    /// Nothing has been published.
+    Empty,
+    /// The slot makes no sense.
+    Corrupt,
+}
+
+/// The reading end. It trusts nothing in the memory.
+pub struct Reader<M> {
+    memory: M,
+    at: Position,
+    given_back: Position,
+    /// What is still to come of the current frame.
+    rest: usize,
+}
+
+impl<M: Memory> Reader<M> {
+    /// For memory that has not been read from.
+    pub fn new(memory: M) -> Self {
+        Self { memory, at: Position::default(), given_back: Position::default(), rest: 0 }
+    }
+
+    /// What it reads from.
+    pub fn memory(&self) -> &M {
+        &self.memory
+    }
+
+    /// Changes with every piece.
+    pub fn position(&self) -> u32 {
+        self.at.slots
+    }
+
+    /// Whether there is nothing to read.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.control().is_none()
+    }
+
+    #[inline(always)]
+    fn control(&self) -> Option<Control> {
+        // Acquire, with the Release in `Writer::publish`.
+        let control = self.memory.load_control(self.at.slots, Acquire);
+        (control & 1 == Control::lap(self.at.slots, self.memory.slots())).then_some(Control(control))
+    }
+
+    /// Shows `take` the next piece, which stays if it returns `None`.
+    #[inline(always)]
+    pub fn read<T>(&mut self, take: impl FnOnce(Piece<'_>) -> Option<T>) -> Read<T> {
+        let Some(control) = self.control() else { return Read::Empty };
+        let Some((piece, end, rest)) = self.parse(control) else { return Read::Corrupt };
+        let Some(taken) = take(piece) else { return Read::Left };
+        (self.at, self.rest) = (end, rest);
+        Read::Taken(taken)
+    }
+
+    /// The piece, the position after it, and what then remains of its frame.
+    #[inline(always)]
+    fn parse(&self, control: Control) -> Option<(Piece<'_>, Position, usize)> {
+        let (len, data_len) = (control.len(), self.memory.data_len());
+        let data = |at: Position| self.memory.data(at.offset(data_len)..at.offset(data_len) + len);
+        if self.rest > 0 {
+            return Some((Piece::More(data(self.at)?), self.at.after(1, len), self.rest.checked_sub(len)?));
+        }
+        let (kind, body) = (control.kind(), self.memory.body(self.at.slots));
+        let (header, tail) = body.split_at_checked(control.header_len())?;
+        if let Some(payload) = tail.get(..len).filter(|_| !control.has_more()) {
+            return Some((Piece::First(Frame { kind, header, payload, rest: 0 }), self.at.after(1, 0), 0));
+        }
+        let rest = if control.has_more() { u32::from_le_bytes(*body.last_chunk()?) as usize } else { 0 };
+        (len + rest <= data_len / FRAMES_PER_RING).then_some(())?;
+        let start = self.at.after(0, self.at.gap(len + rest, data_len) as usize);
+        Some((Piece::First(Frame { kind, header, payload: data(start)?, rest }), start.after(1, len), rest))
+    }
+
+    /// Gives back what has been read, if that is a batch. Returns true if the writer must be woken.
+    #[inline(always)]
+    pub fn give_back(&mut self) -> bool {
+        if self.at.slots.wrapping_sub(self.given_back.slots) < self.memory.slots() / BATCHES
+            && self.at.bytes.wrapping_sub(self.given_back.bytes) < self.memory.data_len() as u32 / BATCHES
+        {
+            return false;
+        }
+        self.given_back = self.at;
+        // Release, with the Acquire in `Writer::look_for_room`.
+        self.memory.swap_progress(self.at.to_word(), Release) & WRITER_WAITS != 0
+    }
+}

@@ -1,0 +1,208 @@
+//! The real ring under loom, and against a plain queue.
+#![expect(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use loom::cell::UnsafeCell;
+use loom::sync::atomic::{AtomicU32, AtomicU64};
+use loom::sync::mpsc;
+
+use super::*;
+use crate::segment::RingMemory;
+
+const SLOTS: usize = 2;
+const DATA: usize = SLOTS * BYTES_PER_SLOT;
+
+/// Loom reports any access to a line that is not ordered after the other end's.
+struct Model {
+    controls: [AtomicU32; SLOTS],
+    progress: AtomicU64,
+    bodies: [UnsafeCell<[u8; BODY]>; SLOTS],
+    data: std::cell::UnsafeCell<[u8; DATA]>,
+    lines: [UnsafeCell<()>; DATA / LINE],
+    weaken: Weaken,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Weaken {
+    Nothing,
+    Publishing,
+    GivingBack,
+}
+
+impl Model {
+    fn lines(&self, range: &Range<usize>) -> &[UnsafeCell<()>] {
+        &self.lines[range.start / LINE..range.end.div_ceil(LINE)]
+    }
+}
+
+impl Memory for Rc<Model> {
+    fn data_len(&self) -> usize {
+        DATA
+    }
+
+    fn load_control(&self, slot: u32, order: Ordering) -> u32 {
+        self.controls[slot as usize % SLOTS].load(order)
+    }
+
+    fn store_control(&self, slot: u32, control: u32, order: Ordering) {
+        self.controls[slot as usize % SLOTS]
+            .store(control, if self.weaken == Weaken::Publishing { Relaxed } else { order });
+    }
+
+    fn load_progress(&self, order: Ordering) -> u64 {
+        self.progress.load(order)
+    }
+
+    fn swap_progress(&self, progress: u64, order: Ordering) -> u64 {
+        self.progress.swap(progress, if self.weaken == Weaken::GivingBack { Relaxed } else { order })
+    }
+
+    fn or_progress(&self, bits: u64, order: Ordering) -> u64 {
+        self.progress.fetch_or(bits, order)
+    }
+
+    fn body(&self, slot: u32) -> &[u8; BODY] {
+        // SAFETY: loom runs one thread at a time, and ends the test at a conflict.
+        self.bodies[slot as usize % SLOTS].with(|body| unsafe { &*body })
+    }
+
+    fn body_mut(&mut self, slot: u32) -> &mut [u8; BODY] {
+        // SAFETY: as above.
+        self.bodies[slot as usize % SLOTS].with_mut(|body| unsafe { &mut *body })
+    }
+
+    fn data(&self, range: Range<usize>) -> Option<&[u8]> {
+        self.lines(&range).iter().for_each(|line| line.with(|_| ()));
+        // SAFETY: as above.
+        unsafe { &*self.data.get() }.get(range)
+    }
+
+    fn data_mut(&mut self, range: Range<usize>) -> &mut [u8] {
+        self.lines(&range).iter().for_each(|line| line.with_mut(|_| ()));
+        // SAFETY: as above.
+        unsafe { &mut (&mut *self.data.get())[range] }
+    }
+}
+
+/// More than two laps of frames. A writer without room sleeps until the reader wakes it.
+fn model(weaken: Weaken) {
+    const LENGTHS: [usize; 5] = [8, 128, 100, 8, 128];
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.check(move || {
+        let memory = Rc::new(Model {
+            controls: Default::default(),
+            progress: AtomicU64::new(0),
+            bodies: std::array::from_fn(|_| UnsafeCell::new([0; BODY])),
+            data: [0; DATA].into(),
+            lines: Default::default(),
+            weaken,
+        });
+        let (mut writer, mut reader) = (Writer::new(Rc::clone(&memory)), Reader::new(memory));
+        let (wake, woken) = mpsc::channel();
+        // Its destructor would panic again after a violation.
+        let woken = std::mem::ManuallyDrop::new(woken);
+        let writing = loom::thread::spawn(move || {
+            for (n, len) in (1..).zip(LENGTHS) {
+                while writer.write(n, &[n], Payload::Bytes(&vec![n; len])).is_err() {
+                    if writer.await_room() {
+                        woken.recv().unwrap();
+                    }
+                }
+            }
+            woken
+        });
+        for (n, len) in (1..).zip(LENGTHS) {
+            let check = |piece: Piece<'_>| {
+                Some(matches!(piece, Piece::First(frame) if (frame.kind, frame.header, frame.payload) == (n, &[n], &vec![n; len])))
+            };
+            while reader.is_empty() {
+                loom::thread::yield_now();
+            }
+            assert_eq!(reader.read(check), Read::Taken(true));
+            if reader.give_back() {
+                wake.send(()).unwrap();
+            }
+        }
+        let woken = std::mem::ManuallyDrop::into_inner(writing.join().unwrap());
+        while woken.try_recv().is_ok() {}
+    });
+}
+
+#[test]
+fn no_stale_payload_is_seen_and_no_wake_up_lost() {
+    model(Weaken::Nothing);
+}
+
+#[test]
+#[should_panic(expected = "Causality violation")]
+fn a_relaxed_publishing_store_is_caught() {
+    model(Weaken::Publishing);
+}
+
+#[test]
+#[should_panic(expected = "Causality violation")]
+fn giving_back_with_a_relaxed_store_is_caught() {
+    model(Weaken::GivingBack);
+}
+
+fn real_ring(data_len: usize) -> (Writer<RingMemory>, Reader<RingMemory>) {
+    let (memory, descriptor) = RingMemory::create(data_len).unwrap();
+    (Writer::new(memory), Reader::new(RingMemory::open(&descriptor).unwrap()))
+}
+
+#[test]
+fn it_behaves_as_a_queue_across_the_wrap_of_its_counters() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for data_len in [1 << 10, 32 << 10] {
+        let (mut writer, mut reader) = real_ring(data_len);
+        let start = Position { slots: 0u32.wrapping_sub(2 * writer.memory.slots()), bytes: 0u32.wrapping_sub(1 << 16) };
+        (writer.at, writer.read, reader.at, reader.given_back) = (start, start, start, start);
+        writer.memory.swap_progress(start.to_word(), Relaxed);
+        let (mut model, mut current) = (VecDeque::new(), Vec::new());
+        for _ in 0..20_000 {
+            if rng.bool() {
+                let longest = if rng.bool() { 70 } else { data_len / FRAMES_PER_RING };
+                let (mut bytes, header_len) = (vec![0; MAX_HEADER + rng.usize(..=longest)], rng.usize(..=MAX_HEADER));
+                rng.fill(&mut bytes);
+                match writer.write(0, &bytes[..header_len], Payload::Bytes(&bytes[MAX_HEADER..])) {
+                    Ok(()) => model.push_back([&bytes[..header_len], &bytes[MAX_HEADER..]].concat()),
+                    Err(Full) => assert!(!model.is_empty(), "an empty ring has no room"),
+                }
+                continue;
+            }
+            let read = reader.read(|piece| {
+                current.extend(match piece {
+                    Piece::First(frame) => [frame.header, frame.payload].concat(),
+                    Piece::More(bytes) => bytes.to_vec(),
+                });
+                Some(())
+            });
+            assert_eq!(read, if model.is_empty() { Read::Empty } else { Read::Taken(()) });
+            reader.give_back();
+            if reader.rest == 0 {
+                assert_eq!(std::mem::take(&mut current), model.pop_front().unwrap_or_default());
+            }
+        }
+    }
+}
+
+#[test]
+fn scribbles_never_lead_outside_the_ring_or_past_a_frames_end() {
+    let (mut rng, mut refused) = (fastrand::Rng::with_seed(1), 0);
+    let (mut writer, mut reader) = real_ring(1 << 10);
+    for _ in 0..100_000 {
+        let (slot, owed) = (reader.at.slots, reader.rest);
+        writer.memory.body_mut(slot)[MAX_HEADER..].copy_from_slice(&rng.u32(..300).to_le_bytes());
+        writer.memory.store_control(slot, rng.u32(..) >> rng.u32(..20), Relaxed);
+        let read = reader.read(|piece| match piece {
+            Piece::First(frame) => Some(owed == 0 && frame.payload.len() + frame.rest <= 256),
+            Piece::More(bytes) => Some(bytes.len() <= owed),
+        });
+        assert_ne!(read, Read::Taken(false));
+        refused += usize::from(read == Read::Corrupt);
+    }
+    assert!(refused > 1000);
+}

@@ -1,0 +1,231 @@
+//! Shared memory: sealed memfds, and the layouts of a ring and of a mailbox.
+//!
+//! A memfd has no name, so nothing is left behind, and it takes no room in `/dev/shm`. Its seals
+//! keep the other end from shrinking it under us, which would be a bus error.
+#![expect(unsafe_code)]
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create};
+
+use crate::ring::{BODY, BYTES_PER_SLOT, LINE, Memory};
+
+const DATA_LENS: std::ops::RangeInclusive<usize> = 1 << 10..=64 << 20;
+
+/// Lines are fetched in pairs, so words with different writers are kept two lines apart.
+#[repr(C, align(128))]
+struct RingHeader {
+    progress: Padded<AtomicU64>,
+    attention: Padded<AtomicU64>,
+}
+
+#[repr(C, align(128))]
+struct Padded<T>(T);
+
+#[repr(C, align(64))]
+struct Slot {
+    control: AtomicU32,
+    body: std::cell::UnsafeCell<[u8; BODY]>,
+}
+
+const _: () = assert!(size_of::<Slot>() == LINE && size_of::<RingHeader>() == 256);
+
+fn create(name: &str, len: usize) -> io::Result<(MmapRaw, OwnedFd)> {
+    let descriptor = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    ftruncate(&descriptor, len as u64)?;
+    fcntl_add_seals(&descriptor, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok((MmapOptions::new().len(len).map_raw(&descriptor)?, descriptor))
+}
+
+fn open(descriptor: &OwnedFd, plausible: impl Fn(usize) -> bool) -> io::Result<MmapRaw> {
+    let sealed = fcntl_get_seals(descriptor).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+    let len = fstat(descriptor)?.st_size as usize;
+    if !(sealed && plausible(len)) {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "its memory is unsealed or has the wrong size"));
+    }
+    MmapOptions::new().len(len).map_raw(descriptor)
+}
+
+/// A header, the slots, and the data area.
+pub struct RingMemory {
+    map: MmapRaw,
+    slots: u32,
+    data_len: usize,
+}
+
+impl RingMemory {
+    fn size(data_len: usize) -> usize {
+        size_of::<RingHeader>() + data_len / BYTES_PER_SLOT * LINE + data_len
+    }
+
+    fn new(map: MmapRaw, data_len: usize) -> Self {
+        assert!(data_len.is_power_of_two() && DATA_LENS.contains(&data_len) && map.len() == Self::size(data_len));
+        Self { map, slots: (data_len / BYTES_PER_SLOT) as u32, data_len }
+    }
+
+    /// A new ring, and the descriptor to give to its reader. `data_len` is a power of two.
+    pub fn create(data_len: usize) -> io::Result<(Self, OwnedFd)> {
+        let (map, descriptor) = create("estafet-ring", Self::size(data_len))?;
+        Ok((Self::new(map, data_len), descriptor))
+    }
+
+    /// Maps a ring that a peer has made.
+    pub fn open(descriptor: &OwnedFd) -> io::Result<Self> {
+        // The data area is more than half of the whole.
+        let data_len = |size: usize| size.next_power_of_two() / 2;
+        let map = open(descriptor, |size| DATA_LENS.contains(&data_len(size)) && Self::size(data_len(size)) == size)?;
+        let data_len = data_len(map.len());
+        Ok(Self::new(map, data_len))
+    }
+
+    /// The doorbell bit that the reader wants rung after every frame, or zero while it polls this ring.
+    #[inline(always)]
+    pub fn attention(&self) -> &AtomicU64 {
+        &self.header().attention.0
+    }
+
+    #[inline(always)]
+    fn header(&self) -> &RingHeader {
+        // SAFETY: the mapping is page-aligned and starts with the header, which is all atomics.
+        unsafe { &*self.map.as_ptr().cast() }
+    }
+
+    #[inline(always)]
+    fn slot(&self, slot: u32) -> &Slot {
+        let index = (slot & (self.slots - 1)) as usize;
+        // SAFETY: `new` checked that this many slots follow the header. Any bits make a slot.
+        unsafe { &*self.map.as_ptr().add(size_of::<RingHeader>()).cast::<Slot>().add(index) }
+    }
+
+    #[inline(always)]
+    fn span(&self, range: Range<usize>) -> Option<*mut [u8]> {
+        let start = self.map.as_mut_ptr().wrapping_add(self.map.len() - self.data_len).wrapping_add(range.start);
+        let inside = range.start <= range.end && range.end <= self.data_len;
+        inside.then(|| std::ptr::slice_from_raw_parts_mut(start, range.end - range.start))
+    }
+}
+
+// The ring's protocol gives each byte to one end at a time. A peer that breaks it can change what
+// we read, but lengths come from the control word, which is read once, and are checked.
+impl Memory for RingMemory {
+    #[inline(always)]
+    fn data_len(&self) -> usize {
+        self.data_len
+    }
+
+    #[inline(always)]
+    fn slots(&self) -> u32 {
+        self.slots
+    }
+
+    #[inline(always)]
+    fn load_control(&self, slot: u32, order: Ordering) -> u32 {
+        self.slot(slot).control.load(order)
+    }
+
+    #[inline(always)]
+    fn store_control(&self, slot: u32, control: u32, order: Ordering) {
+        self.slot(slot).control.store(control, order);
+    }
+
+    fn load_progress(&self, order: Ordering) -> u64 {
+        self.header().progress.0.load(order)
+    }
+
+    #[inline]
+    fn swap_progress(&self, progress: u64, order: Ordering) -> u64 {
+        self.header().progress.0.swap(progress, order)
+    }
+
+    fn or_progress(&self, bits: u64, order: Ordering) -> u64 {
+        self.header().progress.0.fetch_or(bits, order)
+    }
+
+    #[inline(always)]
+    fn body(&self, slot: u32) -> &[u8; BODY] {
+        // SAFETY: a published slot is the reader's until it is given back.
+        unsafe { &*self.slot(slot).body.get() }
+    }
+
+    #[inline(always)]
+    fn body_mut(&mut self, slot: u32) -> &mut [u8; BODY] {
+        // SAFETY: a free slot is the writer's until it is published.
+        unsafe { &mut *self.slot(slot).body.get() }
+    }
+
+    #[inline(always)]
+    fn data(&self, range: Range<usize>) -> Option<&[u8]> {
+        // SAFETY: the span lies in the mapping, and published bytes are the reader's.
+        self.span(range).map(|span| unsafe { &*span })
+    }
+
+    #[inline(always)]
+    fn data_mut(&mut self, range: Range<usize>) -> &mut [u8] {
+        // SAFETY: the span lies in the mapping, and free bytes are the writer's.
+        unsafe { &mut *self.span(range).expect("a payload is placed inside the data area") }
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, slot: u32) {
+        let line: *const Slot = self.slot(slot);
+        // SAFETY: a prefetch changes nothing and cannot fault. Processors without this one ignore it.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+        let _ = line;
+    }
+}
+
+/// One page per endpoint, which all its local peers map.
+#[repr(C, align(128))]
+pub struct MailboxPage {
+    pub doorbell: AtomicU64,
+    /// Non-zero once the owner has closed in good order.
+    pub closed: AtomicU64,
+    /// Where the owner keeps a random word in private memory, and that word.
+    pub probe: [AtomicU64; 2],
+}
+
+/// A mapped [`MailboxPage`].
+pub struct MailboxMemory(MmapRaw);
+
+impl MailboxMemory {
+    pub fn create() -> io::Result<(Self, OwnedFd)> {
+        create("estafet-mailbox", size_of::<MailboxPage>()).map(|(map, descriptor)| (Self(map), descriptor))
+    }
+
+    pub fn open(descriptor: &OwnedFd) -> io::Result<Self> {
+        open(descriptor, |size| size == size_of::<MailboxPage>()).map(Self)
+    }
+}
+
+impl std::ops::Deref for MailboxMemory {
+    type Target = MailboxPage;
+
+    #[inline(always)]
+    fn deref(&self) -> &MailboxPage {
+        // SAFETY: the mapping is page-aligned and of this size, and the page is all atomics.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_that_could_shrink_or_has_an_odd_size_is_refused() {
+        let unsealed = memfd_create("test", MemfdFlags::CLOEXEC).unwrap();
+        ftruncate(&unsealed, RingMemory::size(4096) as u64).unwrap();
+        assert!(RingMemory::open(&unsealed).is_err());
+        for size in [1, 4096, RingMemory::size(512), RingMemory::size(4096) - 1, RingMemory::size(128 << 20)] {
+            let (_, sealed) = create("test", size).unwrap();
+            assert!(RingMemory::open(&sealed).is_err() && MailboxMemory::open(&sealed).is_err(), "{size}");
+        }
+    }
+}
