@@ -1,0 +1,176 @@
+//! Sends and receives.
+
+use std::fmt;
+use std::io::{IoSlice, IoSliceMut, Read, Write};
+use std::sync::Arc;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use crate::engine::{Context, Envelope, Label, Mode, Pattern, PeerId, Rank, Tag};
+use crate::lending::{Source, Target};
+use crate::world::Endpoint;
+use crate::{Pod, Request, Result, Status};
+
+/// In place of a rank: a message from any rank will do.
+///
+/// When a peer that has a link to this rank dies, such receives fail with its error, since it may
+/// have been their sender. If none is pending, the next one fails. Later ones wait as usual.
+pub const ANY_SOURCE: Option<usize> = None;
+/// In place of a tag: any tag will do.
+pub const ANY_TAG: Option<u32> = None;
+
+/// The ranks of the job, and a context that keeps their messages apart from those of other contexts.
+#[derive(Clone)]
+pub struct Communicator {
+    pub(crate) endpoint: Arc<Endpoint>,
+    context: Context,
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Communicator(rank {} of {}, context {})", self.rank(), self.size(), self.context.0)
+    }
+}
+
+impl Communicator {
+    pub(crate) fn new(endpoint: Arc<Endpoint>) -> Self {
+        Self { endpoint, context: Context(0) }
+    }
+
+    /// This process's number, from zero.
+    pub fn rank(&self) -> usize {
+        self.endpoint.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.endpoint.peers.len()
+    }
+
+    /// The same ranks in another context. A message is received only in the context in which it was sent.
+    pub fn with_context(&self, context: u32) -> Self {
+        Self { endpoint: Arc::clone(&self.endpoint), context: Context(context) }
+    }
+
+    /// Sends `data`, and returns when it can be reused. A long message waits for its receive.
+    #[inline]
+    pub fn send<T: Pod>(&self, to: usize, tag: u32, data: &[T]) -> Result<()> {
+        let ((peer, label), bytes) = (self.address(to, tag)?, cast_slice(data));
+        if self.endpoint.engine.with(|pml| pml.inject(peer, label, bytes)) {
+            return Ok(());
+        }
+        self.endpoint.send(peer, label, Source::Bytes(bytes), Mode::Standard)
+    }
+
+    /// Like [`send`](Self::send), and returns only when a receive has matched the message.
+    pub fn ssend<T: Pod>(&self, to: usize, tag: u32, data: &[T]) -> Result<()> {
+        let (peer, label) = self.address(to, tag)?;
+        self.endpoint.send(peer, label, Source::Bytes(cast_slice(data)), Mode::Synchronous)
+    }
+
+    /// Sends `parts`, one after another, as one message.
+    pub fn send_vectored(&self, to: usize, tag: u32, parts: &[IoSlice<'_>]) -> Result<()> {
+        let (len, mut parts, mut part) = (parts.iter().map(|part| part.len()).sum(), parts.iter(), &[][..]);
+        self.send_packed(to, tag, len, |mut into| {
+            while !into.is_empty() {
+                if part.is_empty() {
+                    part = parts.next().expect("no more is asked for than there is");
+                }
+                let copied = part.read(into).expect("reading a slice cannot fail");
+                into = &mut into[copied..];
+            }
+        })
+    }
+
+    /// Sends `len` bytes that `pack` produces: each call fills its slice with the next of them.
+    ///
+    /// `pack` runs on any thread that uses Estafet, and must not use Estafet itself.
+    pub fn send_packed(&self, to: usize, tag: u32, len: usize, mut pack: impl FnMut(&mut [u8]) + Send) -> Result<()> {
+        let (peer, label) = self.address(to, tag)?;
+        self.endpoint.send(peer, label, Source::Packer(len, &mut pack), Mode::Standard)
+    }
+
+    /// Receives a message into the start of `into`. `from` is a rank or [`ANY_SOURCE`], and `tag` a tag or [`ANY_TAG`].
+    #[inline]
+    pub fn recv<T: Pod>(
+        &self,
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+        into: &mut [T],
+    ) -> Result<Status> {
+        let (peer, pattern) = self.pattern(from.into(), tag.into())?;
+        self.endpoint.receive(peer, pattern, Target::Bytes(cast_slice_mut(into)))
+    }
+
+    /// Receives a message into `parts`, one after another.
+    pub fn recv_vectored(
+        &self,
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+        parts: &mut [IoSliceMut<'_>],
+    ) -> Result<Status> {
+        let (capacity, mut parts, mut part) =
+            (parts.iter().map(|part| part.len()).sum(), parts.iter_mut(), &mut [][..]);
+        self.recv_unpacked(from, tag, capacity, |mut bytes| {
+            while !bytes.is_empty() {
+                if part.is_empty() {
+                    part = parts.next().expect("no more arrives than there is room for");
+                }
+                bytes = &bytes[part.write(bytes).expect("writing a slice cannot fail")..];
+            }
+        })
+    }
+
+    /// Receives up to `capacity` bytes through `unpack`: each call gives it the next of them.
+    ///
+    /// `unpack` runs on any thread that uses Estafet, and must not use Estafet itself.
+    pub fn recv_unpacked(
+        &self,
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+        capacity: usize,
+        mut unpack: impl FnMut(&[u8]) + Send,
+    ) -> Result<Status> {
+        let (peer, pattern) = self.pattern(from.into(), tag.into())?;
+        self.endpoint.receive(peer, pattern, Target::Unpacker(capacity, &mut unpack))
+    }
+
+    /// Starts a [`send`](Self::send).
+    pub fn isend<T: Pod + Send>(&self, to: usize, tag: u32, data: Vec<T>) -> Result<Request<T>> {
+        let (peer, label) = self.address(to, tag)?;
+        Ok(Request::send(&self.endpoint, peer, label, data, Mode::Standard))
+    }
+
+    /// Starts an [`ssend`](Self::ssend).
+    pub fn issend<T: Pod + Send>(&self, to: usize, tag: u32, data: Vec<T>) -> Result<Request<T>> {
+        let (peer, label) = self.address(to, tag)?;
+        Ok(Request::send(&self.endpoint, peer, label, data, Mode::Synchronous))
+    }
+
+    /// Starts a [`recv`](Self::recv) into the elements that `into` has. Its length does not change.
+    pub fn irecv<T: Pod + Send>(
+        &self,
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+        into: Vec<T>,
+    ) -> Result<Request<T>> {
+        let (peer, pattern) = self.pattern(from.into(), tag.into())?;
+        Ok(Request::receive(&self.endpoint, peer, pattern, into))
+    }
+
+    /// Moves messages and runs callbacks, without waiting. Says whether there was anything to do.
+    pub fn progress(&self) -> bool {
+        self.endpoint.engine.poll()
+    }
+
+    #[inline]
+    fn address(&self, to: usize, tag: u32) -> Result<(PeerId, Label)> {
+        Ok((self.endpoint.peer(to)?, Envelope::new(self.context, Rank(self.rank() as u32), Tag(tag.into())).into()))
+    }
+
+    #[inline]
+    pub(crate) fn pattern(&self, from: Option<usize>, tag: Option<u32>) -> Result<(Option<PeerId>, Pattern)> {
+        let peer = from.map(|rank| self.endpoint.peer(rank)).transpose()?;
+        Ok((peer, Pattern::new(self.context, from.map(|rank| Rank(rank as u32)), tag.map(|tag| Tag(tag.into())))))
+    }
+}

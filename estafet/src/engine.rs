@@ -1,0 +1,314 @@
+//! One endpoint, assembled: the PML over the transports, under the wait-sync, with a service thread.
+//!
+//! This is what the front ends in this workspace build on. It is no part of the stable API.
+
+mod settings;
+mod transports;
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+pub use estafet_btl::{Address, Pack, PeerId, Region, RegionMut};
+use estafet_btl::{Armed, Failure, Identity};
+use estafet_mca::Settings;
+pub use estafet_pml::*;
+pub use estafet_progress::{AbortOnUnwind, Host, NoHost, notice};
+use estafet_progress::{Cpus, Crowd, Policy, Progress, Service, Sleeper, Source, WaitError};
+pub use settings::{all_params, load_settings};
+pub use transports::Transports;
+
+use crate::{Error, PeerError};
+
+/// The entry of an address that lists its endpoint's CPUs.
+const CPUS: &str = "cpus";
+/// The service thread holds the engine for at most this many polls.
+const POLLS_PER_VISIT: usize = 32;
+const REPORT_CLOSING_AFTER: Duration = Duration::from_secs(10);
+
+/// What a request does when it completes. It runs with no lock held, and may use the engine.
+pub trait Completion: Send + 'static {
+    /// Runs it.
+    fn complete(self, status: Status);
+}
+
+struct State<C>(Pml<Transports, C>);
+
+impl<C: Completion> Source for State<C> {
+    type Completion = (C, Status);
+
+    #[inline]
+    fn poll(&mut self) -> bool {
+        self.0.poll()
+    }
+
+    #[inline(always)]
+    fn pop_completion(&mut self) -> Option<(C, Status)> {
+        self.0.pop_completion()
+    }
+
+    #[inline(always)]
+    fn complete((completion, status): (C, Status)) {
+        completion.complete(status);
+    }
+
+    fn arm(&mut self) -> Armed {
+        self.0.arm()
+    }
+
+    fn disarm(&mut self) {
+        self.0.disarm();
+    }
+}
+
+/// An endpoint that any thread may use. Dropping it without closing looks like a death to its peers.
+pub struct Engine<C> {
+    progress: Arc<Progress<State<C>>>,
+    address: Address,
+    /// The endpoints on this host.
+    crowd: Mutex<(HashSet<Identity>, Crowd)>,
+    service: Mutex<Option<Service>>,
+    show_counters: bool,
+    transports: String,
+    /// A forked child shares our sockets, and has no service thread.
+    pid: u32,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl From<WaitError> for Error {
+    #[cold]
+    fn from(error: WaitError) -> Self {
+        match error {
+            WaitError::TimedOut => Self::TimedOut,
+            WaitError::TooDeep(_) => Self::NestedWait(error.to_string()),
+        }
+    }
+}
+
+impl<C: Completion> Engine<C> {
+    /// Opens an endpoint that messages call `role`, such as "rank 3". It is its own first peer, [`Transports::SELF`].
+    pub fn open(settings: &Settings, role: &str) -> Result<Self, Error> {
+        let (pid, system) = (std::process::id(), rustix::system::uname());
+        let mut address = Address::local(format!("{role} (pid {pid} on {})", system.nodename().to_string_lossy()))?;
+        address.add_entry(CPUS, Cpus::current().0);
+        let (transports, duties) = Transports::open(settings, &mut address)?;
+        let (sleeper, names) = (Sleeper::new(transports.descriptors())?, transports.names());
+        let progress = Arc::new(Progress::new(State(Pml::new(transports, settings)), sleeper, Policy::new(settings)));
+        let (visited, name) = (Arc::clone(&progress), address.name.clone());
+        let service = Service::spawn(duties, move |now| visit(&visited, &name, now))?;
+        let engine = Self {
+            progress,
+            address,
+            crowd: Mutex::new((HashSet::new(), Crowd::under_current_quota())),
+            service: Mutex::new(Some(service)),
+            show_counters: settings.get(&settings::SHOW_COUNTERS),
+            transports: names,
+            pid,
+        };
+        engine.add(&engine.address);
+        Ok(engine)
+    }
+
+    /// What peers need in order to add this endpoint. It holds a secret.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Says what the user should hear once per job. One rank calls it.
+    pub fn report(&self, settings: &Settings) {
+        settings.warnings().iter().for_each(|warning| notice("warning", warning));
+        if settings.get(&settings::SHOW_TRANSPORTS) {
+            notice(concat!("version ", env!("CARGO_PKG_VERSION")), format_args!("transports {}", self.transports));
+        }
+    }
+
+    /// Adds the endpoint that published `address`, and that the caller knows as `role`. Add local
+    /// peers before the first wait: their number decides how this rank waits.
+    pub fn add_peer(&self, role: &str, address: &[u8]) -> Result<PeerId, Error> {
+        let address =
+            Address::from_bytes(address).map_err(|why| Error::Startup(format!("{role} cannot be added: {why}")))?;
+        Ok(self.add(&address))
+    }
+
+    fn add(&self, address: &Address) -> PeerId {
+        let (counted, crowd) = &mut *lock(&self.crowd);
+        if address.host == self.address.host && counted.insert(address.token.identity()) {
+            crowd.add(&Cpus(address.entry(CPUS).unwrap_or_default().to_vec()));
+            let polite = self.progress.set_crowded(crowd.is_crowded());
+            self.with(|pml| pml.transport().set_crowded(polite));
+        }
+        self.with(|pml| pml.add_peer(address))
+    }
+
+    /// Runs `f` on the PML, under the lock. Completions are left for the next poll or wait.
+    #[inline(always)]
+    pub fn with<R>(&self, f: impl FnOnce(&mut Pml<Transports, C>) -> R) -> R {
+        self.progress.with(
+            #[inline(always)]
+            |state| f(&mut state.0),
+        )
+    }
+
+    /// The error of a wait that is too deep.
+    pub fn too_deep(&self) -> WaitError {
+        self.progress.too_deep()
+    }
+
+    /// Polls once and runs the completions. Says whether anything happened.
+    #[inline]
+    pub fn poll(&self) -> bool {
+        self.progress.poll()
+    }
+
+    /// Waits until `done`, which runs under the lock on any waiting thread, returns a value.
+    #[inline]
+    pub fn wait<R: Send>(
+        &self,
+        host: &impl Host,
+        deadline: Option<Instant>,
+        mut done: impl FnMut(&mut Pml<Transports, C>) -> Option<R> + Send,
+    ) -> Result<R, WaitError> {
+        let mut result = None;
+        self.progress.wait(host, deadline, |state| done(&mut state.0).map(|value| result = Some(value)).is_some())?;
+        Ok(result.expect("a wait ends when its condition holds"))
+    }
+
+    /// Sends, and returns when the request has ended. With an error, it never began.
+    #[inline(never)]
+    pub fn send(
+        &self,
+        host: &impl Host,
+        to: PeerId,
+        label: Label,
+        buffer: SendBuffer,
+        mode: Mode,
+    ) -> Result<Status, WaitError> {
+        self.start_and_finish(host, |pml| pml.send(to, label, buffer, mode, None))
+    }
+
+    /// Receives, and returns when the request has ended. With an error, it never began.
+    #[inline(never)]
+    pub fn receive(
+        &self,
+        host: &impl Host,
+        from: Option<PeerId>,
+        pattern: Pattern,
+        buffer: ReceiveBuffer,
+    ) -> Result<Status, WaitError> {
+        self.start_and_finish(host, |pml| pml.receive(from, pattern, buffer, None))
+    }
+
+    /// Receives a short message that is here, or about to be, without a request. With `None`, use [`receive`](Self::receive).
+    #[inline(always)]
+    pub fn receive_now(&self, from: PeerId, pattern: Pattern, into: RegionMut) -> Option<Status> {
+        self.progress
+            .before_wait(
+                #[inline(always)]
+                |state, spin| state.0.receive_now(from, pattern, into, spin),
+            )
+            .ok()?
+    }
+
+    /// Starts a request without a completion, and returns when it has ended. With an error, it never began.
+    #[inline(always)]
+    pub fn start_and_finish(
+        &self,
+        host: &impl Host,
+        start: impl FnOnce(&mut Pml<Transports, C>) -> RequestId,
+    ) -> Result<Status, WaitError> {
+        let request = self.progress.before_wait(|state, _| start(&mut state.0))?;
+        Ok(self.wait(host, None, |pml| pml.take(request)).expect("the wait was allowed, and has no deadline"))
+    }
+
+    /// Looks for a message, or with `wait` waits for one. With `claim`, it is set aside.
+    pub fn probe(
+        &self,
+        host: &impl Host,
+        from: Option<PeerId>,
+        pattern: Pattern,
+        wait: bool,
+        claim: bool,
+    ) -> Result<Option<(Status, Option<Claim>)>, WaitError> {
+        let look = |pml: &mut Pml<Transports, C>| {
+            let status = pml.probe(from, pattern, wait)?;
+            Some((status, claim.then(|| pml.claim(pattern)).flatten()))
+        };
+        if wait {
+            return self.wait(host, None, look).map(Some);
+        }
+        Ok(self.with(look).or_else(|| {
+            // The host polls us in its turn.
+            let _ = if host.is_present() { host.progress() } else { self.poll() };
+            self.with(look)
+        }))
+    }
+
+    /// The error, if any, of a request that had room for `capacity` bytes.
+    #[cold]
+    pub fn error(&self, status: &Status, capacity: usize) -> Option<Error> {
+        let (peer, declined) = match status.outcome {
+            Outcome::Done => return None,
+            Outcome::Truncated => return Some(Error::Truncated { status: (*status).into(), capacity }),
+            Outcome::Cancelled => return Some(Error::Cancelled),
+            Outcome::Declined(peer) => (peer, true),
+            Outcome::Failed(peer) => (peer, false),
+        };
+        let (name, failure) =
+            self.with(|pml| (pml.name(peer).to_owned(), pml.failure(peer).filter(|_| !declined).cloned()));
+        Some(Error::Peer(PeerError::new(name, failure.unwrap_or_else(Failure::declined))))
+    }
+
+    /// Delivers what is owed, tells the peers that we leave in good order, and ends the service thread.
+    pub fn close(&self, host: &impl Host) -> Result<(), WaitError> {
+        if self.is_forked() || lock(&self.service).is_none() {
+            return Ok(());
+        }
+        self.progress.before_wait(|state, _| state.0.begin_close())?;
+        let drained = |pml: &mut Pml<Transports, C>| pml.is_drained().then_some(());
+        if self.wait(host, Some(Instant::now() + REPORT_CLOSING_AFTER), drained).is_err() {
+            if let Some(peer) = self.with(|pml| pml.awaited_peer().map(|peer| pml.name(peer).to_owned())) {
+                let advice = "still waiting. Make sure that it receives all that was sent to it";
+                notice(
+                    &self.address.name,
+                    format_args!("closing has waited {REPORT_CLOSING_AFTER:?} for {peer}; {advice}"),
+                );
+            }
+            self.wait(host, None, drained)?;
+        }
+        drop(lock(&self.service).take());
+        // A last callback, or another thread, may have sent something more.
+        while self.poll() || !self.with(|pml| drained(pml).map(|()| pml.close()).is_some()) {}
+        if self.show_counters {
+            notice(&self.address.name, self.with(|pml| pml.counters()));
+        }
+        Ok(())
+    }
+}
+
+impl<C> Engine<C> {
+    fn is_forked(&self) -> bool {
+        self.pid != std::process::id()
+    }
+}
+
+impl<C> Drop for Engine<C> {
+    fn drop(&mut self) {
+        if self.is_forked() {
+            // The service holds the rest of the engine, so nothing is hung up.
+            std::mem::forget(lock(&self.service).take());
+        }
+    }
+}
+
+/// The service thread's turn: links come up, full rings empty and time passes while the program computes.
+fn visit<C: Completion>(progress: &Progress<State<C>>, name: &str, now: Instant) {
+    let mut notices = Vec::new();
+    progress.visit(|State(pml)| {
+        notices = pml.tick(now);
+        (0..POLLS_PER_VISIT).take_while(|_| pml.poll_hands_off()).count() > 0
+    });
+    notices.iter().for_each(|text| notice(name, text));
+}

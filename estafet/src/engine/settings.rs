@@ -1,0 +1,39 @@
+//! The parameters of the whole.
+
+use estafet_mca::{Param, Selection, Settings, Sources, Spec};
+
+use crate::Error;
+
+pub(super) static BTL: Param<Selection> = Param::components(
+    "btl",
+    &[&["self"], &["sm", "vader"], &["tcp"], &["verbs", "openib"], &["ofi"]],
+    "The transports to use, such as `self,sm`, or to leave out, such as `^sm`. A rank can always \
+     reach itself. This release has self and sm.",
+);
+
+pub(super) static SHOW_COUNTERS: Param<bool> =
+    Param::flag("pml_show_counters", "false", "Whether each rank prints its counters to stderr when it closes.");
+
+pub(super) static SHOW_TRANSPORTS: Param<bool> = Param::flag(
+    "pml_show_transports",
+    "false",
+    "Whether a job prints one line to stderr that names Estafet's version and the transports in use.",
+);
+
+/// Every parameter that there is.
+pub fn all_params() -> Vec<&'static Spec> {
+    let own = [&BTL.spec, &SHOW_COUNTERS.spec, &SHOW_TRANSPORTS.spec, &estafet_mca::PARAM_FILES.spec];
+    let layers = [
+        estafet_bootstrap::PARAMS,
+        estafet_btl::SELF_PARAMS,
+        estafet_btl_sm::params::ALL,
+        estafet_pml::params::ALL,
+        estafet_progress::params::ALL,
+    ];
+    [&own[..], &layers.concat()].concat()
+}
+
+/// Reads and checks them all.
+pub fn load_settings(sources: &Sources) -> Result<Settings, Error> {
+    Settings::load(&all_params(), sources).map_err(|error| Error::Parameter(error.to_string()))
+}
