@@ -1,0 +1,136 @@
+//! `estafet run`: the launcher for one machine.
+//!
+//! Ranks write straight to our stdout and stderr, and rank 0 reads our stdin. Each has a session of
+//! its own, so that a signal reaches it once, through us, and reaches its children too.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use estafet::engine::notice;
+use estafet_bootstrap::Exchange;
+use nix::sys::signal::{SigSet, Signal, killpg, raise};
+use nix::sys::signalfd::SignalFd;
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
+use nix::unistd::{Pid, getpid, getppid, setsid};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::Setup;
+
+const FORWARDED: [Signal; 7] = [
+    Signal::SIGHUP,
+    Signal::SIGINT,
+    Signal::SIGQUIT,
+    Signal::SIGTERM,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+    Signal::SIGCONT,
+];
+/// After a failure, the others get a moment to report what they saw of it, and then one to clean up.
+const ENDING: [(Duration, Signal); 2] =
+    [(Duration::from_millis(500), Signal::SIGTERM), (Duration::from_secs(3), Signal::SIGKILL)];
+
+/// The ranks that have not been reaped, so their pids are still theirs. Dropping it kills them.
+#[derive(Default)]
+struct Ranks {
+    by_pid: HashMap<Pid, usize>,
+    /// The status of the first that failed, and when it did.
+    failure: Option<(u8, Instant)>,
+}
+
+impl Ranks {
+    fn signal(&self, signal: Signal) {
+        // It fails only for a group that has ended.
+        self.by_pid.keys().for_each(|&pid| _ = killpg(pid, signal));
+    }
+
+    /// Collects one rank that has ended, if there is one.
+    fn reap(&mut self, which: Id<'_>) -> Option<()> {
+        let ended = waitid(which, WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT).ok()?;
+        let (pid, status, how) = match ended {
+            WaitStatus::Exited(pid, code) => (pid, code as u8, format!("exited with status {code}")),
+            WaitStatus::Signaled(pid, signal, _) => (pid, 128 + signal as u8, format!("was killed by {signal}")),
+            _ => return None,
+        };
+        let rank = self.by_pid.remove(&pid);
+        if let (Some(rank), 1.., None) = (rank, status, self.failure) {
+            notice(&format!("rank {rank} (pid {pid})"), format_args!("{how}; ending the job"));
+            self.failure = Some((status, Instant::now()));
+        }
+        if rank.is_some() && self.failure.is_some() {
+            // Whatever it has started goes too, while its pid still names the group.
+            let _ = killpg(pid, Signal::SIGKILL);
+        }
+        waitpid(pid, None).ok().map(drop)
+    }
+}
+
+impl Drop for Ranks {
+    fn drop(&mut self) {
+        self.signal(Signal::SIGKILL);
+    }
+}
+
+/// Runs `words` as `size` ranks, and returns the status of the first that fails.
+pub fn run(setup: &Setup, size: usize, words: &[OsString]) -> Result<ExitCode> {
+    let handled: SigSet = FORWARDED.into_iter().chain([Signal::SIGCHLD, Signal::SIGTSTP]).collect();
+    handled.thread_block()?;
+    let signals = SignalFd::with_flags(&handled, nix::sys::signalfd::SfdFlags::SFD_CLOEXEC)?;
+    let (mut ranks, mut exchange) = (Ranks::default(), Exchange::new(size, &setup.settings));
+    for rank in 0..size {
+        let mut command = setup.command(words);
+        detach(command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() }));
+        let child =
+            exchange.spawn(&mut command).with_context(|| format!("cannot start {:?} as rank {rank}", words[0]))?;
+        ranks.by_pid.insert(Pid::from_raw(child.id() as i32), rank);
+    }
+    std::thread::spawn(|| exchange.serve());
+
+    let mut ending = ENDING.iter().peekable();
+    while !ranks.by_pid.is_empty() {
+        let left = ranks.failure.zip(ending.peek()).map(|((_, when), (after, _))| after.saturating_sub(when.elapsed()));
+        match poll(&mut [PollFd::new(&signals, PollFlags::IN)], left.map(Timespec::try_from).transpose()?.as_ref()) {
+            Ok(0) => ending.next().into_iter().for_each(|&(_, signal)| ranks.signal(signal)),
+            Ok(_) => take_signal(&signals, &mut ranks)?,
+            Err(_) => {}
+        }
+    }
+    Ok(ranks.failure.map_or(0, |(status, _)| status).into())
+}
+
+fn take_signal(signals: &SignalFd, ranks: &mut Ranks) -> Result<()> {
+    let Some(info) = signals.read_signal()? else { return Ok(()) };
+    match Signal::try_from(info.ssi_signo as i32)? {
+        Signal::SIGCHLD => {
+            // When several have ended, the signal names the first.
+            ranks.reap(Id::Pid(Pid::from_raw(info.ssi_pid as i32)));
+            while ranks.reap(Id::All).is_some() {}
+        }
+        Signal::SIGTSTP => {
+            ranks.signal(Signal::SIGSTOP);
+            raise(Signal::SIGSTOP)?;
+        }
+        signal => ranks.signal(signal),
+    }
+    Ok(())
+}
+
+/// Gives the child its own session and no blocked signals, and has it killed if we are.
+#[expect(unsafe_code)]
+fn detach(command: &mut Command) {
+    let launcher = getpid();
+    let in_child = move || {
+        setsid()?;
+        SigSet::empty().thread_set_mask()?;
+        nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+        if getppid() != launcher {
+            raise(Signal::SIGKILL)?;
+        }
+        Ok(())
+    };
+    // SAFETY: it makes plain system calls, and does not allocate.
+    unsafe { command.pre_exec(in_child) };
+}
