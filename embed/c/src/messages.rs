@@ -1,0 +1,151 @@
+//! Sends, receives and probes. A request is a number, which is stale once its callback is due.
+
+use std::ffi::c_void;
+use std::ptr::NonNull;
+
+use estafet::engine::{Claim, Context, Mode, PeerId, Region, RegionMut, RequestId, Status};
+
+use crate::endpoint::estafet_endpoint;
+use crate::types::{
+    Callback, estafet_buffer, estafet_callback, estafet_envelope, estafet_outcome, estafet_status, source_peer,
+};
+
+fn mode(synchronous: bool) -> Mode {
+    if synchronous { Mode::Synchronous } else { Mode::Standard }
+}
+
+#[inline(always)]
+fn status_of<E>(waited: Result<Status, E>) -> estafet_status {
+    waited.map_or(estafet_status::empty(estafet_outcome::ESTAFET_TOO_DEEP), Into::into)
+}
+
+/// Completes a standard send here and now, or does nothing and returns false.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn estafet_inject(
+    endpoint: &estafet_endpoint,
+    peer: u32,
+    envelope: estafet_envelope,
+    data: *const c_void,
+    len: usize,
+) -> bool {
+    // SAFETY: it is not used after this call.
+    let region = unsafe { Region::new(data.cast(), len) };
+    endpoint.engine.with(
+        #[inline(always)]
+        |pml| pml.inject(PeerId(peer), envelope.label(), region.bytes()),
+    )
+}
+
+/// Sends, and returns when that has ended.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn estafet_send(
+    endpoint: &estafet_endpoint,
+    peer: u32,
+    envelope: estafet_envelope,
+    buffer: &estafet_buffer,
+    synchronous: bool,
+) -> estafet_status {
+    // SAFETY: by the crate's rules.
+    let buffer = unsafe { buffer.to_send() };
+    status_of(endpoint.engine.send(&endpoint.host, PeerId(peer), envelope.label(), buffer, mode(synchronous)))
+}
+
+/// Starts a send.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn estafet_isend(
+    endpoint: &estafet_endpoint,
+    peer: u32,
+    envelope: estafet_envelope,
+    buffer: &estafet_buffer,
+    synchronous: bool,
+    callback: NonNull<estafet_callback>,
+) -> u64 {
+    // SAFETY: by the crate's rules.
+    let (buffer, callback) = (unsafe { buffer.to_send() }, Some(Callback(callback)));
+    endpoint.engine.with(|pml| pml.send(PeerId(peer), envelope.label(), buffer, mode(synchronous), callback)).to_bits()
+}
+
+/// Receives, and returns when that has ended.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn estafet_recv(
+    endpoint: &estafet_endpoint,
+    peer: u32,
+    envelope: estafet_envelope,
+    buffer: &estafet_buffer,
+) -> estafet_status {
+    if let (Some(peer), None) = (source_peer(peer), buffer.convert)
+        // SAFETY: it is not used after this call.
+        && let Some(status) = endpoint.engine.receive_now(peer, envelope.pattern(), unsafe { RegionMut::new(buffer.data.cast(), buffer.len) })
+    {
+        return status.into();
+    }
+    // SAFETY: by the crate's rules.
+    status_of(
+        endpoint.engine.receive(&endpoint.host, source_peer(peer), envelope.pattern(), unsafe { buffer.to_receive() }),
+    )
+}
+
+/// Starts a receive.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn estafet_irecv(
+    endpoint: &estafet_endpoint,
+    peer: u32,
+    envelope: estafet_envelope,
+    buffer: &estafet_buffer,
+    callback: NonNull<estafet_callback>,
+) -> u64 {
+    // SAFETY: by the crate's rules.
+    let (buffer, callback) = (unsafe { buffer.to_receive() }, Some(Callback(callback)));
+    endpoint
+        .engine
+        .with(
+            #[inline(always)]
+            |pml| pml.receive(source_peer(peer), envelope.pattern(), buffer, callback),
+        )
+        .to_bits()
+}
+
+/// Looks for a message, or with `wait` waits for one. Returns true with its status, or with a
+/// failure. If `claim` is not null, a message is set aside for `estafet_imrecv`.
+#[unsafe(no_mangle)]
+pub extern "C" fn estafet_probe(
+    endpoint: &estafet_endpoint,
+    peer: u32,
+    envelope: estafet_envelope,
+    wait: bool,
+    claim: Option<&mut usize>,
+    status: &mut estafet_status,
+) -> bool {
+    let probed = endpoint.engine.probe(&endpoint.host, source_peer(peer), envelope.pattern(), wait, claim.is_some());
+    let Some(probed) = probed.transpose() else { return false };
+    if let (Some(claim), Ok((_, Some(claimed)))) = (claim, &probed) {
+        *claim = claimed.0;
+    }
+    *status = status_of(probed.map(|(status, _)| status));
+    true
+}
+
+/// Starts the one receive of a claimed message.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn estafet_imrecv(
+    endpoint: &estafet_endpoint,
+    claim: usize,
+    buffer: &estafet_buffer,
+    callback: NonNull<estafet_callback>,
+) -> u64 {
+    // SAFETY: by the crate's rules.
+    let (buffer, callback) = (unsafe { buffer.to_receive() }, Some(Callback(callback)));
+    endpoint.engine.with(|pml| pml.receive_claimed(Claim(claim), buffer, callback)).to_bits()
+}
+
+/// Cancels a request unless it has been matched or is stale. Its callback runs either way.
+#[unsafe(no_mangle)]
+pub extern "C" fn estafet_cancel(endpoint: &estafet_endpoint, request: u64) {
+    endpoint.engine.with(|pml| pml.cancel(RequestId::from_bits(request)));
+}
+
+/// Drops the unexpected messages of a context that has ended.
+#[unsafe(no_mangle)]
+pub extern "C" fn estafet_discard_context(endpoint: &estafet_endpoint, context: u32) {
+    endpoint.engine.with(|pml| pml.discard_context(Context(context)));
+}

@@ -1,0 +1,153 @@
+/* Loading, parameters, start-up and shutdown. */
+#include "pml_estafet.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+
+#include "opal/mca/base/mca_base_var.h"
+
+#define MOST_PARAMS 256
+#define MOST_CONTEXTS (1u << 30)
+
+estafet_endpoint *endpoint;
+bool finalizing;
+
+/* Each of our parameters is also the host's pml_estafet_<name>. The engine checks the values. */
+static struct {
+    const char *name;
+    char *value;
+    int index;
+} params[MOST_PARAMS];
+static size_t param_count;
+
+static int register_params(void)
+{
+    estafet_param param;
+    for (param_count = 0; param_count < MOST_PARAMS && estafet_describe_param(param_count, &param); param_count++) {
+        params[param_count].name = param.name;
+        params[param_count].value = (char *)param.default_value;
+        params[param_count].index = mca_base_component_var_register(
+            &component->pmlm_version, param.name, param.help, MCA_BASE_VAR_TYPE_STRING, NULL, 0, 0, OPAL_INFO_LVL_3,
+            MCA_BASE_VAR_SCOPE_READONLY, &params[param_count].value);
+    }
+    return OMPI_SUCCESS;
+}
+
+/* The values that the host's files give. Its command line reaches the engine through the environment. */
+static size_t collect_settings(estafet_setting *settings)
+{
+    size_t count = 0;
+    mca_base_var_source_t source;
+    const char *file;
+    for (size_t i = 0; i < param_count; i++) {
+        if (mca_base_var_get_value(params[i].index, NULL, &source, &file) != OPAL_SUCCESS) continue;
+        if (source != MCA_BASE_VAR_SOURCE_FILE && source != MCA_BASE_VAR_SOURCE_OVERRIDE) continue;
+        settings[count++] = (estafet_setting){params[i].name, params[i].value ? params[i].value : "",
+                                              file ? file : "Open MPI's parameter files",
+                                              source == MCA_BASE_VAR_SOURCE_FILE ? ESTAFET_HOST_FILE : ESTAFET_OVERRIDE};
+    }
+    const bool *yield;
+    int index = mca_base_var_find("ompi", "mpi", NULL, "yield_when_idle");
+    if (mca_base_var_get_value(index, &yield, &source, NULL) == OPAL_SUCCESS && source != MCA_BASE_VAR_SOURCE_DEFAULT)
+        settings[count++] = (estafet_setting){"mpi_yield_when_idle", *yield ? "1" : "0", "Open MPI", ESTAFET_INHERITED};
+    return count;
+}
+
+static bool open_endpoint(void)
+{
+    /* This file is PREFIX/lib/openmpiN/mca_pml_estafet.so. */
+    Dl_info self;
+    char prefix[PATH_MAX] = "", role[64], error[ESTAFET_TEXT_SIZE];
+    const char *slash = dladdr(&endpoint, &self) ? strrchr(self.dli_fname, '/') : NULL;
+    if (slash) snprintf(prefix, sizeof prefix, "%.*s/../..", (int)(slash - self.dli_fname), self.dli_fname);
+    name_process(OMPI_PROC_MY_NAME, role, sizeof role);
+
+    estafet_setting settings[MOST_PARAMS + 1];
+    endpoint = estafet_open(&(estafet_options){.role = role,
+                                               .prefix = prefix,
+                                               .variable_prefix = "OMPI_MCA_pml_estafet_",
+                                               .settings = settings,
+                                               .setting_count = collect_settings(settings),
+                                               .speaks_for_job = OMPI_PROC_MY_NAME->vpid == 0,
+                                               .host_progress = drive_host},
+                            error);
+    if (endpoint == NULL) complain("%s: %s", role, error);
+    return endpoint != NULL;
+}
+
+static int enable(bool on)
+{
+    if (!on) return OMPI_SUCCESS;
+    hook_waits();
+    return requests_init();
+}
+
+static int progress(void)
+{
+    return endpoint != NULL && estafet_poll(endpoint);
+}
+
+static int dump(ompi_communicator_t *comm, int verbose)
+{
+    (void)comm, (void)verbose;
+    return OMPI_ERR_NOT_SUPPORTED;
+}
+
+static mca_pml_base_module_t module = {
+    .pml_add_procs = add_procs,
+    .pml_del_procs = del_procs,
+    .pml_enable = enable,
+    .pml_progress = progress,
+    .pml_add_comm = add_comm,
+    .pml_del_comm = del_comm,
+    .pml_irecv_init = pml_irecv_init,
+    .pml_irecv = pml_irecv,
+    .pml_recv = pml_recv,
+    .pml_isend_init = pml_isend_init,
+    .pml_isend = pml_isend,
+    .pml_send = pml_send,
+    .pml_iprobe = pml_iprobe,
+    .pml_probe = pml_probe,
+    .pml_start = start_requests,
+    .pml_improbe = pml_improbe,
+    .pml_mprobe = pml_mprobe,
+    .pml_imrecv = pml_imrecv,
+    .pml_mrecv = pml_mrecv,
+    .pml_dump = dump,
+    .pml_max_contextid = MOST_CONTEXTS,
+    .pml_max_tag = INT_MAX,
+};
+
+static mca_pml_base_module_t *init(int *priority, bool progress_threads, bool mpi_threads)
+{
+    (void)progress_threads, (void)mpi_threads;
+    /* Open MPI considers only the PMLs that it knows or that the user has named. */
+    *priority = 100;
+    if (!host_is_the_one_built_for() || !host_keeps_to_main_memory() || !open_endpoint()) return NULL;
+    errors_init();
+    peers_init();
+    return publish_address() == OMPI_SUCCESS ? &module : NULL;
+}
+
+static int finalize(void)
+{
+    if (endpoint == NULL) return OMPI_SUCCESS;
+    finalizing = true;
+    unhook_waits();
+    estafet_close(endpoint);
+    endpoint = NULL;
+    requests_fini();
+    peers_fini();
+    errors_fini();
+    return OMPI_SUCCESS;
+}
+
+__attribute__((visibility("default"))) mca_pml_base_component_t mca_pml_estafet_component = {
+    .pmlm_version = {MCA_PML_BASE_VERSION_2_0_0, .mca_component_name = "estafet",
+                     MCA_BASE_MAKE_VERSION(component, OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION, OMPI_RELEASE_VERSION),
+                     .mca_register_component_params = register_params},
+    .pmlm_init = init,
+    .pmlm_finalize = finalize,
+};
+
+mca_pml_base_component_t *const component = &mca_pml_estafet_component;

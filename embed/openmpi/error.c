@@ -1,0 +1,59 @@
+/* Failures as MPI error codes. Each lost peer gets a code of its own, whose string tells the story. */
+#include "pml_estafet.h"
+
+#include <stdarg.h>
+
+#include "ompi/errhandler/errcode.h"
+#include "opal/class/opal_hash_table.h"
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+/* By outcome and peer. */
+static opal_hash_table_t codes;
+
+void errors_init(void)
+{
+    OBJ_CONSTRUCT(&codes, opal_hash_table_t);
+    opal_hash_table_init(&codes, 16);
+}
+
+void errors_fini(void)
+{
+    OBJ_DESTRUCT(&codes);
+}
+
+void complain(const char *format, ...)
+{
+    char line[2 * ESTAFET_TEXT_SIZE];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof line, format, arguments);
+    va_end(arguments);
+    estafet_notice(endpoint, line);
+}
+
+/* It is printed too: Open MPI's collectives replace codes with their own, and MPI's strings are short. */
+static int new_code(const estafet_status *status)
+{
+    char text[ESTAFET_TEXT_SIZE];
+    estafet_explain(endpoint, status, text);
+    complain("%s", text);
+    int code = ompi_mpi_errcode_add(MPI_ERR_OTHER);
+    text[MPI_MAX_ERROR_STRING - 1] = '\0';
+    ompi_mpi_errnum_add_string(code, text, (int)strlen(text) + 1);
+    return code;
+}
+
+int error_code_of(const estafet_status *status)
+{
+    if (status->outcome == ESTAFET_CANCELLED) return MPI_SUCCESS;
+    if (status->outcome == ESTAFET_TRUNCATED) return MPI_ERR_TRUNCATE;
+    uint64_t key = (uint64_t)status->outcome << 32 | status->peer;
+    void *code;
+    pthread_mutex_lock(&lock);
+    if (opal_hash_table_get_value_uint64(&codes, key, &code) != OPAL_SUCCESS) {
+        code = (void *)(intptr_t)new_code(status);
+        opal_hash_table_set_value_uint64(&codes, key, code);
+    }
+    pthread_mutex_unlock(&lock);
+    return (int)(intptr_t)code;
+}

@@ -1,0 +1,45 @@
+/* Whether this Open MPI is one that we can live in. Much of its interface is inline, so the
+ * plug-in fits only the release series and the configuration whose headers it was built with. */
+#include "pml_estafet.h"
+
+#include "opal/datatype/opal_convertor.h"
+
+#define TEXT(number) #number
+#define SERIES(major, minor) TEXT(major) "." TEXT(minor) "."
+#define BUILT_FOR SERIES(OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION)
+#define REBUILD "rebuild it with `cargo xtask install --prefix DIR --mpicc PATH` for this Open MPI's mpicc"
+
+extern const char ompi_version_string[];
+
+bool host_is_the_one_built_for(void)
+{
+    if (strncmp(ompi_version_string, BUILT_FOR, strlen(BUILT_FOR)) != 0) {
+        complain("this plug-in was built for Open MPI " BUILT_FOR "%d and has been loaded by %s; " REBUILD,
+                 OMPI_RELEASE_VERSION, ompi_version_string);
+        return false;
+    }
+#define LAYOUT(type) {OBJ_CLASS(type), sizeof(type)}
+    const struct {
+        const opal_class_t *host;
+        size_t ours;
+    } layouts[] = {LAYOUT(ompi_request_t),   LAYOUT(ompi_communicator_t), LAYOUT(ompi_datatype_t),
+                   LAYOUT(ompi_proc_t),      LAYOUT(ompi_group_t),        LAYOUT(ompi_message_t),
+                   LAYOUT(opal_convertor_t), LAYOUT(opal_free_list_t),    LAYOUT(opal_mutex_t)};
+    for (size_t i = 0; i < sizeof layouts / sizeof *layouts; i++) {
+        if (layouts[i].host->cls_sizeof == layouts[i].ours) continue;
+        complain("this plug-in was built for another configuration of Open MPI %s: %s has %zu bytes here and had %zu; "
+                 REBUILD, ompi_version_string, layouts[i].host->cls_name, layouts[i].host->cls_sizeof, layouts[i].ours);
+        return false;
+    }
+    return true;
+}
+
+/* A plain copy of device memory would crash, or worse. */
+bool host_keeps_to_main_memory(void)
+{
+    extern bool opal_cuda_support;
+    if (opal_cuda_support)
+        complain("this Open MPI accepts GPU buffers, and Estafet cannot move them; if the program passes none, "
+                 "add `--mca opal_cuda_support 0`");
+    return !opal_cuda_support;
+}

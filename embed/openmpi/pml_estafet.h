@@ -1,0 +1,241 @@
+/* Estafet as an Open MPI PML. This shim translates; all protocol is in the engine.
+ *
+ *   component.c  loading, parameters, start-up and shutdown
+ *   host.c       whether this Open MPI is one that we can live in
+ *   peers.c      processes and communicators
+ *   buffer.c     datatypes
+ *   request.c    requests, persistent ones too
+ *   send.c, receive.c
+ *   wait.c       the four waits, on the engine's wait-sync
+ *   error.c      failures as MPI error codes
+ *
+ * mpirun/ holds a second, tiny plug-in, which the launcher loads.
+ */
+#ifndef PML_ESTAFET_H
+#define PML_ESTAFET_H
+
+#include "ompi_config.h"
+
+#include "ompi/communicator/communicator.h"
+#include "ompi/datatype/ompi_datatype.h"
+#include "ompi/mca/pml/pml.h"
+#include "ompi/message/message.h"
+#include "ompi/proc/proc.h"
+#include "ompi/request/request.h"
+
+#include "estafet.h"
+
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+#define COLD __attribute__((cold, noinline))
+#define CONTAINER(pointer, type, member) ((type *)(void *)((char *)(pointer) - offsetof(type, member)))
+
+#pragma GCC visibility push(hidden)
+
+/* component.c */
+
+extern estafet_endpoint *endpoint;
+extern mca_pml_base_component_t *const component;
+/* Open MPI has begun to free what callbacks would touch. */
+extern bool finalizing;
+
+/* host.c */
+
+bool host_is_the_one_built_for(void);
+bool host_keeps_to_main_memory(void);
+
+/* error.c */
+
+void errors_init(void);
+void errors_fini(void);
+COLD void complain(const char *format, ...) __attribute__((format(printf, 1, 2)));
+COLD int error_code_of(const estafet_status *status);
+
+/* Fills in all of `into` but its error, unless it is ignored, and returns the error. */
+ALWAYS_INLINE int report(const estafet_status *status, ompi_status_public_t *into)
+{
+    if (into != MPI_STATUS_IGNORE) {
+        into->MPI_SOURCE = (int)status->source;
+        into->MPI_TAG = (int)status->tag;
+        into->_ucount = status->len;
+        into->_cancelled = status->outcome == ESTAFET_CANCELLED;
+    }
+    return OPAL_LIKELY(status->outcome == ESTAFET_DONE) ? MPI_SUCCESS : error_code_of(status);
+}
+
+/* peers.c */
+
+void peers_init(void);
+void peers_fini(void);
+int publish_address(void);
+void name_process(const opal_process_name_t *name, char *role, size_t size);
+int add_procs(ompi_proc_t **procs, size_t count);
+int del_procs(ompi_proc_t **procs, size_t count);
+int add_comm(ompi_communicator_t *comm);
+int del_comm(ompi_communicator_t *comm);
+COLD int resolve_rank(ompi_communicator_t *comm, int rank);
+
+/* Whom an operation is with, and its envelope. */
+typedef struct {
+    uint32_t peer;
+    estafet_envelope envelope;
+} route_t;
+
+/* A communicator's table holds each remote rank's peer plus one, or zero until it is first used. */
+ALWAYS_INLINE int find_peer(ompi_communicator_t *comm, int rank, uint32_t *peer)
+{
+    /* Acquire, with the release in resolve_rank. */
+    uint32_t *entry = (uint32_t *)comm->c_pml_comm + rank, known;
+    while (OPAL_UNLIKELY((known = __atomic_load_n(entry, __ATOMIC_ACQUIRE)) == 0)) {
+        int error = resolve_rank(comm, rank);
+        if (error != OMPI_SUCCESS) return error;
+    }
+    *peer = known - 1;
+    return OMPI_SUCCESS;
+}
+
+ALWAYS_INLINE int route_to(ompi_communicator_t *comm, int rank, int tag, route_t *route)
+{
+    route->envelope = (estafet_envelope){comm->c_contextid, (uint32_t)comm->c_my_rank, tag};
+    return find_peer(comm, rank, &route->peer);
+}
+
+ALWAYS_INLINE int route_from(ompi_communicator_t *comm, int rank, int tag, route_t *route)
+{
+    _Static_assert((uint32_t)MPI_ANY_SOURCE == ESTAFET_ANY_SOURCE, "the wildcard needs no translation");
+    route->envelope = (estafet_envelope){comm->c_contextid, (uint32_t)rank, tag == MPI_ANY_TAG ? ESTAFET_ANY_TAG : tag};
+    route->peer = ESTAFET_ANY_SOURCE;
+    return rank == MPI_ANY_SOURCE ? OMPI_SUCCESS : find_peer(comm, rank, &route->peer);
+}
+
+/* buffer.c */
+
+/* A buffer as MPI gives it. */
+typedef struct {
+    const void *base;
+    size_t count;
+    ompi_datatype_t *type;
+} data_t;
+
+typedef enum { SENDING, RECEIVING } direction_t;
+
+int open_converter(const void *base, size_t count, ompi_datatype_t *type, direction_t direction, estafet_buffer *buffer);
+void close_converter(void *converter);
+
+/* Describes `data` in `buffer`, if it lies in one piece. The length is right either way. */
+ALWAYS_INLINE bool lies_flat(data_t data, estafet_buffer *buffer)
+{
+    const opal_datatype_t *type = &data.type->super;
+    *buffer = (estafet_buffer){(void *)((uintptr_t)data.base + type->true_lb), data.count * type->size, NULL};
+    const int gapless = OPAL_DATATYPE_FLAG_CONTIGUOUS | OPAL_DATATYPE_FLAG_NO_GAPS;
+    return OPAL_LIKELY((type->flags & gapless) == gapless) || buffer->len == 0 ||
+           (data.count == 1 && (type->flags & OPAL_DATATYPE_FLAG_CONTIGUOUS));
+}
+
+ALWAYS_INLINE int open_buffer(data_t data, direction_t direction, estafet_buffer *buffer)
+{
+    return lies_flat(data, buffer) ? OMPI_SUCCESS : open_converter(data.base, data.count, data.type, direction, buffer);
+}
+
+ALWAYS_INLINE void close_buffer(const estafet_buffer *buffer)
+{
+    if (OPAL_UNLIKELY(buffer->convert != NULL)) close_converter(buffer->data);
+}
+
+/* request.c */
+
+typedef struct request_t {
+    ompi_request_t super;
+    estafet_callback callback;
+    /* The caller until it frees the request, and the engine until it calls back. */
+    int32_t owners;
+    uint64_t id;
+    /* What close_converter needs, or null. */
+    void *converter;
+} request_t;
+
+/* What a persistent request does each time. */
+typedef struct {
+    request_t request;
+    int (*launch)(request_t *request, data_t data, route_t route, mca_pml_base_send_mode_t mode);
+    data_t data;
+    route_t route;
+    mca_pml_base_send_mode_t mode;
+} persistent_t;
+
+extern opal_free_list_t requests;
+/* Counts requests that have ended with an error, so that a wait for many need not keep looking. */
+extern int32_t failed_requests;
+
+int requests_init(void);
+void requests_fini(void);
+int new_persistent(ompi_communicator_t *comm, const persistent_t *plan, ompi_request_t **out);
+int start_requests(size_t count, ompi_request_t **list);
+void finish_request(request_t *request, int error);
+
+/* An active request that only its caller owns. */
+ALWAYS_INLINE request_t *new_request(ompi_communicator_t *comm)
+{
+    request_t *request = (request_t *)opal_free_list_get(&requests);
+    if (OPAL_UNLIKELY(request == NULL)) return NULL;
+    OMPI_REQUEST_INIT(&request->super, false);
+    request->super.req_state = OMPI_REQUEST_ACTIVE;
+    request->super.req_mpi_object.comm = comm;
+    request->super.req_status.MPI_ERROR = MPI_SUCCESS;
+    request->owners = 1;
+    OBJ_RETAIN(comm);
+    return request;
+}
+
+/* Makes the engine an owner of the request, and of its buffer. */
+ALWAYS_INLINE estafet_callback *hand_over(request_t *request, const estafet_buffer *buffer)
+{
+    request->converter = buffer->convert ? buffer->data : NULL;
+    /* A persistent request may be restarted while its last callback is still on the way out. */
+    if (request->super.req_persistent) OPAL_THREAD_ADD_FETCH32(&request->owners, 1);
+    else request->owners = 2;
+    return &request->callback;
+}
+
+/* Gives the caller the request, unless its launch has failed. */
+ALWAYS_INLINE int launched(request_t *request, int error, ompi_request_t **out)
+{
+    ompi_request_t *handle = &request->super;
+    if (OPAL_LIKELY(error == OMPI_SUCCESS)) *out = handle;
+    else ompi_request_free(&handle);
+    return error;
+}
+
+/* send.c */
+
+int pml_send(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag, mca_pml_base_send_mode_t mode,
+             ompi_communicator_t *comm);
+int pml_isend(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag, mca_pml_base_send_mode_t mode,
+              ompi_communicator_t *comm, ompi_request_t **out);
+int pml_isend_init(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
+                   mca_pml_base_send_mode_t mode, ompi_communicator_t *comm, ompi_request_t **out);
+
+/* receive.c */
+
+int pml_recv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
+             ompi_status_public_t *status);
+int pml_irecv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
+              ompi_request_t **out);
+int pml_irecv_init(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
+                   ompi_request_t **out);
+int pml_probe(int rank, int tag, ompi_communicator_t *comm, ompi_status_public_t *status);
+int pml_iprobe(int rank, int tag, ompi_communicator_t *comm, int *found, ompi_status_public_t *status);
+int pml_mprobe(int rank, int tag, ompi_communicator_t *comm, ompi_message_t **message, ompi_status_public_t *status);
+int pml_improbe(int rank, int tag, ompi_communicator_t *comm, int *found, ompi_message_t **message,
+                ompi_status_public_t *status);
+int pml_mrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t **message, ompi_status_public_t *status);
+int pml_imrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t **message, ompi_request_t **out);
+
+/* wait.c */
+
+void hook_waits(void);
+void unhook_waits(void);
+bool drive_host(void);
+
+#pragma GCC visibility pop
+
+#endif

@@ -1,0 +1,118 @@
+/* Receives and probes. */
+#include "pml_estafet.h"
+
+int pml_recv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
+             ompi_status_public_t *into)
+{
+    route_t route;
+    estafet_buffer buffer;
+    int error = route_from(comm, rank, tag, &route);
+    if (error != OMPI_SUCCESS || (error = open_buffer((data_t){base, count, type}, RECEIVING, &buffer))) return error;
+    estafet_status status = estafet_recv(endpoint, route.peer, route.envelope, &buffer);
+    close_buffer(&buffer);
+    return report(&status, into);
+}
+
+ALWAYS_INLINE int post(request_t *request, data_t data, route_t route)
+{
+    estafet_buffer buffer;
+    int error = open_buffer(data, RECEIVING, &buffer);
+    if (error == OMPI_SUCCESS)
+        request->id = estafet_irecv(endpoint, route.peer, route.envelope, &buffer, hand_over(request, &buffer));
+    return error;
+}
+
+int pml_irecv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
+              ompi_request_t **out)
+{
+    route_t route;
+    int error = route_from(comm, rank, tag, &route);
+    if (error != OMPI_SUCCESS) return error;
+    request_t *request = new_request(comm);
+    return request ? launched(request, post(request, (data_t){base, count, type}, route), out) : OMPI_ERR_OUT_OF_RESOURCE;
+}
+
+static int repost(request_t *request, data_t data, route_t route, mca_pml_base_send_mode_t unused)
+{
+    (void)unused;
+    return post(request, data, route);
+}
+
+int pml_irecv_init(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
+                   ompi_request_t **out)
+{
+    persistent_t plan = {.launch = repost, .data = {base, count, type}};
+    int error = route_from(comm, rank, tag, &plan.route);
+    return error == OMPI_SUCCESS ? new_persistent(comm, &plan, out) : error;
+}
+
+/* With a `message`, it is a matched probe. */
+static int look(int rank, int tag, ompi_communicator_t *comm, bool wait, int *found, ompi_message_t **message,
+                ompi_status_public_t *into)
+{
+    route_t route;
+    estafet_status status;
+    size_t claim;
+    int error = route_from(comm, rank, tag, &route);
+    *found = 0;
+    if (message) *message = MPI_MESSAGE_NULL;
+    if (error != OMPI_SUCCESS) return error;
+    if (!estafet_probe(endpoint, route.peer, route.envelope, wait, message ? &claim : NULL, &status)) return OMPI_SUCCESS;
+    if ((error = report(&status, into)) != MPI_SUCCESS) return error;
+    *found = 1;
+    if (message == NULL) return OMPI_SUCCESS;
+    if ((*message = ompi_message_alloc()) == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
+    OBJ_RETAIN(comm);
+    (*message)->comm = comm;
+    (*message)->req_ptr = (void *)claim;
+    (*message)->peer = (int)status.source;
+    (*message)->count = status.len;
+    return OMPI_SUCCESS;
+}
+
+int pml_probe(int rank, int tag, ompi_communicator_t *comm, ompi_status_public_t *status)
+{
+    return look(rank, tag, comm, true, &(int){0}, NULL, status);
+}
+
+int pml_iprobe(int rank, int tag, ompi_communicator_t *comm, int *found, ompi_status_public_t *status)
+{
+    return look(rank, tag, comm, false, found, NULL, status);
+}
+
+int pml_mprobe(int rank, int tag, ompi_communicator_t *comm, ompi_message_t **message, ompi_status_public_t *status)
+{
+    return look(rank, tag, comm, true, &(int){0}, message, status);
+}
+
+int pml_improbe(int rank, int tag, ompi_communicator_t *comm, int *found, ompi_message_t **message,
+                ompi_status_public_t *status)
+{
+    return look(rank, tag, comm, false, found, message, status);
+}
+
+int pml_imrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t **message, ompi_request_t **out)
+{
+    ompi_communicator_t *comm = (*message)->comm;
+    request_t *request = new_request(comm);
+    if (request == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
+    estafet_buffer buffer;
+    int error = open_buffer((data_t){base, count, type}, RECEIVING, &buffer);
+    if (error == OMPI_SUCCESS) {
+        request->id = estafet_imrecv(endpoint, (size_t)(*message)->req_ptr, &buffer, hand_over(request, &buffer));
+        ompi_message_return(*message);
+        *message = MPI_MESSAGE_NULL;
+        OBJ_RELEASE(comm);
+    }
+    return launched(request, error, out);
+}
+
+int pml_mrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t **message, ompi_status_public_t *status)
+{
+    ompi_request_t *request = MPI_REQUEST_NULL;
+    int error = pml_imrecv(base, count, type, message, &request);
+    if (error == OMPI_SUCCESS) error = ompi_request_wait(&request, status);
+    /* A wait leaves a failed request to its caller. */
+    if (request != MPI_REQUEST_NULL) ompi_request_free(&request);
+    return error;
+}

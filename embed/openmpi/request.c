@@ -1,0 +1,132 @@
+/* Requests. One may be freed while it is active, and restarted from its own completion callback. */
+#include "pml_estafet.h"
+
+#include "ompi/errhandler/errcode-internal.h"
+#include "opal/runtime/opal.h"
+
+#define REQUESTS_PER_ALLOCATION 64
+
+opal_free_list_t requests;
+int32_t failed_requests;
+static bool requests_exist;
+
+static void destroy(request_t *request)
+{
+    ompi_communicator_t *comm = request->super.req_mpi_object.comm;
+    OMPI_REQUEST_FINI(&request->super);
+    if (OPAL_LIKELY(!request->super.req_persistent)) {
+        opal_free_list_return(&requests, &request->super.super);
+    } else {
+        OBJ_RELEASE(((persistent_t *)request)->data.type);
+        OBJ_DESTRUCT(request);
+        free(request);
+    }
+    OBJ_RELEASE(comm);
+}
+
+ALWAYS_INLINE void disown(request_t *request)
+{
+    /* A sole owner has nobody to race with. Acquire, with the other owner's release below. */
+    if (__atomic_load_n(&request->owners, __ATOMIC_ACQUIRE) == 1 ||
+        (opal_using_threads() ? __atomic_sub_fetch(&request->owners, 1, __ATOMIC_ACQ_REL) : --request->owners) == 0)
+        destroy(request);
+}
+
+static int free_request(ompi_request_t **handle)
+{
+    request_t *request = (request_t *)*handle;
+    *handle = MPI_REQUEST_NULL;
+    disown(request);
+    return OMPI_SUCCESS;
+}
+
+static int cancel_request(ompi_request_t *request, int complete)
+{
+    (void)complete;
+    if (REQUEST_COMPLETE(request) || endpoint == NULL) return OMPI_SUCCESS;
+    estafet_cancel(endpoint, ((request_t *)request)->id);
+    /* The host's own components count on a cancelled receive being complete at once. */
+    estafet_poll(endpoint);
+    return OMPI_SUCCESS;
+}
+
+ALWAYS_INLINE void complete(request_t *request, int error)
+{
+    request->super.req_status.MPI_ERROR = error;
+    opal_atomic_wmb();
+    ompi_request_complete(&request->super, true);
+    /* Release, with the acquire in wait.c: whoever sees the count sees the request. */
+    if (OPAL_UNLIKELY(error != MPI_SUCCESS)) __atomic_add_fetch(&failed_requests, 1, __ATOMIC_RELEASE);
+}
+
+/* Ends a request that the engine was never given. */
+void finish_request(request_t *request, int error)
+{
+    request->super.req_status = ompi_status_empty;
+    complete(request, error);
+}
+
+static void request_ended(estafet_callback *callback, const estafet_status *status)
+{
+    if (OPAL_UNLIKELY(finalizing)) return;
+    request_t *request = CONTAINER(callback, request_t, callback);
+    if (OPAL_UNLIKELY(request->converter != NULL)) close_converter(request->converter);
+    complete(request, report(status, &request->super.req_status));
+    disown(request);
+}
+
+static void construct(request_t *request)
+{
+    request->super.req_type = OMPI_REQUEST_PML;
+    request->super.req_start = start_requests;
+    request->super.req_free = free_request;
+    request->super.req_cancel = cancel_request;
+    request->callback.run = request_ended;
+    request->id = 0;
+}
+
+static OBJ_CLASS_INSTANCE(request_t, ompi_request_t, construct, NULL);
+
+int requests_init(void)
+{
+    OBJ_CONSTRUCT(&requests, opal_free_list_t);
+    requests_exist = true;
+    return opal_free_list_init(&requests, sizeof(request_t), opal_cache_line_size, OBJ_CLASS(request_t), 0, 0, 0, -1,
+                               REQUESTS_PER_ALLOCATION, NULL, 0, NULL, NULL, NULL);
+}
+
+void requests_fini(void)
+{
+    if (requests_exist) OBJ_DESTRUCT(&requests);
+}
+
+int new_persistent(ompi_communicator_t *comm, const persistent_t *plan, ompi_request_t **out)
+{
+    persistent_t *persistent = malloc(sizeof *persistent);
+    if (persistent == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
+    *persistent = *plan;
+    request_t *request = &persistent->request;
+    OBJ_CONSTRUCT(request, request_t);
+    OMPI_REQUEST_INIT(&request->super, true);
+    request->super.req_mpi_object.comm = comm;
+    request->owners = 1;
+    OBJ_RETAIN(comm);
+    OBJ_RETAIN(plan->data.type);
+    *out = &request->super;
+    return OMPI_SUCCESS;
+}
+
+/* MPI_Startall drops what this returns, so a failure is left in the request for its wait. */
+int start_requests(size_t count, ompi_request_t **list)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (list[i] == NULL || list[i]->req_type != OMPI_REQUEST_PML) continue;
+        persistent_t *persistent = (persistent_t *)list[i];
+        list[i]->req_complete = REQUEST_PENDING;
+        list[i]->req_state = OMPI_REQUEST_ACTIVE;
+        list[i]->req_status.MPI_ERROR = MPI_SUCCESS;
+        int error = persistent->launch(&persistent->request, persistent->data, persistent->route, persistent->mode);
+        if (error != OMPI_SUCCESS) finish_request(&persistent->request, ompi_errcode_get_mpi_code(error));
+    }
+    return OMPI_SUCCESS;
+}

@@ -1,0 +1,116 @@
+/* Sends, in every mode. A ready send is a standard one. */
+#include "pml_estafet.h"
+
+#include "ompi/mca/pml/base/pml_base_bsend.h"
+
+/* Completes a short send with no request at all, if it can. */
+ALWAYS_INLINE bool inject(data_t data, route_t route, mca_pml_base_send_mode_t mode)
+{
+    estafet_buffer buffer;
+    return mode != MCA_PML_BASE_SEND_SYNCHRONOUS && lies_flat(data, &buffer) &&
+           estafet_inject(endpoint, route.peer, route.envelope, buffer.data, buffer.len);
+}
+
+/* A message in the attached buffer, which has outlived its caller's request. */
+typedef struct {
+    estafet_callback callback;
+    void *copy;
+} buffered_t;
+
+static void buffered_send_ended(estafet_callback *callback, const estafet_status *status)
+{
+    buffered_t *buffered = CONTAINER(callback, buffered_t, callback);
+    if (!finalizing) {
+        /* There is nobody left to return a failure to, so it is only printed. */
+        report(status, MPI_STATUS_IGNORE);
+        if (buffered->copy) mca_pml_base_bsend_request_free(buffered->copy);
+    }
+    free(buffered);
+}
+
+static int send_buffered(data_t data, route_t route)
+{
+    estafet_buffer source;
+    int error = open_buffer(data, SENDING, &source);
+    if (error != OMPI_SUCCESS) return error;
+    buffered_t *buffered = malloc(sizeof *buffered);
+    void *copy = NULL;
+    /* A failed attempt makes progress, which may free room for a second. */
+    for (int attempt = 0; attempt < 2 && buffered && source.len > 0 && !copy; attempt++)
+        copy = mca_pml_base_bsend_request_alloc_buf(source.len);
+    if (copy && source.convert) source.convert(source.data, copy, source.len);
+    else if (copy) memcpy(copy, source.data, source.len);
+    close_buffer(&source);
+    if (buffered == NULL || (copy == NULL && source.len > 0)) {
+        free(buffered);
+        return MPI_ERR_BUFFER;
+    }
+    *buffered = (buffered_t){{buffered_send_ended}, copy};
+    estafet_isend(endpoint, route.peer, route.envelope, &(estafet_buffer){copy, source.len, NULL}, false,
+                  &buffered->callback);
+    return OMPI_SUCCESS;
+}
+
+static __attribute__((noinline)) int send_and_wait(data_t data, route_t route, mca_pml_base_send_mode_t mode)
+{
+    if (mode == MCA_PML_BASE_SEND_BUFFERED) return send_buffered(data, route);
+    estafet_buffer buffer;
+    int error = open_buffer(data, SENDING, &buffer);
+    if (error != OMPI_SUCCESS) return error;
+    estafet_status status = estafet_send(endpoint, route.peer, route.envelope, &buffer, mode == MCA_PML_BASE_SEND_SYNCHRONOUS);
+    close_buffer(&buffer);
+    return report(&status, MPI_STATUS_IGNORE);
+}
+
+int pml_send(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag, mca_pml_base_send_mode_t mode,
+             ompi_communicator_t *comm)
+{
+    route_t route;
+    int error = route_to(comm, rank, tag, &route);
+    if (error != OMPI_SUCCESS || inject((data_t){base, count, type}, route, mode)) return error;
+    return send_and_wait((data_t){base, count, type}, route, mode);
+}
+
+static int launch(request_t *request, data_t data, route_t route, mca_pml_base_send_mode_t mode)
+{
+    estafet_buffer buffer;
+    int error = mode == MCA_PML_BASE_SEND_BUFFERED ? send_buffered(data, route) : open_buffer(data, SENDING, &buffer);
+    if (error != OMPI_SUCCESS) return error;
+    if (mode == MCA_PML_BASE_SEND_BUFFERED) finish_request(request, MPI_SUCCESS);
+    else request->id = estafet_isend(endpoint, route.peer, route.envelope, &buffer, mode == MCA_PML_BASE_SEND_SYNCHRONOUS,
+                                     hand_over(request, &buffer));
+    return OMPI_SUCCESS;
+}
+
+static __attribute__((noinline)) int send_later(data_t data, route_t route, mca_pml_base_send_mode_t mode,
+                                                ompi_communicator_t *comm, ompi_request_t **out)
+{
+    request_t *request = new_request(comm);
+    return request ? launched(request, launch(request, data, route, mode), out) : OMPI_ERR_OUT_OF_RESOURCE;
+}
+
+int pml_isend(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag, mca_pml_base_send_mode_t mode,
+              ompi_communicator_t *comm, ompi_request_t **out)
+{
+    route_t route;
+    int error = route_to(comm, rank, tag, &route);
+    if (error != OMPI_SUCCESS) return error;
+    if (!inject((data_t){base, count, type}, route, mode)) return send_later((data_t){base, count, type}, route, mode, comm, out);
+    *out = &ompi_request_empty;
+    return OMPI_SUCCESS;
+}
+
+static int relaunch(request_t *request, data_t data, route_t route, mca_pml_base_send_mode_t mode)
+{
+    if (!inject(data, route, mode)) return launch(request, data, route, mode);
+    finish_request(request, MPI_SUCCESS);
+    return OMPI_SUCCESS;
+}
+
+int pml_isend_init(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
+                   mca_pml_base_send_mode_t mode, ompi_communicator_t *comm, ompi_request_t **out)
+{
+    persistent_t plan = {.launch = relaunch, .data = {base, count, type}, .mode = mode};
+    int error = route_to(comm, rank, tag, &plan.route);
+    return error == OMPI_SUCCESS ? new_persistent(comm, &plan, out) : error;
+}

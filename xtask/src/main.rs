@@ -1,0 +1,38 @@
+//! `cargo xtask`: what Cargo alone cannot do.
+
+mod install;
+mod packages;
+mod shell;
+mod test;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// Installs and tests Estafet.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Build the command and the Open MPI plug-in, and put them under a prefix
+    Install {
+        /// Where bin/ and lib/ go
+        #[arg(long, value_name = "DIR")]
+        prefix: PathBuf,
+        /// The compiler wrapper of the Open MPI to build for [default: mpicc.openmpi or mpicc]
+        #[arg(long, value_name = "PATH")]
+        mpicc: Option<PathBuf>,
+        /// That Open MPI's configured source tree, if its internal headers are not installed
+        #[arg(long, value_name = "DIR")]
+        mpi_source: Option<PathBuf>,
+    },
+    /// Install the system packages that are missing, then run every check and every quick test
+    Test,
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Install { prefix, mpicc, mpi_source } => install::install(&prefix, mpicc, mpi_source),
+        Task::Test => test::test(),
+    }
+}
