@@ -84,7 +84,7 @@ impl SmBtl {
     }
 
     /// A ring that is not hot has delivered a frame.
-    #[inline(never)]
+    #[cold]
     pub(crate) fn warm(&mut self, peer: PeerId) {
         if self.active.len() < self.most_hot {
             self.enlist(peer);

@@ -21,23 +21,21 @@ use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use estafet_btl::{
-    Address, Armed, Exposed, Failure, Flow, Frame, Full, Identity, Limits, Next, Payload, PeerId, Rdma, RemoteKey,
-    Sink, Split, Started, Token, Transport,
+    Address, Armed, Exposed, Failure, Frame, Full, Identity, Limits, Payload, PeerId, Rdma, RemoteKey, Sink, Split,
+    Started, Token, Transport,
 };
 use estafet_mca::Settings;
 use estafet_progress::Waker;
 
 use attention::{Heat, MOST_HOT, POLLS_PER_SWEEP};
 use link::Link;
-use ring::{FRAMES_PER_RING, Piece, Read};
+use ring::FRAMES_PER_RING;
 pub use segment::RingMemory;
 pub use switchboard::Switchboard;
 use switchboard::{Event, Shared};
 
 /// The name of this transport, and of its entry in an address.
 const NAME: &str = "sm";
-/// A poll takes at most this many pieces from one ring, so that no peer starves the others.
-const PIECES_PER_TURN: usize = 64;
 /// One copy by the kernel takes about a millisecond at most, and then we poll again.
 const LONGEST_COPY: usize = 8 << 20;
 /// From this size, it pays for both ends to copy half.
@@ -161,26 +159,13 @@ impl SmBtl {
     }
 
     /// Gives one ring its turn. Says whether it delivered anything.
-    #[inline(never)]
+    #[inline(always)]
     fn drain(&mut self, peer: PeerId, sink: &mut impl Sink) -> bool {
         let Some(link) = self.link(peer) else { return false };
         let before = link.reader.position();
-        for _ in 0..PIECES_PER_TURN {
-            let read = link.read(|piece| {
-                let flow = match piece {
-                    Piece::First(frame) => sink.frame(peer, frame),
-                    Piece::More(bytes) => sink.more(peer, bytes),
-                };
-                (flow != Flow::Leave).then_some(flow)
-            });
-            match read {
-                Read::Taken(Flow::Continue) => {}
-                Read::Corrupt => {
-                    self.sever(peer, Failure::protocol("a damaged slot in shared memory"));
-                    return true;
-                }
-                _ => break,
-            }
+        if link.drain(peer, sink).is_err() {
+            self.sever(peer, Failure::protocol("a damaged slot in shared memory"));
+            return true;
         }
         let delivered = link.reader.position() != before;
         if delivered && !matches!(link.heat, Heat::Hot { .. }) {
@@ -249,22 +234,18 @@ impl Transport for SmBtl {
     }
 
     #[inline(always)]
-    fn take_next<T>(&mut self, peer: PeerId, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Next<T> {
-        let Some(link) = self.link(peer) else { return Next::Poll };
-        let whole = |piece: Piece<'_>| match piece {
-            Piece::First(frame) if frame.rest == 0 => take(frame),
-            _ => None,
-        };
-        match link.read(whole) {
-            Read::Taken(taken) => {
-                if !matches!(link.heat, Heat::Hot { .. }) {
-                    self.warm(peer);
-                }
-                Next::Taken(taken)
-            }
-            Read::Empty => Next::Empty,
-            Read::Left | Read::Corrupt => Next::Poll,
+    fn take_next<T>(&mut self, peer: PeerId, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
+        let link = self.link(peer)?;
+        let taken = link.take_whole(take)?;
+        if !matches!(link.heat, Heat::Hot { .. }) {
+            self.warm(peer);
         }
+        Some(taken)
+    }
+
+    #[inline(always)]
+    fn await_frame(&mut self, peer: PeerId, looks: u32) {
+        self.link(peer).into_iter().for_each(|link| link.reader.await_piece(looks));
     }
 
     fn split(&mut self, peer: PeerId, len: usize) -> Split {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::compiler_fence;
 
-use estafet_btl::{Failure, Full, Payload};
+use estafet_btl::{Failure, Flow, Frame, Full, Payload, PeerId, Sink};
 use estafet_progress::Waker;
 use rustix::net::{Shutdown, shutdown};
 
@@ -15,6 +15,12 @@ use crate::cma::{Cma, pid_behind};
 use crate::ring::{Piece, Read, Reader, Writer};
 use crate::segment::{MailboxMemory, RingMemory};
 use crate::socket;
+
+/// A poll takes at most this many pieces from one ring, so that no peer starves the others.
+const PIECES_PER_TURN: usize = 64;
+
+/// The peer has written nonsense into its ring.
+pub struct Corrupt;
 
 /// The socket stays open as long as its owner may copy to or from the peer. So its end tells the
 /// peer, as a death does, that its buffers are its own again.
@@ -69,13 +75,42 @@ impl Link {
         }
     }
 
+    /// Hands `sink` one turn's worth of what has arrived.
+    #[inline(never)]
+    pub fn drain(&mut self, peer: PeerId, sink: &mut impl Sink) -> Result<(), Corrupt> {
+        for _ in 0..PIECES_PER_TURN {
+            let read = self.reader.read(
+                #[inline(always)]
+                |piece| {
+                    let flow = match piece {
+                        Piece::First(frame) => sink.frame(peer, frame),
+                        Piece::More(bytes) => sink.more(peer, bytes),
+                    };
+                    (flow != Flow::Leave).then_some(flow)
+                },
+            );
+            match read {
+                Read::Taken(Flow::Continue) => self.give_back(),
+                Read::Corrupt => return Err(Corrupt),
+                _ => break,
+            }
+        }
+        self.give_back();
+        Ok(())
+    }
+
     #[inline(always)]
-    pub fn read<T>(&mut self, take: impl FnOnce(Piece<'_>) -> Option<T>) -> Read<T> {
-        let read = self.reader.read(take);
-        if matches!(read, Read::Taken(_)) && self.reader.give_back() {
+    fn give_back(&mut self) {
+        if self.reader.give_back() {
             self.waker.wake();
         }
-        read
+    }
+
+    #[inline(always)]
+    pub fn take_whole<T>(&mut self, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
+        let taken = self.reader.take_whole(take)?;
+        self.give_back();
+        Some(taken)
     }
 
     /// Asks the peer's service thread to empty our ring, because its program does not.

@@ -178,17 +178,25 @@ impl<M: Memory> Writer<M> {
     #[inline(always)]
     pub fn write(&mut self, kind: u8, header: &[u8], mut payload: Payload<'_>) -> Result<(), Full> {
         let len = payload.remaining();
-        let inline = header.len() + len <= BODY;
-        let end = if inline { self.at.after(1, 0) } else { self.end_of(len) };
+        if header.len() + len > BODY {
+            return self.write_with_data(kind, header, payload);
+        }
+        if self.at.slots.wrapping_sub(self.read.slots) >= self.memory.slots() {
+            self.look_for_room(self.at.after(1, 0))?;
+        }
+        let (head, tail) = self.memory.body_mut(self.at.slots).split_at_mut(header.len());
+        head.copy_from_slice(header);
+        payload.take(&mut tail[..len]);
+        self.publish(Control::new(kind, header.len(), len), 0);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn write_with_data(&mut self, kind: u8, header: &[u8], mut payload: Payload<'_>) -> Result<(), Full> {
+        let len = payload.remaining();
+        let end = self.end_of(len);
         if !self.has_room(end) {
             self.look_for_room(end)?;
-        }
-        if inline {
-            let (head, tail) = self.memory.body_mut(self.at.slots).split_at_mut(header.len());
-            head.copy_from_slice(header);
-            payload.take(&mut tail[..len]);
-            self.publish(Control::new(kind, header.len(), len), 0);
-            return Ok(());
         }
         let piece = piece_for(len);
         self.at.bytes = self.at.bytes.wrapping_add(self.at.gap(len, self.memory.data_len()));
@@ -243,10 +251,10 @@ impl<M: Memory> Writer<M> {
 
     #[inline(always)]
     fn publish(&mut self, control: Control, bytes: usize) {
-        let lap = Control::lap(self.at.slots, self.memory.slots());
+        let slot = self.at.slots;
         // Release, with the Acquire in `Reader::control`.
-        self.memory.store_control(self.at.slots, control.0 | lap, Release);
-        self.memory.prefetch(self.at.slots.wrapping_add(PREFETCH_SLOTS));
+        self.memory.store_control(slot, control.0 | Control::lap(slot, self.memory.slots()), Release);
+        self.memory.prefetch(slot.wrapping_add(PREFETCH_SLOTS));
         self.at = self.at.after(1, bytes);
     }
 }
@@ -303,6 +311,19 @@ impl<M: Memory> Reader<M> {
         self.control().is_none()
     }
 
+    /// Looks up to `looks` times for something to read.
+    #[inline(always)]
+    pub fn await_piece(&self, looks: u32) {
+        let (slot, lap) = (self.at.slots, Control::lap(self.at.slots, self.memory.slots()));
+        // Relaxed: reading loads it again.
+        for _ in 0..looks {
+            if self.memory.load_control(slot, Relaxed) & 1 == lap {
+                break;
+            }
+            std::hint::spin_loop();
+        }
+    }
+
     #[inline(always)]
     fn control(&self) -> Option<Control> {
         // Acquire, with the Release in `Writer::publish`.
@@ -314,29 +335,59 @@ impl<M: Memory> Reader<M> {
     #[inline(always)]
     pub fn read<T>(&mut self, take: impl FnOnce(Piece<'_>) -> Option<T>) -> Read<T> {
         let Some(control) = self.control() else { return Read::Empty };
-        let Some((piece, end, rest)) = self.parse(control) else { return Read::Corrupt };
+        if self.rest > 0 || control.has_more() {
+            return self.read_part(control, take);
+        }
+        let Some((frame, end)) = self.first_piece(control, 0) else { return Read::Corrupt };
+        let Some(taken) = take(Piece::First(frame)) else { return Read::Left };
+        self.at = end;
+        Read::Taken(taken)
+    }
+
+    /// Like [`read`](Self::read), for a frame in one piece. Anything else stays.
+    #[inline(always)]
+    pub fn take_whole<T>(&mut self, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
+        let control = self.control().filter(|control| self.rest == 0 && !control.has_more())?;
+        let (frame, end) = self.first_piece(control, 0)?;
+        let taken = take(frame)?;
+        self.at = end;
+        Some(taken)
+    }
+
+    /// Reads a piece of a frame that has several.
+    #[inline(never)]
+    fn read_part<T>(&mut self, control: Control, take: impl FnOnce(Piece<'_>) -> Option<T>) -> Read<T> {
+        let parsed = if self.rest > 0 {
+            let bytes = self.data(self.at, control.len()).zip(self.rest.checked_sub(control.len()));
+            bytes.map(|(bytes, rest)| (Piece::More(bytes), self.at.after(1, bytes.len()), rest))
+        } else {
+            let body = self.memory.body(self.at.slots);
+            let rest = u32::from_le_bytes(std::array::from_fn(|at| body[MAX_HEADER + at])) as usize;
+            self.first_piece(control, rest).map(|(frame, end)| (Piece::First(frame), end, rest))
+        };
+        let Some((piece, end, rest)) = parsed else { return Read::Corrupt };
         let Some(taken) = take(piece) else { return Read::Left };
         (self.at, self.rest) = (end, rest);
         Read::Taken(taken)
     }
 
-    /// The piece, the position after it, and what then remains of its frame.
+    /// The start of a frame of which `rest` bytes follow, and the position after it.
     #[inline(always)]
-    fn parse(&self, control: Control) -> Option<(Piece<'_>, Position, usize)> {
-        let (len, data_len) = (control.len(), self.memory.data_len());
-        let data = |at: Position| self.memory.data(at.offset(data_len)..at.offset(data_len) + len);
-        if self.rest > 0 {
-            return Some((Piece::More(data(self.at)?), self.at.after(1, len), self.rest.checked_sub(len)?));
+    fn first_piece(&self, control: Control, rest: usize) -> Option<(Frame<'_>, Position)> {
+        let (kind, len, data_len) = (control.kind(), control.len(), self.memory.data_len());
+        let (header, tail) = self.memory.body(self.at.slots).split_at_checked(control.header_len())?;
+        if rest == 0 && len <= tail.len() {
+            return Some((Frame { kind, header, payload: &tail[..len], rest }, self.at.after(1, 0)));
         }
-        let (kind, body) = (control.kind(), self.memory.body(self.at.slots));
-        let (header, tail) = body.split_at_checked(control.header_len())?;
-        if let Some(payload) = tail.get(..len).filter(|_| !control.has_more()) {
-            return Some((Piece::First(Frame { kind, header, payload, rest: 0 }), self.at.after(1, 0), 0));
-        }
-        let rest = if control.has_more() { u32::from_le_bytes(*body.last_chunk()?) as usize } else { 0 };
         (len + rest <= data_len / FRAMES_PER_RING).then_some(())?;
         let start = self.at.after(0, self.at.gap(len + rest, data_len) as usize);
-        Some((Piece::First(Frame { kind, header, payload: data(start)?, rest }), start.after(1, len), rest))
+        Some((Frame { kind, header, payload: self.data(start, len)?, rest }, start.after(1, len)))
+    }
+
+    #[inline(always)]
+    fn data(&self, at: Position, len: usize) -> Option<&[u8]> {
+        let start = at.offset(self.memory.data_len());
+        self.memory.data(start..start + len)
     }
 
     /// Gives back what has been read, if that is a batch. Returns true if the writer must be woken.
@@ -347,6 +398,7 @@ impl<M: Memory> Reader<M> {
         {
             return false;
         }
+        std::hint::cold_path();
         self.given_back = self.at;
         // Release, with the Acquire in `Writer::look_for_room`.
         self.memory.swap_progress(self.at.to_word(), Release) & WRITER_WAITS != 0

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use estafet_progress::Service;
 
 use crate::{
-    Address, Armed, Exposed, Failure, FailureKind, Flow, Frame, Identity, KINDS, Limits, MAX_HEADER, Next, Pack,
-    Payload, PeerId, Rdma, Region, RegionMut, Sink, Started, Transport,
+    Address, Armed, Exposed, Failure, FailureKind, Flow, Frame, Identity, KINDS, Limits, MAX_HEADER, Pack, Payload,
+    PeerId, Rdma, Region, RegionMut, Sink, Started, Transport,
 };
 
 /// Declares the tests. With `looped:` in front, only those that one endpoint can run against itself.
@@ -210,7 +210,7 @@ pub fn frames_of_every_size_arrive_whole_and_in_order<T: Transport>(mut pair: Pa
         pair.send(frame);
         let End { transport, record, .. } = pair.receiver();
         let take = |frame: Frame<'_>| (frame.kind < 4).then(|| (frame.rest, record.frame(PEER, frame)));
-        if let Next::Taken((rest, _)) = transport.take_next(PEER, take) {
+        if let Some((rest, _)) = transport.take_next(PEER, take) {
             assert_eq!(rest, 0);
         }
     }

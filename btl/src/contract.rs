@@ -118,17 +118,6 @@ pub enum Flow {
     Leave,
 }
 
-/// The result of [`Transport::take_next`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Next<T> {
-    /// The frame was taken, with this result.
-    Taken(T),
-    /// No frame has arrived.
-    Empty,
-    /// Only a poll can get further.
-    Poll,
-}
-
 /// What a peer needs to reach registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RemoteKey {
@@ -203,9 +192,15 @@ pub trait Transport {
     /// A short cut past `poll`: shows `take` the next frame from `peer`, if all of it is there.
     /// The frame stays if `take` returns `None`.
     #[inline(always)]
-    fn take_next<T>(&mut self, peer: PeerId, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Next<T> {
+    fn take_next<T>(&mut self, peer: PeerId, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
         let _ = (peer, take);
-        Next::Poll
+        None
+    }
+
+    /// Spins until something has come from `peer`, for at most `looks` looks, if looks are cheap.
+    #[inline(always)]
+    fn await_frame(&mut self, peer: PeerId, looks: u32) {
+        let _ = (peer, looks);
     }
 
     /// How best to move `len` contiguous bytes from `peer` to here.

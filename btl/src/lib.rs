@@ -23,7 +23,7 @@ pub mod sim;
 
 pub use address::{Address, AddressError, Identity, Token, WIRE_VERSION};
 pub use contract::{
-    Exposed, Flow, Frame, Full, KINDS, Limits, MAX_HEADER, Next, Pack, Payload, PeerId, Rdma, RemoteKey, Sink, Split,
+    Exposed, Flow, Frame, Full, KINDS, Limits, MAX_HEADER, Pack, Payload, PeerId, Rdma, RemoteKey, Sink, Split,
     Started, Transport,
 };
 pub use estafet_progress::Armed;

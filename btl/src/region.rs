@@ -107,11 +107,20 @@ unsafe fn copy_raw(from: *const u8, into: *mut u8, len: usize) {
             from.copy_to_nonoverlapping(into, width);
             from.add(len - width).copy_to_nonoverlapping(into.add(len - width), width);
         };
-        match len {
-            8..=16 => ends(8),
-            4..8 => ends(4),
-            0 => {}
-            _ => from.copy_to_nonoverlapping(into, len),
+        if len <= 16 {
+            match len {
+                8.. => ends(8),
+                4.. => ends(4),
+                2.. => ends(2),
+                1 => ends(1),
+                0 => {}
+            }
+        } else if len <= 32 {
+            ends(16);
+        } else if len <= 64 {
+            ends(32);
+        } else {
+            from.copy_to_nonoverlapping(into, len);
         }
     }
 }
@@ -120,9 +129,9 @@ unsafe fn copy_raw(from: *const u8, into: *mut u8, len: usize) {
 mod tests {
     #[test]
     fn a_copy_of_any_short_length_moves_those_bytes_alone() {
-        let from: Vec<u8> = (1..=40).collect();
-        for len in 0..40 {
-            let mut into = [0; 42];
+        let from: Vec<u8> = (1..=80).collect();
+        for len in 0..80 {
+            let mut into = [0; 82];
             super::copy(&from[..len], &mut into[1..=len]);
             assert_eq!(into[1..=len], from[..len]);
             assert_eq!((into[0], into[len + 1]), (0, 0));

@@ -8,8 +8,8 @@ use std::rc::Rc;
 
 use crate::registry::Registry;
 use crate::{
-    Address, Armed, Exposed, Failure, Flow, Frame, Full, KINDS, Limits, MAX_HEADER, Next, Payload, PeerId, Rdma,
-    RemoteKey, Sink, Split, Started, Token, Transport,
+    Address, Armed, Exposed, Failure, Flow, Frame, Full, KINDS, Limits, MAX_HEADER, Payload, PeerId, Rdma, RemoteKey,
+    Sink, Split, Started, Token, Transport,
 };
 
 /// How unkind the network is.
@@ -227,16 +227,13 @@ impl Transport for SimBtl {
         active
     }
 
-    fn take_next<T>(&mut self, peer: PeerId, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Next<T> {
+    fn take_next<T>(&mut self, peer: PeerId, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
         let (mut world, other) = self.reach(peer);
         let end = world.end(self.me, other);
-        let Some(Flying { kind, header, payload, delivered: None }) = end.inbound.front().filter(|_| end.connected)
-        else {
-            return Next::Poll;
-        };
-        let Some(taken) = take(Frame { kind: *kind, header, payload, rest: 0 }) else { return Next::Poll };
+        let next = end.inbound.front().filter(|frame| end.connected && frame.delivered.is_none())?;
+        let taken = take(Frame { kind: next.kind, header: &next.header, payload: &next.payload, rest: 0 })?;
         end.inbound.pop_front();
-        Next::Taken(taken)
+        Some(taken)
     }
 
     fn split(&mut self, peer: PeerId, len: usize) -> Split {

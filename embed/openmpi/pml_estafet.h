@@ -50,15 +50,18 @@ void errors_fini(void);
 COLD void complain(const char *format, ...) __attribute__((format(printf, 1, 2)));
 COLD int error_code_of(const estafet_status *status);
 
+ALWAYS_INLINE void copy_status(const estafet_status *status, ompi_status_public_t *into)
+{
+    into->MPI_SOURCE = (int)status->source;
+    into->MPI_TAG = (int)status->tag;
+    into->_ucount = status->len;
+    into->_cancelled = status->outcome == ESTAFET_CANCELLED;
+}
+
 /* Fills in all of `into` but its error, unless it is ignored, and returns the error. */
 ALWAYS_INLINE int report(const estafet_status *status, ompi_status_public_t *into)
 {
-    if (into != MPI_STATUS_IGNORE) {
-        into->MPI_SOURCE = (int)status->source;
-        into->MPI_TAG = (int)status->tag;
-        into->_ucount = status->len;
-        into->_cancelled = status->outcome == ESTAFET_CANCELLED;
-    }
+    if (into != MPI_STATUS_IGNORE) copy_status(status, into);
     return OPAL_LIKELY(status->outcome == ESTAFET_DONE) ? MPI_SUCCESS : error_code_of(status);
 }
 
@@ -148,7 +151,9 @@ typedef struct request_t {
     estafet_callback callback;
     /* The caller until it frees the request, and the engine until it calls back. */
     int32_t owners;
-    uint64_t id;
+    /* It is not persistent, and the program has no threads. */
+    bool recyclable;
+    struct request_t *next_spare;
     /* What close_converter needs, or null. */
     void *converter;
 } request_t;
@@ -162,7 +167,8 @@ typedef struct {
     mca_pml_base_send_mode_t mode;
 } persistent_t;
 
-extern opal_free_list_t requests;
+/* Freed requests of a program without threads. With threads it stays empty, and the host's free list serves. */
+extern request_t *spare_requests;
 /* Counts requests that have ended with an error, so that a wait for many need not keep looking. */
 extern int32_t failed_requests;
 
@@ -172,26 +178,49 @@ int new_persistent(ompi_communicator_t *comm, const persistent_t *plan, ompi_req
 int start_requests(size_t count, ompi_request_t **list);
 void finish_request(request_t *request, int error);
 
+request_t *allocate_request(void);
+int free_request(ompi_request_t **handle);
+
 /* An active request that only its caller owns. */
 ALWAYS_INLINE request_t *new_request(ompi_communicator_t *comm)
 {
-    request_t *request = (request_t *)opal_free_list_get(&requests);
-    if (OPAL_UNLIKELY(request == NULL)) return NULL;
-    OMPI_REQUEST_INIT(&request->super, false);
+    request_t *request = spare_requests;
+    if (OPAL_LIKELY(request != NULL)) {
+        spare_requests = request->next_spare;
+        ((opal_object_t *)comm)->obj_reference_count++;
+    } else {
+        if ((request = allocate_request()) == NULL) return NULL;
+        OBJ_RETAIN(comm);
+    }
+    request->super.req_complete = REQUEST_PENDING;
+    request->super.req_complete_cb = NULL;
     request->super.req_state = OMPI_REQUEST_ACTIVE;
-    request->super.req_mpi_object.comm = comm;
     request->super.req_status.MPI_ERROR = MPI_SUCCESS;
+    request->super.req_mpi_object.comm = comm;
     request->owners = 1;
-    OBJ_RETAIN(comm);
     return request;
+}
+
+/* Frees a request the short way, if it is a plain one of ours that has ended, in a program without threads. */
+ALWAYS_INLINE bool recycle(ompi_request_t *handle)
+{
+    request_t *request = (request_t *)handle;
+    opal_object_t *comm = (opal_object_t *)handle->req_mpi_object.comm;
+    if (handle->req_free != free_request || request->owners != 1 || !request->recyclable ||
+        handle->req_f_to_c_index != MPI_UNDEFINED || comm->obj_reference_count == 1)
+        return false;
+    comm->obj_reference_count--;
+    request->next_spare = spare_requests;
+    spare_requests = request;
+    return true;
 }
 
 /* Makes the engine an owner of the request, and of its buffer. */
 ALWAYS_INLINE estafet_callback *hand_over(request_t *request, const estafet_buffer *buffer)
 {
-    request->converter = buffer->convert ? buffer->data : NULL;
+    if (OPAL_UNLIKELY(buffer->convert != NULL)) request->converter = buffer->data;
     /* A persistent request may be restarted while its last callback is still on the way out. */
-    if (request->super.req_persistent) OPAL_THREAD_ADD_FETCH32(&request->owners, 1);
+    if (OPAL_UNLIKELY(request->super.req_persistent)) OPAL_THREAD_ADD_FETCH32(&request->owners, 1);
     else request->owners = 2;
     return &request->callback;
 }

@@ -18,7 +18,7 @@ ALWAYS_INLINE int post(request_t *request, data_t data, route_t route)
     estafet_buffer buffer;
     int error = open_buffer(data, RECEIVING, &buffer);
     if (error == OMPI_SUCCESS)
-        request->id = estafet_irecv(endpoint, route.peer, route.envelope, &buffer, hand_over(request, &buffer));
+        estafet_irecv(endpoint, route.peer, route.envelope, &buffer, hand_over(request, &buffer));
     return error;
 }
 
@@ -99,7 +99,7 @@ int pml_imrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t *
     estafet_buffer buffer;
     int error = open_buffer((data_t){base, count, type}, RECEIVING, &buffer);
     if (error == OMPI_SUCCESS) {
-        request->id = estafet_imrecv(endpoint, (size_t)(*message)->req_ptr, &buffer, hand_over(request, &buffer));
+        estafet_imrecv(endpoint, (size_t)(*message)->req_ptr, &buffer, hand_over(request, &buffer));
         ompi_message_return(*message);
         *message = MPI_MESSAGE_NULL;
         OBJ_RELEASE(comm);

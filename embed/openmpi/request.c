@@ -6,37 +6,46 @@
 
 #define REQUESTS_PER_ALLOCATION 64
 
-opal_free_list_t requests;
+request_t *spare_requests;
 int32_t failed_requests;
+static opal_free_list_t requests;
 static bool requests_exist;
 
-static void destroy(request_t *request)
+__attribute__((noinline)) request_t *allocate_request(void)
+{
+    request_t *request = (request_t *)opal_free_list_get(&requests);
+    if (request != NULL) request->recyclable = !opal_using_threads();
+    return request;
+}
+
+static __attribute__((noinline)) void destroy(request_t *request)
 {
     ompi_communicator_t *comm = request->super.req_mpi_object.comm;
     OMPI_REQUEST_FINI(&request->super);
-    if (OPAL_LIKELY(!request->super.req_persistent)) {
-        opal_free_list_return(&requests, &request->super.super);
-    } else {
+    if (request->super.req_persistent) {
         OBJ_RELEASE(((persistent_t *)request)->data.type);
         OBJ_DESTRUCT(request);
         free(request);
+    } else {
+        opal_free_list_return(&requests, &request->super.super);
     }
     OBJ_RELEASE(comm);
 }
 
 ALWAYS_INLINE void disown(request_t *request)
 {
-    /* A sole owner has nobody to race with. Acquire, with the other owner's release below. */
-    if (__atomic_load_n(&request->owners, __ATOMIC_ACQUIRE) == 1 ||
-        (opal_using_threads() ? __atomic_sub_fetch(&request->owners, 1, __ATOMIC_ACQ_REL) : --request->owners) == 0)
+    /* Acquire and release, with the other owner's. A sole owner has nobody to race with. */
+    if (!opal_using_threads() ? --request->owners == 0
+                              : __atomic_load_n(&request->owners, __ATOMIC_ACQUIRE) == 1 ||
+                                    __atomic_sub_fetch(&request->owners, 1, __ATOMIC_ACQ_REL) == 0)
         destroy(request);
 }
 
-static int free_request(ompi_request_t **handle)
+int free_request(ompi_request_t **handle)
 {
-    request_t *request = (request_t *)*handle;
+    ompi_request_t *request = *handle;
     *handle = MPI_REQUEST_NULL;
-    disown(request);
+    if (!recycle(request)) disown((request_t *)request);
     return OMPI_SUCCESS;
 }
 
@@ -44,7 +53,7 @@ static int cancel_request(ompi_request_t *request, int complete)
 {
     (void)complete;
     if (REQUEST_COMPLETE(request) || endpoint == NULL) return OMPI_SUCCESS;
-    estafet_cancel(endpoint, ((request_t *)request)->id);
+    estafet_cancel(endpoint, ((request_t *)request)->callback.request);
     /* The host's own components count on a cancelled receive being complete at once. */
     estafet_poll(endpoint);
     return OMPI_SUCCESS;
@@ -66,23 +75,40 @@ void finish_request(request_t *request, int error)
     complete(request, error);
 }
 
-static void request_ended(estafet_callback *callback, const estafet_status *status)
+static __attribute__((noinline)) void end_request(request_t *request, const estafet_status *status)
 {
-    if (OPAL_UNLIKELY(finalizing)) return;
-    request_t *request = CONTAINER(callback, request_t, callback);
-    if (OPAL_UNLIKELY(request->converter != NULL)) close_converter(request->converter);
+    if (finalizing) return;
+    if (request->converter != NULL) close_converter(request->converter);
+    request->converter = NULL;
     complete(request, report(status, &request->super.req_status));
     disown(request);
 }
 
+static void request_ended(estafet_callback *callback, const estafet_status *status)
+{
+    request_t *request = CONTAINER(callback, request_t, callback);
+    ompi_request_t *super = &request->super;
+    /* What end_request comes to when all went well, and nobody is to be told. */
+    if (request->recyclable && request->owners == 2 && status->outcome == ESTAFET_DONE && request->converter == NULL &&
+        super->req_complete_cb == NULL && super->req_complete == REQUEST_PENDING) {
+        copy_status(status, &super->req_status);
+        super->req_complete = REQUEST_COMPLETED;
+        request->owners = 1;
+    } else {
+        end_request(request, status);
+    }
+}
+
 static void construct(request_t *request)
 {
+    OMPI_REQUEST_INIT(&request->super, false);
     request->super.req_type = OMPI_REQUEST_PML;
     request->super.req_start = start_requests;
     request->super.req_free = free_request;
     request->super.req_cancel = cancel_request;
     request->callback.run = request_ended;
-    request->id = 0;
+    request->recyclable = false;
+    request->converter = NULL;
 }
 
 static OBJ_CLASS_INSTANCE(request_t, ompi_request_t, construct, NULL);
@@ -97,6 +123,8 @@ int requests_init(void)
 
 void requests_fini(void)
 {
+    for (request_t *spare; (spare = spare_requests) != NULL; opal_free_list_return(&requests, &spare->super.super))
+        spare_requests = spare->next_spare;
     if (requests_exist) OBJ_DESTRUCT(&requests);
 }
 

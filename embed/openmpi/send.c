@@ -45,7 +45,7 @@ static int send_buffered(data_t data, route_t route)
         free(buffered);
         return MPI_ERR_BUFFER;
     }
-    *buffered = (buffered_t){{buffered_send_ended}, copy};
+    *buffered = (buffered_t){{.run = buffered_send_ended}, copy};
     estafet_isend(endpoint, route.peer, route.envelope, &(estafet_buffer){copy, source.len, NULL}, false,
                   &buffered->callback);
     return OMPI_SUCCESS;
@@ -77,7 +77,7 @@ static int launch(request_t *request, data_t data, route_t route, mca_pml_base_s
     int error = mode == MCA_PML_BASE_SEND_BUFFERED ? send_buffered(data, route) : open_buffer(data, SENDING, &buffer);
     if (error != OMPI_SUCCESS) return error;
     if (mode == MCA_PML_BASE_SEND_BUFFERED) finish_request(request, MPI_SUCCESS);
-    else request->id = estafet_isend(endpoint, route.peer, route.envelope, &buffer, mode == MCA_PML_BASE_SEND_SYNCHRONOUS,
+    else estafet_isend(endpoint, route.peer, route.envelope, &buffer, mode == MCA_PML_BASE_SEND_SYNCHRONOUS,
                                      hand_over(request, &buffer));
     return OMPI_SUCCESS;
 }

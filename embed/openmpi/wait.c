@@ -76,15 +76,17 @@ static COLD bool any_has_failed(const span_t *span)
 static bool all_are_done(void *state)
 {
     span_t *span = state;
-    for (; span->at < span->end && REQUEST_COMPLETE(*span->at); span->at++)
-        if (OPAL_UNLIKELY((*span->at)->req_status.MPI_ERROR != MPI_SUCCESS) && !is_inactive(*span->at)) return true;
+    ompi_request_t **at = span->at, **end = span->end;
+    while (at < end && REQUEST_COMPLETE(*at) && (OPAL_LIKELY((*at)->req_status.MPI_ERROR == MPI_SUCCESS) || is_inactive(*at))) at++;
+    span->at = at;
+    if (at == end) return true;
     /* Acquire, with the release in request.c. */
     int32_t failures = __atomic_load_n(&failed_requests, __ATOMIC_ACQUIRE);
     if (OPAL_UNLIKELY(failures != span->failures_seen)) {
         if (any_has_failed(span)) return true;
         span->failures_seen = failures;
     }
-    return span->at == span->end;
+    return false;
 }
 
 static int wait_one(ompi_request_t **request, ompi_status_public_t *status)
@@ -110,26 +112,38 @@ static int wait_some(size_t count, ompi_request_t **list, int *done, int *indice
     return error ? error : host.req_wait_some(count, list, done, indices, statuses);
 }
 
+/* Takes the result of one request of a wait for all, and returns its error. */
+static __attribute__((noinline)) int collect(ompi_request_t **handle, ompi_status_public_t *status)
+{
+    ompi_request_t *request = *handle;
+    const bool ended = !is_inactive(request) && REQUEST_COMPLETE(request);
+    opal_atomic_rmb();
+    const int error = ended ? request->req_status.MPI_ERROR : is_inactive(request) ? MPI_SUCCESS : MPI_ERR_PENDING;
+    if (status != MPI_STATUS_IGNORE) {
+        *status = ended ? request->req_status : ompi_status_empty;
+        status->MPI_ERROR = error;
+    }
+    if (ended && request->req_persistent) request->req_state = OMPI_REQUEST_INACTIVE;
+    else if (ended && error == MPI_SUCCESS) ompi_request_free(handle);
+    return error;
+}
+
 /* This one collects for itself: with threads, the host's never returns if a request has failed before it is called. */
 static int wait_all(size_t count, ompi_request_t **list, ompi_status_public_t *statuses)
 {
     if (!are_ours(count, list)) return host.req_wait_all(count, list, statuses);
-    int error = await(all_are_done, &(span_t){list, list + count, 0});
+    span_t span = {list, list + count, 0};
+    int error = await(all_are_done, &span);
     if (error != OMPI_SUCCESS) return error;
     for (size_t i = 0; i < count; i++) {
-        ompi_request_t *request = list[i];
-        const bool inactive = is_inactive(request), complete = REQUEST_COMPLETE(request);
-        opal_atomic_rmb();
-        const int result = inactive ? MPI_SUCCESS : complete ? request->req_status.MPI_ERROR : MPI_ERR_PENDING;
-        if (statuses != MPI_STATUSES_IGNORE) {
-            statuses[i] = inactive || !complete ? ompi_status_empty : request->req_status;
-            statuses[i].MPI_ERROR = result;
+        ompi_status_public_t *status = statuses == MPI_STATUSES_IGNORE ? MPI_STATUS_IGNORE : statuses + i;
+        /* Those that the wait has got past have succeeded. */
+        if (list[i] == &ompi_request_empty || (list + i < span.at && recycle(list[i]))) {
+            if (status != MPI_STATUS_IGNORE) *status = list[i]->req_status;
+            list[i] = MPI_REQUEST_NULL;
+        } else if (collect(list + i, status) != MPI_SUCCESS) {
+            error = MPI_ERR_IN_STATUS;
         }
-        if (result != MPI_SUCCESS) error = MPI_ERR_IN_STATUS;
-        if (inactive || !complete) continue;
-        if (request->req_persistent) request->req_state = OMPI_REQUEST_INACTIVE;
-        else if (request == &ompi_request_empty) list[i] = MPI_REQUEST_NULL;
-        else if (result == MPI_SUCCESS) ompi_request_free(&list[i]);
     }
     return error;
 }

@@ -56,7 +56,7 @@ impl Communicator {
     #[inline]
     pub fn send<T: Pod>(&self, to: usize, tag: u32, data: &[T]) -> Result<()> {
         let ((peer, label), bytes) = (self.address(to, tag)?, cast_slice(data));
-        if self.endpoint.engine.with(|pml| pml.inject(peer, label, bytes)) {
+        if self.endpoint.engine.inject(peer, label.envelope, bytes) {
             return Ok(());
         }
         self.endpoint.send(peer, label, Source::Bytes(bytes), Mode::Standard)

@@ -152,6 +152,36 @@ impl<C: Completion> Engine<C> {
         )
     }
 
+    /// Like [`with`](Self::with), unless that would take more than plain stores.
+    #[inline(always)]
+    pub fn try_with<R>(&self, f: impl FnOnce(&mut Pml<Transports, C>) -> Option<R>) -> Option<R> {
+        self.progress.try_with(
+            #[inline(always)]
+            |state| f(&mut state.0),
+        )
+    }
+
+    /// Completes a standard send here and now, or does nothing and returns false.
+    #[inline(always)]
+    pub fn inject(&self, to: PeerId, envelope: Envelope, bytes: &[u8]) -> bool {
+        let injected = self.try_with(
+            #[inline(always)]
+            |pml| {
+                (to != Transports::SELF).then(
+                    #[inline(always)]
+                    || pml.inject(to, envelope.into(), bytes),
+                )
+            },
+        );
+        injected.unwrap_or_else(|| self.inject_slowly(to, envelope, bytes))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn inject_slowly(&self, to: PeerId, envelope: Envelope, bytes: &[u8]) -> bool {
+        self.with(|pml| pml.inject(to, envelope.into(), bytes))
+    }
+
     /// The error of a wait that is too deep.
     pub fn too_deep(&self) -> WaitError {
         self.progress.too_deep()

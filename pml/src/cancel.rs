@@ -10,40 +10,37 @@
 
 use estafet_btl::{PeerId, Transport};
 
-use crate::receive::{Arrival, Body};
 use crate::request::Work;
 use crate::send::Stage;
+use crate::unexpected::{Arrival, Body};
 use crate::wire::Header;
-use crate::{Context, Core, Outcome, Pml, RequestId, Status};
+use crate::{Context, Core, Envelope, Outcome, Pml, RequestId};
 
 impl<T: Transport, C> Pml<T, C> {
     /// Cancels a request unless it has been matched or is gone. Either way it completes, in its own time.
     pub fn cancel(&mut self, id: RequestId) {
         let core = &mut self.core;
-        match core.requests.get(id) {
-            Some(&mut Work::Posted { slot, .. }) => {
-                core.posted.remove(slot);
-                core.requests.complete(id, Status::empty(Outcome::Cancelled));
+        if let Some(slot) = core.slot_of(id) {
+            return core.withdraw(slot, Outcome::Cancelled);
+        }
+        let Some(Work::Sending(sending)) = core.requests.get(id) else { return };
+        match (sending.peer, sending.stage) {
+            (peer, Stage::Queued) => {
+                core.finish_send(peer, id, Outcome::Cancelled);
+                self.do_chores();
             }
-            Some(Work::Sending(sending)) => match (sending.peer, sending.stage) {
-                (peer, Stage::Queued) => {
-                    core.finish_send(peer, id, Outcome::Cancelled);
-                    self.do_chores();
-                }
-                (peer, Stage::Offered) => {
-                    sending.stage = Stage::Cancelling;
-                    core.defer(peer, Header::Cancel(id));
-                    self.flush_headers(peer);
-                }
-                (_, Stage::Cancelling | Stage::Matched) => {}
-            },
-            _ => {}
+            (peer, Stage::Offered) => {
+                sending.stage = Stage::Cancelling;
+                core.defer(peer, Header::Cancel(id));
+                self.flush_headers(peer);
+            }
+            (_, Stage::Cancelling | Stage::Matched) => {}
         }
     }
 
     /// Drops the unexpected messages of a context that has ended, so that its number can be used again.
     pub fn discard_context(&mut self, context: Context) {
-        self.core.discard_unexpected(|arrival| arrival.label.envelope.context() == context);
+        self.core.discard_unexpected(|envelope| envelope.context() == context);
     }
 }
 
@@ -67,8 +64,8 @@ impl<C> Core<C> {
         Some(())
     }
 
-    pub(crate) fn discard_unexpected(&mut self, doomed: impl Fn(&Arrival) -> bool) {
-        let slots: Vec<_> = self.unexpected.slots().filter(|&slot| doomed(self.unexpected.get(slot))).collect();
+    pub(crate) fn discard_unexpected(&mut self, doomed: impl Fn(Envelope) -> bool) {
+        let slots: Vec<_> = self.unexpected.slots().filter(|&slot| doomed(self.unexpected.get(slot).0)).collect();
         for slot in slots {
             let arrival = self.take_unexpected(slot);
             self.discard(arrival);

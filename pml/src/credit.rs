@@ -50,15 +50,20 @@ pub struct Account {
     window: usize,
     /// The cost of its messages that we hold.
     held: usize,
-    /// The cost of those that we have let go, not yet returned.
-    owed: usize,
+    /// An instalment, less the cost of those that we have let go and not yet returned.
+    until_due: isize,
 }
 
 impl Account {
     /// Books a message that we must hold. `None` if the peer cannot have had credit for it.
+    #[inline(always)]
     pub fn hold(&mut self, len: usize) -> Option<()> {
         self.held = Some(self.held + cost(len)).filter(|&held| held <= self.window)?;
         Some(())
+    }
+
+    fn instalment(&self) -> isize {
+        (self.window / INSTALMENTS) as isize
     }
 
     pub fn holds_nothing(&self) -> bool {
@@ -68,8 +73,9 @@ impl Account {
 
 impl<C> Core<C> {
     pub(crate) fn grant(&mut self, peer: PeerId) {
-        let window = self.pool.draw();
-        self.peers[peer.index()].account.window = window;
+        let (window, account) = (self.pool.draw(), &mut self.peers[peer.index()].account);
+        account.window = window;
+        account.until_due = account.instalment();
         self.defer(peer, Header::Credit(window));
     }
 
@@ -82,24 +88,29 @@ impl<C> Core<C> {
     }
 
     /// A held message of `len` bytes has left our hands.
+    #[inline(always)]
     pub(crate) fn release(&mut self, peer: PeerId, len: usize) {
         self.peers[peer.index()].account.held -= cost(len);
         self.owe(peer, len);
     }
 
-    /// An eager message of `len` bytes takes no room here, or no longer.
+    /// An eager message of `len` bytes takes no room here, or no longer. Says whether credit is now to be sent.
     #[inline(always)]
-    pub(crate) fn owe(&mut self, peer: PeerId, len: usize) {
+    pub(crate) fn owe(&mut self, peer: PeerId, len: usize) -> bool {
         let account = &mut self.peers[peer.index()].account;
-        account.owed += cost(len);
-        if account.owed >= account.window / INSTALMENTS {
+        account.until_due -= cost(len) as isize;
+        let due = account.until_due < 0;
+        if due {
             self.repay(peer);
         }
+        due
     }
 
     #[cold]
     fn repay(&mut self, peer: PeerId) {
-        let owed = std::mem::take(&mut self.peers[peer.index()].account.owed);
-        self.defer(peer, Header::Credit(owed));
+        let account = &mut self.peers[peer.index()].account;
+        let owed = account.instalment() - account.until_due;
+        account.until_due = account.instalment();
+        self.defer(peer, Header::Credit(owed as usize));
     }
 }

@@ -8,20 +8,22 @@
 //!                              ◄──    ACK, when it is matched
 //! ```
 
-use estafet_btl::{Flow, Frame, Next, Payload, PeerId, RegionMut, Transport};
-use smallvec::SmallVec;
+use estafet_btl::{Flow, Frame, Payload, PeerId, RegionMut, Transport};
 
 use crate::credit::cost;
 use crate::inbound::Partial;
-use crate::receive::{Arrival, Body, Receiving};
+use crate::matching::Slot;
+use crate::posted::Receive;
+use crate::receive::Receiving;
 use crate::request::Work;
+use crate::unexpected::{Arrival, Body, Bytes};
 use crate::wire::{self, Ack, Header};
-use crate::{Core, Label, Pattern, Pml, RequestId, Status};
+use crate::{Core, Envelope, Label, Pattern, Pml, RequestId, Status};
 
 /// After this many receives by the short cut, one takes the long way, which polls everything.
 const SHORT_CUTS_PER_POLL: u32 = 64;
 /// How often a receive looks at its one peer before it takes the long way: a few microseconds.
-const SHORT_CUT_LOOKS: u32 = 1024;
+const SHORT_CUT_LOOKS: u32 = 256;
 
 impl<T: Transport, C> Pml<T, C> {
     /// Completes a standard send here and now, or does nothing and returns false.
@@ -54,25 +56,31 @@ impl<T: Transport, C> Pml<T, C> {
         if !(first_in_line && its_turn && core.peers[from.index()].is_up()) {
             return None;
         }
-        let take = |frame: Frame<'_>| {
-            let envelope = wire::decode_short(frame.kind, frame.header)?;
-            (pattern.matches(envelope) && frame.payload.len() <= into.capacity()).then(|| {
-                into.write(0, frame.payload);
-                (envelope, frame.payload.len())
-            })
-        };
-        for _ in 0..if spin { SHORT_CUT_LOOKS } else { 1 } {
-            match self.transport.take_next(from, take) {
-                Next::Taken((envelope, len)) => {
-                    self.core.owe(from, len);
-                    self.flush_headers(from);
-                    return Some(Status::of(envelope.into(), len, len));
-                }
-                Next::Empty => {}
-                Next::Poll => break,
-            }
+        if spin {
+            self.transport.await_frame(from, SHORT_CUT_LOOKS);
         }
-        None
+        self.take_short(from, pattern, into)
+    }
+
+    /// Receives the next frame from a peer that is up, if it is a `SHORT` message that matches and fits.
+    #[inline(always)]
+    pub(crate) fn take_short(&mut self, from: PeerId, pattern: Pattern, into: RegionMut) -> Option<Status> {
+        let (envelope, len) = self.transport.take_next(
+            from,
+            #[inline(always)]
+            |frame| {
+                let envelope = wire::decode_short(frame.kind, frame.header)?;
+                if !pattern.matches(envelope) || frame.payload.len() > into.capacity() {
+                    return None;
+                }
+                into.write(0, frame.payload);
+                Some((envelope, frame.payload.len()))
+            },
+        )?;
+        if self.core.owe(from, len) {
+            self.flush_headers(from);
+        }
+        Some(Status::of(envelope.into(), len, len))
     }
 }
 
@@ -83,35 +91,69 @@ fn inject_long(transport: &mut impl Transport, to: PeerId, label: Label, bytes: 
 }
 
 impl<C> Core<C> {
-    /// Takes in the start of an eager message.
+    /// Takes in a whole `SHORT` message. This is [`eager`](Self::eager), less all that is rare.
     #[inline(always)]
+    pub(crate) fn short(&mut self, peer: PeerId, envelope: Envelope, payload: &[u8]) -> Flow {
+        let Some(slot) = self.posted.find(envelope) else { return self.short_unexpected(peer, envelope, payload) };
+        match self.posted.get(slot).receive {
+            Receive::Light(into, _) if payload.len() <= into.capacity() => {
+                let Receive::Light(_, completion) = self.posted.remove(slot).receive else { unreachable!() };
+                self.requests.completed(Some(completion), Status::of(envelope.into(), payload.len(), payload.len()));
+                into.write(0, payload);
+            }
+            _ => self.short_to_request(slot, envelope, payload),
+        }
+        self.owe(peer, payload.len());
+        self.flow_after_match()
+    }
+
+    #[inline(never)]
+    fn short_to_request(&mut self, slot: Slot, envelope: Envelope, payload: &[u8]) {
+        self.deliver(slot, envelope.into(), payload);
+    }
+
+    #[inline(never)]
+    fn short_unexpected(&mut self, peer: PeerId, envelope: Envelope, payload: &[u8]) -> Flow {
+        if self.closing || self.peers[peer.index()].account.hold(payload.len()).is_none() {
+            return self.eager_unexpected(peer, envelope.into(), None, payload, 0);
+        }
+        self.keep_plain(peer, envelope, Bytes::from_slice(payload));
+        Flow::Continue
+    }
+
+    /// Takes in the start of any eager message.
     pub(crate) fn eager(&mut self, peer: PeerId, label: Label, send: Option<RequestId>, frame: Frame<'_>) -> Flow {
-        let Some(id) = self.posted.take(label.envelope) else {
+        let Some(slot) = self.posted.find(label.envelope) else {
             return self.eager_unexpected(peer, label, send, frame.payload, frame.rest);
         };
         let len = frame.payload.len() + frame.rest;
-        match self.requests.get(id) {
-            Some(Work::Posted { buffer, .. }) if frame.rest == 0 => {
-                buffer.write(0, frame.payload);
-                let status = Status::of(label, len, buffer.capacity());
-                // Named, so that the compiler sees that little is left to drop.
-                let Work::Posted { buffer: _buffer, .. } = self.requests.complete(id, status) else { unreachable!() };
-            }
-            _ => self.eager_in_pieces(peer, id, label, frame.payload, len),
-        }
         self.owe(peer, len);
         self.acknowledge(peer, send, len);
-        // What follows will find its receive if it stays where it is, and be copied twice if not.
-        if self.posted.is_empty() && frame.rest == 0 { Flow::Stop } else { Flow::Continue }
-    }
-
-    #[inline(never)]
-    fn eager_in_pieces(&mut self, peer: PeerId, id: RequestId, label: Label, first: &[u8], len: usize) {
+        if frame.rest == 0 {
+            self.deliver(slot, label, frame.payload);
+            return self.flow_after_match();
+        }
+        let id = self.unpost(slot);
         self.requests.promote(id, |buffer| Receiving { expected: len, ..Receiving::new(peer, label, len, buffer) });
-        self.fill(peer, id, 0..len, first);
+        self.fill(peer, id, 0..len, frame.payload)
     }
 
-    #[inline(never)]
+    /// Completes the receive at `slot` with a whole message.
+    #[inline(always)]
+    fn deliver(&mut self, slot: Slot, label: Label, payload: &[u8]) {
+        let id = self.unpost(slot);
+        let Some(Work::Posted { buffer, .. }) = self.requests.get(id) else { unreachable!("it was posted") };
+        buffer.write(0, payload);
+        let status = Status::of(label, payload.len(), buffer.capacity());
+        self.requests.complete(id, status);
+    }
+
+    /// With no receive left, what follows would be copied twice. It may find one if it stays where it is.
+    #[inline(always)]
+    pub(crate) fn flow_after_match(&self) -> Flow {
+        if self.posted.is_empty() { Flow::Stop } else { Flow::Continue }
+    }
+
     fn eager_unexpected(
         &mut self,
         peer: PeerId,
@@ -123,7 +165,7 @@ impl<C> Core<C> {
         if self.peers[peer.index()].account.hold(first.len() + rest).is_none() {
             return self.violation(peer, "more than its credit allows");
         }
-        let mut payload = SmallVec::with_capacity(first.len() + rest);
+        let mut payload = Bytes::with_capacity(first.len() + rest);
         payload.extend_from_slice(first);
         let arrival = Arrival { peer, label, body: Body::Eager(payload, send) };
         match rest {
@@ -135,9 +177,9 @@ impl<C> Core<C> {
 
     /// The last piece of a message that had no receive when it began. It may have one by now.
     pub(crate) fn eager_assembled(&mut self, arrival: Arrival) {
-        let Some(id) = self.posted.take(arrival.label.envelope) else { return self.keep(arrival) };
+        let Some(slot) = self.posted.find(arrival.label.envelope) else { return self.keep(arrival) };
         let Arrival { peer, label, body: Body::Eager(payload, send) } = arrival else { unreachable!("it is eager") };
-        self.eager_in_pieces(peer, id, label, &payload, payload.len());
+        self.deliver(slot, label, &payload);
         self.release(peer, payload.len());
         self.acknowledge(peer, send, payload.len());
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use estafet_btl::{Failure, Flow, Frame, Identity, Limits, PeerId, RegionMut, Sink};
 
 use crate::outbox::Chore;
-use crate::receive::{Arrival, Body};
+use crate::unexpected::{Arrival, Body};
 use crate::wire::{self, Header};
 use crate::{Core, Outcome, RequestId};
 
@@ -28,8 +28,8 @@ impl<C> Sink for Core<C> {
             return Flow::Leave;
         }
         match wire::decode_short(frame.kind, frame.header) {
-            Some(envelope) => self.eager(peer, envelope.into(), None, frame),
-            None => self.other_frame(peer, frame),
+            Some(envelope) if frame.rest == 0 => self.short(peer, envelope, frame.payload),
+            _ => self.other_frame(peer, frame.kind, frame.header, frame.payload, frame.rest),
         }
     }
 
@@ -78,8 +78,10 @@ impl<C> Sink for Core<C> {
 }
 
 impl<C> Core<C> {
+    /// It takes the frame in parts, so that the fast path need not lay it out in memory.
     #[inline(never)]
-    fn other_frame(&mut self, peer: PeerId, frame: Frame<'_>) -> Flow {
+    fn other_frame(&mut self, peer: PeerId, kind: u8, header: &[u8], payload: &[u8], rest: usize) -> Flow {
+        let frame = Frame { kind, header, payload, rest };
         let Some(header) = Header::decode(frame.kind, frame.header) else {
             return self.violation(peer, "a malformed header");
         };
@@ -121,8 +123,7 @@ impl<C> Core<C> {
             self.peers[peer.index()].detail().partial = Some(Partial::Matched { receive, range });
         } else if receiving.expected == 0 {
             self.settle_receive(peer, receive);
-            // As after a message in one piece: what follows may yet find its receive.
-            return if self.posted.is_empty() { Flow::Stop } else { Flow::Continue };
+            return self.flow_after_match();
         }
         Flow::Continue
     }

@@ -7,7 +7,7 @@
 //! | `send`, `receive`, `cancel` | What callers ask for |
 //! | `eager`, `rendezvous` | Both halves of each protocol |
 //! | `inbound`, `outbox` | Frames in, and deferred work out |
-//! | `matching`, `request`, `peer`, `credit` | The state |
+//! | `matching`, `posted`, `unexpected`, `request`, `peer`, `credit` | The state |
 //! | `lifecycle` | Peers that come and go, the passing of time, and closing |
 //! | `wire` | Every header |
 //!
@@ -16,6 +16,7 @@
 
 mod buffer;
 mod cancel;
+mod completions;
 mod counters;
 mod credit;
 mod eager;
@@ -26,10 +27,12 @@ pub mod matching;
 mod outbox;
 pub mod params;
 mod peer;
+mod posted;
 mod receive;
 mod rendezvous;
 mod request;
 mod send;
+mod unexpected;
 mod wire;
 
 use std::collections::{HashMap, VecDeque};
@@ -41,7 +44,7 @@ use slab::Slab;
 pub use buffer::{ReceiveBuffer, SendBuffer, Unpack};
 pub use counters::Counters;
 pub use envelope::{Context, Envelope, Label, Pattern, Rank, Tag};
-pub use receive::Claim;
+pub use receive::{Begun, Claim};
 pub use request::{Outcome, RequestId, Status};
 pub use send::Mode;
 
@@ -55,12 +58,12 @@ pub struct Pml<T, C> {
 struct Core<C> {
     peers: Vec<peer::Peer>,
     requests: request::Requests<C>,
-    posted: matching::Posted<RequestId>,
-    unexpected: matching::Unexpected<receive::Arrival>,
+    posted: matching::Posted<posted::Waiting<C>>,
+    unexpected: matching::Unexpected<unexpected::Kept>,
     /// Where in `unexpected` the messages are that their senders can still cancel.
     revocable: HashMap<(PeerId, RequestId), matching::Slot>,
     /// Messages that a matched probe has taken out of `unexpected`.
-    claimed: Slab<receive::Arrival>,
+    claimed: Slab<unexpected::Arrival>,
     chores: VecDeque<outbox::Chore>,
     /// The peers whose backlog is not empty.
     busy: Vec<PeerId>,

@@ -79,8 +79,7 @@ impl<T: Transport, C> Pml<T, C> {
     /// Starts to close: from now on, it cancels unmatched receives and declines unmatched messages.
     pub fn begin_close(&mut self) {
         self.core.closing = true;
-        let posted = self.core.requests.active().filter(|(_, work)| matches!(work, Work::Posted { .. }));
-        posted.map(|(id, _)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.cancel(id));
+        self.core.withdraw_all(Outcome::Cancelled, |_| true);
         self.core.discard_unexpected(|_| true);
         std::mem::take(&mut self.core.claimed).into_iter().for_each(|(_, arrival)| self.core.discard(arrival));
     }
@@ -115,12 +114,12 @@ impl<T: Transport, C> Pml<T, C> {
     }
 }
 
+/// The peer of a send, or of a receive that has been matched.
 fn peer_of(work: &Work) -> Option<PeerId> {
     match work {
-        Work::Posted { from, .. } => *from,
         Work::Receiving(receiving) => Some(receiving.peer),
         Work::Sending(sending) => Some(sending.peer),
-        Work::Free { .. } | Work::Done(_) => None,
+        Work::Free { .. } | Work::Posted { .. } | Work::Done(_) => None,
     }
 }
 
@@ -157,19 +156,17 @@ impl<C> Core<C> {
         }
         self.busy.retain(|&busy| busy != peer);
         self.in_flight.retain(|_, (with, ..)| *with != peer);
-        if death {
+        let failed = Outcome::Failed(peer);
+        self.withdraw_all(failed, |from| from == Some(peer));
+        if death && !self.withdraw_all(failed, |from| from.is_none()) {
             self.unreported_death = Some(peer);
         }
-        let doomed = self.requests.active().filter(|(_, work)| peer_of(work).map_or(death, |other| other == peer));
+        let doomed = self.requests.active().filter(|(_, work)| peer_of(work) == Some(peer));
         for id in doomed.map(|(id, _)| id).collect::<Vec<_>>() {
-            match self.requests.complete(id, Status::empty(Outcome::Failed(peer))) {
-                Work::Posted { from, slot, .. } => {
-                    self.posted.remove(slot);
-                    self.unreported_death.take_if(|_| from.is_none());
-                }
+            match self.requests.complete(id, Status::empty(failed)) {
                 Work::Receiving(receiving) => self.retire(peer, receiving.key),
                 Work::Sending(sending) => self.retire(peer, sending.key),
-                Work::Free { .. } | Work::Done(_) => {}
+                _ => {}
             }
         }
     }

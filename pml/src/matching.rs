@@ -39,7 +39,7 @@ impl<T> Posted<T> {
     /// Whether no receive waits.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.queue.len() == 0
+        self.queue.head().is_none()
     }
 
     /// Adds the youngest receive.
@@ -55,12 +55,33 @@ impl<T> Posted<T> {
         self.queue.remove(slot).value
     }
 
-    /// Takes out the oldest receive that accepts `envelope`.
+    /// The receive at `slot`.
     #[inline(always)]
-    pub fn take(&mut self, envelope: Envelope) -> Option<T> {
+    pub fn get(&self, slot: Slot) -> &T {
+        &self.queue.get(slot).1.value
+    }
+
+    /// The number of the receive at `slot`, if there is one. No two receives get the same.
+    pub fn serial(&self, slot: Slot) -> Option<u64> {
+        self.queue.contains(slot).then(|| self.queue.get(slot).1.serial)
+    }
+
+    /// The number of the last receive to be added.
+    #[inline(always)]
+    pub fn newest_serial(&self) -> u64 {
+        self.serial
+    }
+
+    /// Where the receives are, oldest first.
+    pub fn slots(&self) -> impl Iterator<Item = Slot> {
+        self.queue.slots()
+    }
+
+    /// Where the oldest receive is that accepts `envelope`.
+    #[inline(always)]
+    pub fn find(&mut self, envelope: Envelope) -> Option<Slot> {
         let head = self.queue.head()?;
-        let slot = if self.accepts(head, envelope) { head } else { self.search(envelope)? };
-        Some(self.remove(slot))
+        if self.accepts(head, envelope) { Some(head) } else { self.search(envelope) }
     }
 
     #[inline(always)]
@@ -72,7 +93,8 @@ impl<T> Posted<T> {
     #[inline(never)]
     fn search(&mut self, envelope: Envelope) -> Option<Slot> {
         if self.queue.len() > SHALLOW && self.queue.index_each_under(|receive| receive.mask) {
-            self.queue.first_in_every_index(envelope).min_by_key(|&slot| self.queue.get(slot).1.serial)
+            let serial = |slot| self.queue.get(slot).1.serial;
+            self.queue.first_in_every_index(envelope).reduce(|a, b| if serial(a) < serial(b) { a } else { b })
         } else {
             self.queue.slots().find(|&slot| self.accepts(slot, envelope))
         }
@@ -92,23 +114,25 @@ impl<T> Default for Unexpected<T> {
 
 impl<T> Unexpected<T> {
     /// Whether no message waits.
+    #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.queue.len() == 0
+        self.queue.head().is_none()
     }
 
     /// Adds the youngest message.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, envelope: Envelope, value: T) -> Slot {
         self.queue.push(envelope, value)
     }
 
     /// The message at `slot`.
-    pub fn get(&self, slot: Slot) -> &T {
-        self.queue.get(slot).1
+    #[inline(always)]
+    pub fn get(&self, slot: Slot) -> (Envelope, &T) {
+        self.queue.get(slot)
     }
 
     /// Takes out the message at `slot`.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, slot: Slot) -> T {
         self.queue.remove(slot)
     }
@@ -122,11 +146,12 @@ impl<T> Unexpected<T> {
     #[inline(always)]
     pub fn find(&mut self, pattern: &Pattern) -> Option<Slot> {
         let head = self.queue.head()?;
-        if pattern.matches(self.queue.get(head).0) { Some(head) } else { self.search(*pattern) }
+        if pattern.matches(self.queue.get(head).0) { Some(head) } else { self.search(pattern.bits, pattern.mask) }
     }
 
     #[inline(never)]
-    fn search(&mut self, pattern: Pattern) -> Option<Slot> {
+    fn search(&mut self, bits: Envelope, mask: Envelope) -> Option<Slot> {
+        let pattern = Pattern { bits, mask };
         if self.queue.len() > SHALLOW
             && let Some(index) = self.queue.index_all_under(pattern.mask)
         {

@@ -1,47 +1,13 @@
 //! Posting receives, and probing.
 
-use estafet_btl::{FailureKind, PeerId, RemoteKey, Transport};
-use smallvec::SmallVec;
+use estafet_btl::{FailureKind, PeerId, RegionMut, RemoteKey, Transport};
 
 use crate::matching::Slot;
 use crate::peer::{State, Watch};
 use crate::request::Work;
+use crate::unexpected::{Arrival, Body, Kept};
 use crate::wire::Offer;
 use crate::{Core, Label, Outcome, Pattern, Pml, ReceiveBuffer, RequestId, Status};
-
-/// A message that came before its receive.
-pub struct Arrival {
-    pub peer: PeerId,
-    pub label: Label,
-    pub body: Body,
-}
-
-pub enum Body {
-    /// The payload, and the send to acknowledge if it is synchronous.
-    Eager(SmallVec<[u8; 16]>, Option<RequestId>),
-    Offered(Offer),
-}
-
-impl Arrival {
-    /// The request of a sender who waits to hear of it.
-    pub fn send(&self) -> Option<RequestId> {
-        match self.body {
-            Body::Eager(_, send) => send,
-            Body::Offered(offer) => Some(offer.send),
-        }
-    }
-
-    pub fn len(&self) -> usize {
-        match &self.body {
-            Body::Eager(payload, _) => payload.len(),
-            Body::Offered(offer) => offer.len,
-        }
-    }
-
-    fn status(&self) -> Status {
-        Status { label: self.label, len: self.len(), outcome: Outcome::Done }
-    }
-}
 
 /// A matched receive whose bytes are still on their way.
 pub struct Receiving {
@@ -71,6 +37,14 @@ impl Receiving {
 #[derive(Debug)]
 pub struct Claim(pub usize);
 
+/// What came of [`Pml::receive_soon`].
+pub enum Begun {
+    /// It has ended already.
+    Ended(Status),
+    /// Its completion will tell.
+    Pending(RequestId),
+}
+
 impl<T: Transport, C> Pml<T, C> {
     /// Starts a receive. `from` is the peer behind the pattern's source, if it names one. With a
     /// `completion`, the request is gone once it completes, maybe already.
@@ -89,20 +63,71 @@ impl<T: Transport, C> Pml<T, C> {
         if let Some(failure) = core.await_message(from) {
             return core.requests.completed(completion, failure);
         }
-        core.requests.insert(completion, |id| Work::Posted { from, slot: core.posted.push(pattern, id), buffer })
+        match (buffer, completion) {
+            (ReceiveBuffer::Contiguous(into), Some(completion)) => core.post_light(from, pattern, into, completion),
+            (buffer, completion) => core.post_full(from, pattern, buffer, completion),
+        }
     }
 
+    /// Like [`receive`](Self::receive), for a contiguous buffer. If a short message is here for it,
+    /// it ends at once and needs no completion.
+    #[inline(always)]
+    pub fn receive_soon(
+        &mut self,
+        from: PeerId,
+        pattern: Pattern,
+        into: RegionMut,
+        completion: impl FnOnce() -> C,
+    ) -> Begun {
+        if let Some(slot) = self.core.unexpected.find(&pattern) {
+            if let Some(status) = self.take_plain(slot, &mut ReceiveBuffer::Contiguous(into)) {
+                return Begun::Ended(status);
+            }
+        } else if self.core.peers[from.index()].is_up() && !self.core.closing {
+            // Behind older receives it is posted without a look: chasing a sender slows both ends.
+            if self.core.posted.is_empty()
+                && let Some(status) = self.take_short(from, pattern, into)
+            {
+                return Begun::Ended(status);
+            }
+            return Begun::Pending(self.core.post_light(Some(from), pattern, into, completion()));
+        }
+        Begun::Pending(self.receive_slowly(from, pattern, into, completion()))
+    }
+
+    #[cold]
     #[inline(never)]
-    fn receive_unexpected(&mut self, slot: Slot, buffer: ReceiveBuffer, completion: Option<C>) -> RequestId {
-        let arrival = self.core.take_unexpected(slot);
-        self.receive_arrival(arrival, buffer, completion)
+    fn receive_slowly(&mut self, from: PeerId, pattern: Pattern, into: RegionMut, completion: C) -> RequestId {
+        self.receive(Some(from), pattern, ReceiveBuffer::Contiguous(into), Some(completion))
+    }
+
+    #[inline(always)]
+    fn receive_unexpected(&mut self, slot: Slot, mut buffer: ReceiveBuffer, completion: Option<C>) -> RequestId {
+        match self.take_plain(slot, &mut buffer) {
+            Some(status) => self.core.requests.completed(completion, status),
+            None => {
+                let arrival = self.core.take_unexpected(slot);
+                self.receive_arrival(arrival, buffer, completion)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn take_plain(&mut self, slot: Slot, buffer: &mut ReceiveBuffer) -> Option<Status> {
+        let (envelope, &Kept::Plain(peer, ref payload)) = self.core.unexpected.get(slot) else { return None };
+        buffer.write(0, payload);
+        let status = Status::of(envelope.into(), payload.len(), buffer.capacity());
+        let Kept::Plain(_, _payload) = self.core.unexpected.remove(slot) else { unreachable!() };
+        self.core.release(peer, status.len);
+        self.flush_headers(peer);
+        Some(status)
     }
 
     /// The message that a receive would match now, or the failure that it would meet. `waiting`
     /// says that the caller will go on asking until there is one.
     pub fn probe(&mut self, from: Option<PeerId>, pattern: Pattern, waiting: bool) -> Option<Status> {
         match self.core.unexpected.find(&pattern) {
-            Some(slot) => Some(self.core.unexpected.get(slot).status()),
+            Some(slot) => Some(self.core.describe(slot)),
             None if waiting => self.core.await_message(from),
             // It is legal to keep an eye on a peer that has finished.
             None => match from.map(|peer| self.failure(peer).map(|failure| failure.kind)) {
@@ -128,7 +153,7 @@ impl<T: Transport, C> Pml<T, C> {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn receive_arrival(&mut self, arrival: Arrival, mut buffer: ReceiveBuffer, completion: Option<C>) -> RequestId {
         let (core, Arrival { peer, label, body }) = (&mut self.core, arrival);
         let id = match body {
@@ -173,31 +198,6 @@ impl<C> Core<C> {
             peer.detail().watch.get_or_insert((Watch::Awaited, None));
         }
         peer.failure().map(|_| id)
-    }
-
-    /// Keeps a message for a later receive.
-    #[inline]
-    pub(crate) fn keep(&mut self, arrival: Arrival) {
-        if self.closing {
-            return self.discard(arrival);
-        }
-        self.counters.unexpected_messages += 1;
-        let (peer, send) = (arrival.peer, arrival.send());
-        let slot = self.unexpected.push(arrival.label.envelope, arrival);
-        if let Some(send) = send
-            && self.revocable.insert((peer, send), slot).is_some()
-        {
-            self.violation(peer, "one request twice");
-        }
-    }
-
-    #[inline]
-    pub(crate) fn take_unexpected(&mut self, slot: Slot) -> Arrival {
-        let arrival = self.unexpected.remove(slot);
-        if let Some(send) = arrival.send() {
-            self.revocable.remove(&(arrival.peer, send));
-        }
-        arrival
     }
 
     /// Ends a matched receive if its bytes add up.

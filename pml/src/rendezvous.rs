@@ -20,8 +20,9 @@ use estafet_mca::Settings;
 
 use crate::outbox::Chore;
 use crate::params::RENDEZVOUS;
-use crate::receive::{Arrival, Body, Receiving};
+use crate::receive::Receiving;
 use crate::send::Stage;
+use crate::unexpected::{Arrival, Body};
 use crate::wire::{Ack, Header, Offer};
 use crate::{Core, Label, Outcome, Pml, RequestId};
 
@@ -62,7 +63,7 @@ enum Way {
 impl<C> Core<C> {
     /// Takes in a `Rendezvous` header.
     pub(crate) fn offered(&mut self, peer: PeerId, label: Label, offer: Offer) {
-        let Some(id) = self.posted.take(label.envelope) else {
+        let Some(id) = self.posted.find(label.envelope).map(|slot| self.unpost(slot)) else {
             return self.keep(Arrival { peer, label, body: Body::Offered(offer) });
         };
         // Until it is answered, no frame can add to it or end it.

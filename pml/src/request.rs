@@ -1,9 +1,8 @@
 //! The table of requests, and how they end.
 
-use std::collections::VecDeque;
-
 use estafet_btl::PeerId;
 
+use crate::completions::Completions;
 use crate::matching::Slot;
 use crate::receive::Receiving;
 use crate::send::Sending;
@@ -14,13 +13,27 @@ use crate::{Envelope, Label, ReceiveBuffer};
 pub struct RequestId(u64);
 
 impl RequestId {
+    /// Names no request, ever.
+    pub(crate) const NONE: Self = Self(u64::MAX);
+
+    /// For a light receive, which is in the posted queue alone. Its generation is even.
+    #[inline(always)]
+    pub(crate) fn light(slot: Slot, serial: u64) -> Self {
+        Self(serial << 33 | u64::from(slot.0))
+    }
+
+    /// Where a light receive of this name would be.
+    pub(crate) fn slot(self) -> Slot {
+        Slot(self.0 as u32)
+    }
+
     /// For the wire, and for C.
     #[inline(always)]
     pub fn to_bits(self) -> u64 {
         self.0
     }
 
-    /// The reverse of [`to_bits`](Self::to_bits). Zero never names a request.
+    /// The reverse of [`to_bits`](Self::to_bits).
     #[inline(always)]
     pub fn from_bits(bits: u64) -> Self {
         Self(bits)
@@ -31,7 +44,7 @@ impl RequestId {
         self.0 as u32 as usize
     }
 
-    /// The next name for the same place in the table. Generations are odd, so none is zero.
+    /// The next name for the same place in the table. Its generations are odd.
     #[inline(always)]
     fn successor(self) -> Self {
         Self(self.0.wrapping_add(2 << 32))
@@ -77,10 +90,10 @@ impl Status {
     }
 }
 
-/// The states that only some requests reach are boxed, to keep a deep posted queue in cache.
+/// What a request is doing. The large states are boxed, to keep the table small.
 pub enum Work {
     Free { next: usize },
-    Posted { from: Option<PeerId>, slot: Slot, buffer: ReceiveBuffer },
+    Posted { slot: Slot, buffer: ReceiveBuffer },
     Receiving(Box<Receiving>),
     Sending(Box<Sending>),
     Done(Status),
@@ -111,12 +124,12 @@ pub struct Requests<C> {
     /// How many have not completed, and how many of those have a pack or unpack callback.
     active: usize,
     packed: usize,
-    completions: VecDeque<(C, Status)>,
+    completions: Completions<C>,
 }
 
 impl<C> Requests<C> {
     pub fn new() -> Self {
-        Self { entries: Vec::new(), free: 0, active: 0, packed: 0, completions: VecDeque::new() }
+        Self { entries: Vec::new(), free: 0, active: 0, packed: 0, completions: Completions::new() }
     }
 
     pub fn any_active(&self) -> bool {
@@ -194,7 +207,7 @@ impl<C> Requests<C> {
         let entry = &mut self.entries[id.index()];
         let after = match entry.completion.take() {
             Some(completion) => {
-                self.completions.push_back((completion, status));
+                self.completions.push(completion, status);
                 entry.id = id.successor();
                 Work::Free { next: std::mem::replace(&mut self.free, id.index()) }
             }
@@ -209,8 +222,8 @@ impl<C> Requests<C> {
     #[inline(always)]
     pub fn completed(&mut self, completion: Option<C>, status: Status) -> RequestId {
         if let Some(completion) = completion {
-            self.completions.push_back((completion, status));
-            return RequestId(0);
+            self.completions.push(completion, status);
+            return RequestId::NONE;
         }
         let id = self.insert(None, |_| Work::Done(status));
         self.active -= 1;
@@ -235,7 +248,7 @@ impl<C> Requests<C> {
 
     pub fn notify(&mut self, id: RequestId, completion: C) {
         match self.take(id) {
-            Some(status) => self.completions.push_back((completion, status)),
+            Some(status) => self.completions.push(completion, status),
             None => {
                 assert!(self.get(id).is_some(), "only a live request can be given a completion");
                 self.entries[id.index()].completion = Some(completion);
@@ -249,7 +262,7 @@ impl<C> Requests<C> {
 
     #[inline(always)]
     pub fn pop_completion(&mut self) -> Option<(C, Status)> {
-        self.completions.pop_front()
+        self.completions.pop()
     }
 
     /// Whether every request has ended and been collected.

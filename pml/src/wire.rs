@@ -81,7 +81,7 @@ pub struct Ack {
 impl Ack {
     /// Asks for nothing.
     pub fn settling(send: RequestId, settled: usize) -> Self {
-        Self { send, receive: RequestId::from_bits(0), settled, start: 0, end: 0, key: None }
+        Self { send, receive: RequestId::NONE, settled, start: 0, end: 0, key: None }
     }
 }
 

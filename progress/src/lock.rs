@@ -69,6 +69,12 @@ impl<T> BiasedLock<T> {
     /// If this thread holds it already.
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
+        self.lock_if_favoured().unwrap_or_else(|| self.lock_mutex(false))
+    }
+
+    /// Takes the lock if that needs only plain stores.
+    #[inline(always)]
+    pub fn lock_if_favoured(&self) -> Option<Guard<'_, T>> {
         let favour = self.favour.load(Relaxed);
         let inside = &self.inside[favour % SEATS];
         if favour / SEATS == thread_id() && !inside.load(Relaxed) {
@@ -77,12 +83,13 @@ impl<T> BiasedLock<T> {
             light_fence();
             // Acquire, with the Release in `unlock_mutex`: a visitor may have come and gone.
             if self.favour.load(Acquire) == favour {
-                return Guard { lock: self, seat: Some(inside), not_send: PhantomData };
+                return Some(Guard { lock: self, seat: Some(inside), not_send: PhantomData });
             }
             // Release, with the Acquire in `withdraw`.
             inside.store(false, Release);
         }
-        self.lock_mutex(false)
+        std::hint::cold_path();
+        None
     }
 
     /// Takes the lock for a rare visit, and afterwards leaves the favour where it was.

@@ -164,6 +164,14 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
         result
     }
 
+    /// Like [`with`](Self::with), unless that would take more than plain stores. A fast path that
+    /// tries this first keeps the rest out of its own code.
+    #[inline(always)]
+    pub fn try_with<R>(&self, f: impl FnOnce(&mut S) -> Option<R>) -> Option<R> {
+        let mut state = self.state.lock_if_favoured()?;
+        if state.asleep { None } else { f(&mut state.source) }
+    }
+
     /// Like [`with`](Self::with), to start an operation that the caller must then wait for: it
     /// fails now if that wait would. `f` is told whether it may spin for a moment.
     #[inline(always)]

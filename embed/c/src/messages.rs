@@ -1,14 +1,21 @@
-//! Sends, receives and probes. A request is a number, which is stale once its callback is due.
+//! Sends, receives and probes.
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
-use estafet::engine::{Claim, Context, Mode, PeerId, Region, RegionMut, RequestId, Status};
+use estafet::engine::{Begun, Claim, Completion, Context, Mode, PeerId, Region, RequestId, Status};
 
 use crate::endpoint::estafet_endpoint;
 use crate::types::{
     Callback, estafet_buffer, estafet_callback, estafet_envelope, estafet_outcome, estafet_status, source_peer,
 };
+
+/// Tells the caller what to cancel. The engine's lock must be held: after that, the callback may be gone.
+#[inline(always)]
+unsafe fn name(callback: NonNull<estafet_callback>, request: RequestId) {
+    // SAFETY: it lives until it has run, and it cannot run while the lock is held.
+    unsafe { (*callback.as_ptr()).request = request.to_bits() };
+}
 
 fn mode(synchronous: bool) -> Mode {
     if synchronous { Mode::Synchronous } else { Mode::Standard }
@@ -30,10 +37,7 @@ pub unsafe extern "C" fn estafet_inject(
 ) -> bool {
     // SAFETY: it is not used after this call.
     let region = unsafe { Region::new(data.cast(), len) };
-    endpoint.engine.with(
-        #[inline(always)]
-        |pml| pml.inject(PeerId(peer), envelope.label(), region.bytes()),
-    )
+    endpoint.engine.inject(PeerId(peer), envelope.label().envelope, region.bytes())
 }
 
 /// Sends, and returns when that has ended.
@@ -59,10 +63,14 @@ pub unsafe extern "C" fn estafet_isend(
     buffer: &estafet_buffer,
     synchronous: bool,
     callback: NonNull<estafet_callback>,
-) -> u64 {
-    // SAFETY: by the crate's rules.
-    let (buffer, callback) = (unsafe { buffer.to_send() }, Some(Callback(callback)));
-    endpoint.engine.with(|pml| pml.send(PeerId(peer), envelope.label(), buffer, mode(synchronous), callback)).to_bits()
+) {
+    // SAFETY: by the crate's rules, and the lock is held.
+    unsafe {
+        let (buffer, completion) = (buffer.to_send(), Some(Callback(callback)));
+        endpoint.engine.with(|pml| {
+            name(callback, pml.send(PeerId(peer), envelope.label(), buffer, mode(synchronous), completion))
+        });
+    }
 }
 
 /// Receives, and returns when that has ended.
@@ -73,19 +81,18 @@ pub unsafe extern "C" fn estafet_recv(
     envelope: estafet_envelope,
     buffer: &estafet_buffer,
 ) -> estafet_status {
-    if let (Some(peer), None) = (source_peer(peer), buffer.convert)
-        // SAFETY: it is not used after this call.
-        && let Some(status) = endpoint.engine.receive_now(peer, envelope.pattern(), unsafe { RegionMut::new(buffer.data.cast(), buffer.len) })
+    // SAFETY: by the crate's rules.
+    if let (Some(peer), Some(into)) = (source_peer(peer), unsafe { buffer.region() })
+        && let Some(status) = endpoint.engine.receive_now(peer, envelope.pattern(), into)
     {
         return status.into();
     }
     // SAFETY: by the crate's rules.
-    status_of(
-        endpoint.engine.receive(&endpoint.host, source_peer(peer), envelope.pattern(), unsafe { buffer.to_receive() }),
-    )
+    let buffer = unsafe { buffer.to_receive() };
+    status_of(endpoint.engine.receive(&endpoint.host, source_peer(peer), envelope.pattern(), buffer))
 }
 
-/// Starts a receive.
+/// Starts a receive. If its message is here, the callback may run before this returns.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn estafet_irecv(
     endpoint: &estafet_endpoint,
@@ -93,16 +100,45 @@ pub unsafe extern "C" fn estafet_irecv(
     envelope: estafet_envelope,
     buffer: &estafet_buffer,
     callback: NonNull<estafet_callback>,
-) -> u64 {
+) {
     // SAFETY: by the crate's rules.
-    let (buffer, callback) = (unsafe { buffer.to_receive() }, Some(Callback(callback)));
-    endpoint
-        .engine
-        .with(
+    if let (Some(from), Some(pattern), Some(into)) = (source_peer(peer), envelope.exact(), unsafe { buffer.region() }) {
+        let ended = endpoint.engine.try_with(
             #[inline(always)]
-            |pml| pml.receive(source_peer(peer), envelope.pattern(), buffer, callback),
-        )
-        .to_bits()
+            |pml| {
+                Some(match pml.receive_soon(from, pattern, into, || Callback(callback)) {
+                    Begun::Ended(status) => Some(status),
+                    Begun::Pending(request) => {
+                        // SAFETY: the lock is held.
+                        unsafe { name(callback, request) };
+                        None
+                    }
+                })
+            },
+        );
+        if let Some(ended) = ended {
+            return ended.into_iter().for_each(|status| Callback(callback).complete(status));
+        }
+    }
+    // SAFETY: by the crate's rules.
+    unsafe { irecv(endpoint, peer, envelope, buffer, callback) }
+}
+
+#[inline(never)]
+unsafe fn irecv(
+    endpoint: &estafet_endpoint,
+    peer: u32,
+    envelope: estafet_envelope,
+    buffer: &estafet_buffer,
+    callback: NonNull<estafet_callback>,
+) {
+    // SAFETY: by the crate's rules, and the lock is held.
+    unsafe {
+        let (buffer, completion) = (buffer.to_receive(), Some(Callback(callback)));
+        endpoint
+            .engine
+            .with(|pml| name(callback, pml.receive(source_peer(peer), envelope.pattern(), buffer, completion)));
+    }
 }
 
 /// Looks for a message, or with `wait` waits for one. Returns true with its status, or with a
@@ -132,10 +168,12 @@ pub unsafe extern "C" fn estafet_imrecv(
     claim: usize,
     buffer: &estafet_buffer,
     callback: NonNull<estafet_callback>,
-) -> u64 {
-    // SAFETY: by the crate's rules.
-    let (buffer, callback) = (unsafe { buffer.to_receive() }, Some(Callback(callback)));
-    endpoint.engine.with(|pml| pml.receive_claimed(Claim(claim), buffer, callback)).to_bits()
+) {
+    // SAFETY: by the crate's rules, and the lock is held.
+    unsafe {
+        let (buffer, completion) = (buffer.to_receive(), Some(Callback(callback)));
+        endpoint.engine.with(|pml| name(callback, pml.receive_claimed(Claim(claim), buffer, completion)));
+    }
 }
 
 /// Cancels a request unless it has been matched or is stale. Its callback runs either way.

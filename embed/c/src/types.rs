@@ -28,6 +28,13 @@ impl estafet_envelope {
         Envelope::new(Context(self.context), Rank(self.source), Tag(self.tag)).into()
     }
 
+    /// The pattern of a receive that names its peer, if it names its tag too. Its mask is a constant.
+    #[inline(always)]
+    pub fn exact(self) -> Option<Pattern> {
+        (self.tag != ESTAFET_ANY_TAG)
+            .then(|| Pattern::new(Context(self.context), Some(Rank(self.source)), Some(Tag(self.tag))))
+    }
+
     #[inline(always)]
     pub fn pattern(self) -> Pattern {
         let source = (self.source != ESTAFET_ANY_SOURCE).then_some(Rank(self.source));
@@ -80,6 +87,13 @@ impl estafet_buffer {
         }
     }
 
+    /// A receive's buffer, if it is in one piece.
+    #[inline(always)]
+    pub unsafe fn region(&self) -> Option<RegionMut> {
+        // SAFETY: the caller leaves the bytes alone until the receive has ended.
+        self.convert.is_none().then(|| unsafe { RegionMut::new(self.data.cast(), self.len) })
+    }
+
     #[inline(always)]
     pub unsafe fn to_receive(&self) -> ReceiveBuffer {
         match self.convert {
@@ -125,6 +139,9 @@ impl estafet_status {
 impl From<Status> for estafet_status {
     #[inline(always)]
     fn from(Status { label: Label { envelope, .. }, len, outcome }: Status) -> Self {
+        if outcome != Outcome::Done {
+            std::hint::cold_path();
+        }
         let (outcome, peer) = match outcome {
             Outcome::Done => (estafet_outcome::ESTAFET_DONE, 0),
             Outcome::Truncated => (estafet_outcome::ESTAFET_TRUNCATED, 0),
@@ -140,6 +157,8 @@ impl From<Status> for estafet_status {
 #[repr(C)]
 pub struct estafet_callback {
     pub run: unsafe extern "C" fn(callback: *mut estafet_callback, status: *const estafet_status),
+    /// Set by Estafet, for `estafet_cancel`. It is stale once `run` is due.
+    pub request: u64,
 }
 
 pub struct Callback(pub std::ptr::NonNull<estafet_callback>);

@@ -3,8 +3,8 @@
 use std::os::fd::BorrowedFd;
 
 use estafet_btl::{
-    Address, Armed, Exposed, Failure, Frame, Full, Next, Payload, PeerId, Rdma, RemoteKey, SelfBtl, Sink, Split,
-    Started, Transport,
+    Address, Armed, Exposed, Failure, Frame, Full, Payload, PeerId, Rdma, RemoteKey, SelfBtl, Sink, Split, Started,
+    Transport,
 };
 use estafet_btl_sm::SmBtl;
 use estafet_mca::Settings;
@@ -89,8 +89,13 @@ impl Transport for Transports {
     }
 
     #[inline(always)]
-    fn take_next<T>(&mut self, peer: PeerId, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Next<T> {
+    fn take_next<T>(&mut self, peer: PeerId, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
         route!(self, peer, btl => btl.take_next(peer, take))
+    }
+
+    #[inline(always)]
+    fn await_frame(&mut self, peer: PeerId, looks: u32) {
+        route!(self, peer, btl => btl.await_frame(peer, looks));
     }
 
     fn split(&mut self, peer: PeerId, len: usize) -> Split {

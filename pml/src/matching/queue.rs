@@ -2,28 +2,31 @@
 
 use std::iter::successors;
 
-use slab::Slab;
-
 use super::index::{Index, Links, NIL};
 use crate::Envelope;
 
 /// One bit each in [`Node::indexes`].
 const MOST_INDEXES: usize = u8::BITS as usize;
 
+const OCCUPIED: &str = "a slot is not used after its entry is removed";
+
 /// Where an entry is, until it is removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Slot(u32);
+pub struct Slot(pub(crate) u32);
 
 struct Node<T> {
     key: Envelope,
     links: Links,
     /// The indexes that hold it. Those not yet in an index that they belong in come last in the list.
     indexes: u8,
-    value: T,
+    /// `None` in a free node, whose `next` leads to the other free ones.
+    value: Option<T>,
 }
 
 pub struct Queue<T> {
-    nodes: Slab<Node<T>>,
+    nodes: Vec<Node<T>>,
+    len: usize,
+    free: u32,
     head: u32,
     tail: u32,
     indexes: Vec<Index>,
@@ -31,7 +34,7 @@ pub struct Queue<T> {
 
 impl<T> Default for Queue<T> {
     fn default() -> Self {
-        Self { nodes: Slab::new(), head: NIL, tail: NIL, indexes: Vec::new() }
+        Self { nodes: Vec::new(), len: 0, free: NIL, head: NIL, tail: NIL, indexes: Vec::new() }
     }
 }
 
@@ -43,7 +46,7 @@ fn some(slot: u32) -> Option<Slot> {
 impl<T> Queue<T> {
     #[inline(always)]
     pub fn len(&self) -> usize {
-        self.nodes.len()
+        self.len
     }
 
     #[inline(always)]
@@ -56,7 +59,11 @@ impl<T> Queue<T> {
         let node = self.node(slot);
         #[cfg(test)]
         super::tests::count_a_look();
-        (node.key, &node.value)
+        (node.key, node.value.as_ref().expect(OCCUPIED))
+    }
+
+    pub fn contains(&self, slot: Slot) -> bool {
+        self.nodes.get(slot.0 as usize).is_some_and(|node| node.value.is_some())
     }
 
     pub fn slots(&self) -> impl Iterator<Item = Slot> {
@@ -65,8 +72,14 @@ impl<T> Queue<T> {
 
     #[inline(always)]
     pub fn push(&mut self, key: Envelope, value: T) -> Slot {
-        let links = Links { prev: self.tail, next: NIL };
-        let slot = self.nodes.insert(Node { key, links, indexes: 0, value }) as u32;
+        if self.free == NIL {
+            self.grow(key);
+        }
+        let (slot, node) = (self.free, &mut self.nodes[self.free as usize]);
+        (self.free, self.len) = (node.links.next, self.len + 1);
+        (node.key, node.links) = (key, Links { prev: self.tail, next: NIL });
+        // A free node holds nothing, and saying so spares us a call to its destructor.
+        std::mem::forget(node.value.replace(value));
         match std::mem::replace(&mut self.tail, slot) {
             NIL => self.head = slot,
             prev => self.nodes[prev as usize].links.next = slot,
@@ -74,12 +87,20 @@ impl<T> Queue<T> {
         Slot(slot)
     }
 
+    #[cold]
+    fn grow(&mut self, key: Envelope) {
+        self.free = u32::try_from(self.nodes.len()).expect("fewer than 2^32 entries");
+        self.nodes.push(Node { key, links: Links { prev: NIL, next: NIL }, indexes: 0, value: None });
+    }
+
     #[inline(always)]
     pub fn remove(&mut self, slot: Slot) -> T {
         if self.node(slot).indexes != 0 {
             self.unindex(slot);
         }
-        let Node { links: Links { prev, next }, value, .. } = self.nodes.remove(slot.0 as usize);
+        let node = &mut self.nodes[slot.0 as usize];
+        let (Links { prev, next }, value) = (node.links, node.value.take().expect(OCCUPIED));
+        (node.links.next, self.free, self.len) = (self.free, slot.0, self.len - 1);
         match prev {
             NIL => self.head = next,
             _ => self.nodes[prev as usize].links.next = next,
@@ -105,14 +126,16 @@ impl<T> Queue<T> {
     pub fn index_each_under(&mut self, mask_of: impl Fn(&T) -> Envelope) -> bool {
         let mut next = self.first_outside(u8::MAX);
         while let Some(slot) = next {
-            let Some(index) = self.index_for(mask_of(&self.node(slot).value)) else { return false };
+            let Some(index) = self.index_for(mask_of(self.node(slot).value.as_ref().expect(OCCUPIED))) else {
+                return false;
+            };
             next = self.enter(index, slot);
         }
         true
     }
 
     /// The oldest entry in `index` whose key equals `key` under that index's mask.
-    #[inline]
+    #[inline(always)]
     pub fn first_in(&self, index: usize, key: Envelope) -> Option<Slot> {
         self.indexes[index].first(key, |slot| self.get(Slot(slot)).0).map(Slot)
     }
@@ -127,13 +150,16 @@ impl<T> Queue<T> {
     }
 
     /// The oldest entry that is in none of `indexes`.
-    #[inline]
+    #[inline(always)]
     fn first_outside(&self, indexes: u8) -> Option<Slot> {
+        if self.head().is_some_and(|head| self.node(head).indexes & indexes == 0) {
+            return self.head();
+        }
         let backwards = successors(some(self.tail), |&slot| some(self.node(slot).links.prev));
         backwards.take_while(|&slot| self.node(slot).indexes & indexes == 0).last()
     }
 
-    #[inline]
+    #[inline(always)]
     fn index_for(&mut self, mask: Envelope) -> Option<usize> {
         if let Some(index) = self.indexes.iter().position(|index| index.mask == mask) {
             return Some(index);
@@ -148,19 +174,21 @@ impl<T> Queue<T> {
     }
 
     /// Puts `slot` into `index`, and returns the entry after it.
-    #[inline]
+    #[inline(always)]
     fn enter(&mut self, index: usize, slot: Slot) -> Option<Slot> {
-        self.indexes[index].insert(slot.0, |slot| self.nodes[slot as usize].key);
+        let key = self.node(slot).key;
+        self.indexes[index].insert(slot.0, key, |slot| self.nodes[slot as usize].key);
         let node = &mut self.nodes[slot.0 as usize];
         node.indexes |= 1 << index;
         some(node.links.next)
     }
 
-    #[inline(never)]
+    #[cold]
     fn unindex(&mut self, slot: Slot) {
-        let Node { key, indexes, .. } = *self.node(slot);
-        for (_, index) in self.indexes.iter_mut().enumerate().filter(|(bit, _)| indexes & (1 << bit) != 0) {
-            index.remove(slot.0, key);
+        let mut indexes = std::mem::take(&mut self.nodes[slot.0 as usize].indexes);
+        while indexes != 0 {
+            self.indexes[indexes.trailing_zeros() as usize].remove(slot.0);
+            indexes &= indexes - 1;
         }
     }
 }

@@ -68,7 +68,7 @@ proptest! {
                 Step::Arrive(message @ (context, source, tag)) => {
                     let envelope = Envelope::new(Context(context), Rank(source), Tag(tag));
                     let expected = receives.iter().position(|(wish, ..)| wish.accepts(message));
-                    prop_assert_eq!(posted.take(envelope), expected.map(|at| receives.remove(at).1));
+                    prop_assert_eq!(posted.find(envelope).map(|slot| posted.remove(slot)), expected.map(|at| receives.remove(at).1));
                     if expected.is_none() {
                         messages.push((message, n, unexpected.push(envelope, n)));
                     }
@@ -114,7 +114,7 @@ fn a_match_looks_at_a_few_entries_however_deep_the_queue() {
         }
         LOOKS.set(0);
         for n in (0..depth).rev() {
-            assert_eq!(posted.take(envelope(n)), Some(n));
+            assert_eq!(posted.find(envelope(n)).map(|slot| posted.remove(slot)), Some(n));
             assert_eq!(unexpected.find(&pattern(n)).map(|slot| unexpected.remove(slot)), Some(n));
         }
         assert!(LOOKS.get() < 6 * depth as usize, "{} looks at depth {depth}", LOOKS.get());

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use estafet_btl::Limits;
 use estafet_btl::sim::Conditions;
-use estafet_pml::{Context, Envelope, Label, Mode, Outcome, Pattern, Rank, RequestId, SendBuffer, Status, Tag};
+use estafet_pml::{Begun, Context, Envelope, Label, Mode, Outcome, Pattern, Rank, RequestId, SendBuffer, Status, Tag};
 use fastrand::Rng;
 
 use crate::cluster::{Cluster, EAGER, Endpoint, Memory, UNTOUCHED, noise, peer, settings};
@@ -183,12 +183,17 @@ impl Run {
             }
             Step::Receive(n) => {
                 let ((from, pattern), end) = (messages[n].pattern(), &mut messages[n].ends[RECEIVE]);
-                match from.and_then(|from| pml.receive_now(from, pattern, end.memory.region(), false)) {
-                    Some(status) => messages[n].finish(RECEIVE, status),
-                    None => {
-                        let buffer = end.memory.target(end.packed);
-                        end.request = Some(pml.receive(from, pattern, buffer, rng.bool().then_some(2 * n + 1)));
-                    }
+                let (region, completion) = (end.memory.region(), 2 * n + 1);
+                let short_cut = from.and_then(|from| match rng.bool() {
+                    true => pml.receive_now(from, pattern, region, false).map(Begun::Ended),
+                    false => (!end.packed).then(|| pml.receive_soon(from, pattern, region, || completion)),
+                });
+                let buffer = end.memory.target(end.packed);
+                match short_cut.unwrap_or_else(|| {
+                    Begun::Pending(pml.receive(from, pattern, buffer, rng.bool().then_some(completion)))
+                }) {
+                    Begun::Ended(status) => messages[n].finish(RECEIVE, status),
+                    Begun::Pending(request) => end.request = Some(request),
                 }
             }
             Step::ProbeAndReceive(n) => {

@@ -1,0 +1,48 @@
+//! Completions that have not been run, oldest first.
+
+use crate::Status;
+
+/// Unlike a `VecDeque`, it inlines to a few stores, and starts afresh whenever it runs empty, so
+/// the same few cache lines serve.
+pub struct Completions<C> {
+    /// Those before `next` have been taken.
+    entries: Vec<(Option<C>, Status)>,
+    next: usize,
+}
+
+impl<C> Completions<C> {
+    pub fn new() -> Self {
+        Self { entries: Vec::new(), next: 0 }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, completion: C, status: Status) {
+        if self.entries.len() == self.entries.capacity() {
+            self.make_room();
+        }
+        self.entries.push((Some(completion), status));
+    }
+
+    /// Callbacks that start requests may keep it from ever running empty.
+    #[cold]
+    fn make_room(&mut self) {
+        self.entries.drain(..std::mem::take(&mut self.next));
+        self.entries.reserve(self.entries.len() + 1);
+    }
+
+    #[inline(always)]
+    pub fn pop(&mut self) -> Option<(C, Status)> {
+        let (completion, status) = self.entries.get_mut(self.next)?;
+        let oldest = (completion.take()?, *status);
+        self.next += 1;
+        if self.next == self.entries.len() {
+            self.entries.clear();
+            self.next = 0;
+        }
+        Some(oldest)
+    }
+}
