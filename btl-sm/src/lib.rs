@@ -292,7 +292,8 @@ impl Transport for SmBtl {
 
     fn close(&mut self) {
         self.shared.mailbox.set_closed();
-        self.events.try_iter().for_each(drop);
+        // Links that the switchboard has made, or still makes, are dropped unseen.
+        self.events = mpsc::channel().1;
         (self.links, self.active, self.stalled, self.severed) = Default::default();
     }
 }

@@ -133,7 +133,7 @@ impl Link {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        // Closing would not do: the switchboard, or a forked child, may hold the socket too.
-        let _ = shutdown(&self.socket, Shutdown::Both);
+        // The switchboard, or a forked child, may hold the socket too.
+        socket::end(&self.socket);
     }
 }

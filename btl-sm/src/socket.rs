@@ -39,6 +39,12 @@ pub fn connect(socket: &OwnedFd, listener: Identity) -> Result<()> {
     net::connect(socket, &name(listener)?)
 }
 
+/// Unlike closing, it works whoever else holds the socket.
+pub fn end(socket: &OwnedFd) {
+    // It fails only if the socket has ended already.
+    let _ = net::shutdown(socket, net::Shutdown::Both);
+}
+
 /// Whether `error` will pass: a full backlog, or this user's limit on descriptors in flight.
 pub fn is_back_pressure(error: Errno) -> bool {
     matches!(error, Errno::AGAIN | Errno::TOOMANYREFS | Errno::NOBUFS | Errno::INTR)

@@ -309,6 +309,15 @@ impl Switchboard {
     }
 }
 
+impl Drop for Switchboard {
+    fn drop(&mut self) {
+        // A forked child may hold these too, and callers would then wait for as long as it lives.
+        socket::end(&self.listener);
+        while socket::accept(&self.listener).is_ok() {}
+        self.lines.values().for_each(|line| socket::end(&line.socket));
+    }
+}
+
 impl Duty for Switchboard {
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()

@@ -267,7 +267,13 @@ impl<C: Completion> Engine<C> {
             Some((status, claim.then(|| pml.claim(pattern)).flatten()))
         };
         if wait {
-            return self.wait(host, None, look).map(Some);
+            let mut at_first = None;
+            let look_or_mourn = |pml: &mut Pml<Transports, C>| {
+                let known = *at_first.get_or_insert(pml.last_death());
+                let news = pml.last_death().filter(|&death| from.is_none() && Some(death) != known);
+                look(pml).or(news.map(|peer| (Status::empty(Outcome::Failed(peer)), None)))
+            };
+            return self.wait(host, None, look_or_mourn).map(Some);
         }
         Ok(self.with(look).or_else(|| {
             // The host polls us in its turn.
@@ -297,8 +303,8 @@ impl<C: Completion> Engine<C> {
             return Ok(());
         }
         self.progress.before_wait(|state, _| state.0.begin_close())?;
-        let drained = |pml: &mut Pml<Transports, C>| pml.is_drained().then_some(());
-        if self.wait(host, Some(Instant::now() + REPORT_CLOSING_AFTER), drained).is_err() {
+        let close = |pml: &mut Pml<Transports, C>| pml.is_drained().then(|| pml.close());
+        if self.wait(host, Some(Instant::now() + REPORT_CLOSING_AFTER), close).is_err() {
             if let Some(peer) = self.with(|pml| pml.awaited_peer().map(|peer| pml.name(peer).to_owned())) {
                 let advice = "still waiting. Make sure that it receives all that was sent to it";
                 notice(
@@ -306,11 +312,9 @@ impl<C: Completion> Engine<C> {
                     format_args!("closing has waited {REPORT_CLOSING_AFTER:?} for {peer}; {advice}"),
                 );
             }
-            self.wait(host, None, drained)?;
+            self.wait(host, None, close)?;
         }
         drop(lock(&self.service).take());
-        // A last callback, or another thread, may have sent something more.
-        while self.poll() || !self.with(|pml| drained(pml).map(|()| pml.close()).is_some()) {}
         if self.show_counters {
             notice(&self.address.name, self.with(|pml| pml.counters()));
         }
@@ -319,7 +323,8 @@ impl<C: Completion> Engine<C> {
 }
 
 impl<C> Engine<C> {
-    fn is_forked(&self) -> bool {
+    /// Whether this is a forked child, which must leave the engine alone.
+    pub fn is_forked(&self) -> bool {
         self.pid != std::process::id()
     }
 }

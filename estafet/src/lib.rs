@@ -31,6 +31,7 @@ mod communicator;
 pub mod engine;
 mod error;
 mod lending;
+mod orphans;
 mod probe;
 mod request;
 mod status;

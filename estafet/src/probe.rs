@@ -75,7 +75,7 @@ impl Unpack for Nowhere {
 
 impl Drop for Message {
     fn drop(&mut self) {
-        if let Some(claim) = self.claim.take() {
+        if let Some(claim) = self.claim.take().filter(|_| !self.endpoint.engine.is_forked()) {
             let (buffer, ignore) = (ReceiveBuffer::Packed(0, Box::new(Nowhere)), Callback(Box::new(drop)));
             self.endpoint.engine.with(|pml| pml.receive_claimed(claim, buffer, Some(ignore)));
         }

@@ -98,14 +98,10 @@ impl<T: Pod + Send> Request<T> {
     /// Has `callback` run with what [`wait`](Self::wait) would return, on a thread that waits or
     /// calls [`progress`](crate::Communicator::progress). The callback may use Estafet, and may wait.
     pub fn on_completion(mut self, callback: impl FnOnce(Result<(Vec<T>, Status)>) + Send + 'static) {
+        let id = self.id;
         let (endpoint, buffer) = (Arc::downgrade(&self.endpoint), self.buffer.take().expect("a request ends once"));
-        self.notify(move |status| {
-            callback(finish(&endpoint.upgrade().expect("somebody is polling it"), buffer, status))
-        });
-    }
-
-    fn notify(&self, callback: impl FnOnce(engine::Status) + Send + 'static) {
-        self.endpoint.engine.with(|pml| pml.notify(self.id, Callback(Box::new(callback))));
+        let run = move |status| callback(finish(&endpoint.upgrade().expect("somebody is polling it"), buffer, status));
+        self.endpoint.engine.with(|pml| pml.notify(id, Callback(Box::new(run))));
     }
 
     fn has_ended(&self, pml: &Pml<Transports, Callback>) -> bool {
@@ -120,15 +116,15 @@ fn finish<T>(endpoint: &Endpoint, lent: Lent<T>, status: engine::Status) -> Resu
 
 impl<T: Pod + Send> Drop for Request<T> {
     fn drop(&mut self) {
-        let Some(buffer) = self.buffer.take() else { return };
+        let Some(buffer) = self.buffer.take().filter(|_| !self.endpoint.engine.is_forked()) else { return };
         if self.is_receive {
             self.cancel();
         }
-        // A program that only sends may never poll, so what has ended is freed now.
-        match self.endpoint.engine.with(|pml| pml.take(self.id)) {
-            Some(status) => drop(buffer.reclaim(&status)),
-            None => self.notify(|status| drop(buffer.reclaim(&status))),
-        }
+        self.endpoint.orphans.adopt(
+            &self.endpoint.engine,
+            self.id,
+            Callback(Box::new(|status| drop(buffer.reclaim(&status)))),
+        );
     }
 }
 

@@ -7,6 +7,7 @@ use estafet_bootstrap::Job;
 use estafet_mca::{Assignment, Level, Sources};
 
 use crate::engine::{self, Engine, NoHost, Outcome, PeerId, load_settings};
+use crate::orphans::Orphans;
 use crate::request::Callback;
 use crate::{Communicator, Counters, Error, Result, Status};
 
@@ -16,6 +17,15 @@ pub(crate) struct Endpoint {
     pub rank: usize,
     /// By rank.
     pub peers: Vec<PeerId>,
+    pub orphans: Orphans,
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        if !self.engine.is_forked() {
+            self.orphans.reap(&self.engine, usize::MAX);
+        }
+    }
 }
 
 impl Endpoint {
@@ -70,7 +80,7 @@ pub fn init_with(params: &[(&str, &str)]) -> Result<World> {
     let addresses = job.exchange(&engine.address().to_bytes()).map_err(startup)?;
     let peers = addresses.iter().enumerate().map(|(rank, address)| engine.add_peer(&format!("rank {rank}"), address));
     let peers = peers.collect::<Result<_>>()?;
-    Ok(World(Communicator::new(Arc::new(Endpoint { engine, rank, peers }))))
+    Ok(World(Communicator::new(Arc::new(Endpoint { engine, rank, peers, orphans: Orphans::default() }))))
 }
 
 impl World {

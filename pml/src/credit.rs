@@ -28,19 +28,25 @@ pub fn cost(len: usize) -> usize {
 
 /// The credit not yet granted to any peer.
 pub struct Pool {
-    left: usize,
+    /// Negative once floors have overdrawn it.
+    left: isize,
     per_peer: usize,
 }
 
 impl Pool {
     pub fn new(settings: &Settings) -> Self {
-        Self { left: settings.get(&TOTAL_CREDIT), per_peer: settings.get(&PEER_CREDIT) }
+        Self { left: settings.get(&TOTAL_CREDIT) as isize, per_peer: settings.get(&PEER_CREDIT) }
     }
 
     fn draw(&mut self) -> usize {
-        let window = (self.left / SHARES).max(FLOOR).min(self.per_peer);
-        self.left = self.left.saturating_sub(window);
+        let window = (self.left.max(0) as usize / SHARES).max(FLOOR).min(self.per_peer);
+        self.left -= window as isize;
         window
+    }
+
+    /// Takes back the window of a peer that is lost, less the messages that it has left here.
+    pub fn take_back(&mut self, account: &Account) {
+        self.left += (account.window - account.held) as isize;
     }
 }
 

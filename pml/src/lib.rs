@@ -74,6 +74,7 @@ struct Core<C> {
     forced: Option<rendezvous::Method>,
     /// A death that no wildcard receive has reported yet.
     unreported_death: Option<PeerId>,
+    last_death: Option<PeerId>,
     /// Counts receives that took the short cut, so that the other peers get their turn.
     short_cuts: u32,
     /// This poll must not run a pack or unpack callback.
@@ -99,6 +100,7 @@ impl<T: Transport, C> Pml<T, C> {
             pool: credit::Pool::new(settings),
             forced: rendezvous::Method::forced(settings),
             unreported_death: None,
+            last_death: None,
             short_cuts: 0,
             hands_off: false,
             closing: false,
@@ -145,9 +147,9 @@ impl<T: Transport, C> Pml<T, C> {
         self.core.requests.notify(request, completion);
     }
 
-    /// Prepares for sleep, after a poll that found nothing to do.
+    /// Prepares for sleep. Another thread may have deferred work since the last poll, so that is tried first.
     pub fn arm(&mut self) -> Armed {
-        if self.core.requests.has_completions() { Armed::Busy } else { self.transport.arm() }
+        if self.flush() || self.core.requests.has_completions() { Armed::Busy } else { self.transport.arm() }
     }
 
     /// Undoes [`arm`](Self::arm).

@@ -47,6 +47,11 @@ impl<T: Transport, C> Pml<T, C> {
         self.core.peers[peer.index()].failure()
     }
 
+    /// The peer that has died last. A probe from any source is not pending here, so one that waits must watch this.
+    pub fn last_death(&self) -> Option<PeerId> {
+        self.core.last_death
+    }
+
     /// Acts on what has taken too long, and returns what the user should be told. Call it about twice a second.
     pub fn tick(&mut self, now: Instant) -> Vec<String> {
         let mut notices = Vec::new();
@@ -84,9 +89,13 @@ impl<T: Transport, C> Pml<T, C> {
         std::mem::take(&mut self.core.claimed).into_iter().for_each(|(_, arrival)| self.core.discard(arrival));
     }
 
-    /// Whether every request has ended and nothing is owed to any peer.
+    /// Whether every request has ended, every completion has been taken, and nothing is owed to any peer.
     pub fn is_drained(&self) -> bool {
-        !self.core.requests.any_active() && self.core.busy.is_empty() && self.core.chores.is_empty()
+        let requests = &self.core.requests;
+        !requests.any_active()
+            && !requests.has_completions()
+            && self.core.busy.is_empty()
+            && self.core.chores.is_empty()
     }
 
     /// A peer that keeps this endpoint from being drained.
@@ -154,10 +163,12 @@ impl<C> Core<C> {
         if let Some(Partial::Unexpected { arrival, rest }) = partial {
             self.release(peer, arrival.len() + rest);
         }
+        self.pool.take_back(&self.peers[peer.index()].account);
         self.busy.retain(|&busy| busy != peer);
         self.in_flight.retain(|_, (with, ..)| *with != peer);
         let failed = Outcome::Failed(peer);
         self.withdraw_all(failed, |from| from == Some(peer));
+        self.last_death = death.then_some(peer).or(self.last_death);
         if death && !self.withdraw_all(failed, |from| from.is_none()) {
             self.unreported_death = Some(peer);
         }

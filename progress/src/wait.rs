@@ -27,6 +27,8 @@ const BRIEF_NAP: Duration = Duration::from_micros(500);
 const HOSTED_NAP: Duration = Duration::from_millis(10);
 /// Idle polls between calls into a host that has nothing to do. A power of two.
 const POLLS_PER_HOST_CALL: u32 = 16;
+/// Callbacks may queue more of their kind without end, and the waits must be looked at all the same.
+const COMPLETIONS_PER_TURN: usize = 256;
 const VACANT: usize = 0;
 
 /// The state that a [`Progress`] drives. Every method runs under the lock, except `complete`.
@@ -235,6 +237,8 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 break Err(WaitError::TimedOut);
             }
+            // Our host may have work for the poller now.
+            self.rouse(&mut state);
             let satisfied;
             (state, satisfied) =
                 Followers::follow(state, |state| &mut state.followers, || self.state.lock(), &mut done, deadline);
@@ -305,7 +309,8 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
     #[inline(always)]
     fn turn<'a>(&'a self, mut state: Locked<'a, S>) -> (Locked<'a, S>, bool) {
         let mut active = state.source.poll();
-        while let Some(completion) = state.source.pop_completion() {
+        for _ in 0..COMPLETIONS_PER_TURN {
+            let Some(completion) = state.source.pop_completion() else { break };
             drop(state);
             S::complete(completion);
             state = self.state.lock();

@@ -146,3 +146,35 @@ fn a_context_that_has_ended_leaves_nothing_for_its_successor() {
     cluster[1].discard_context(Context(0));
     assert!(cluster[1].holds_nothing());
 }
+
+#[test]
+fn work_deferred_since_the_last_poll_is_done_before_sleep() {
+    let prompt = Conditions { delay: 0.0, ..CALM };
+    let mut cluster = Cluster::new(1, 2, prompt, || settings(&[("pml_rendezvous", "copy")]));
+    let (source, mut target) = (Memory::empty(LONG), Memory::empty(LONG));
+    cluster.send(0, 1, 1, &source, Mode::Standard);
+    cluster.settle();
+    cluster.receive(1, Some(0), 1, &mut target);
+    cluster[0].poll();
+    cluster[1].poll();
+    let before = cluster[0].counters().copy_bytes;
+    cluster[0].arm();
+    assert!(cluster[0].counters().copy_bytes > before);
+}
+
+#[test]
+fn a_lost_peers_credit_goes_to_the_next() {
+    let mut cluster = Cluster::calm(12, &[("pml_total_credit", "8m")]);
+    let source = Memory::empty(0);
+    for rank in 1..12 {
+        cluster[0].connect(peer(rank));
+        cluster.settle();
+        if rank < 11 {
+            cluster.ranks[rank] = None;
+            cluster.settle();
+        }
+    }
+    (0..4000).for_each(|_| _ = cluster.send(11, 0, 1, &source, Mode::Standard));
+    cluster.settle();
+    assert_eq!(cluster[11].counters().eager_sends, (512 << 10) / 160);
+}

@@ -1,0 +1,35 @@
+//! Requests that were dropped before they ended, and whose buffers must be freed when they have.
+//!
+//! Completions would not do: a program that only starts sends never runs any.
+
+use std::collections::VecDeque;
+use std::sync::{Mutex, PoisonError};
+
+use crate::engine::{Completion, Engine, RequestId};
+use crate::request::Callback;
+
+/// More than one, so that those which have ended go faster than new ones come.
+const LOOKS_PER_ADOPTION: usize = 3;
+
+#[derive(Default)]
+pub(crate) struct Orphans(Mutex<VecDeque<(RequestId, Callback)>>);
+
+impl Orphans {
+    /// Takes over `request`, and runs `free` some time after it has ended.
+    pub fn adopt(&self, engine: &Engine<Callback>, request: RequestId, free: Callback) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).push_front((request, free));
+        self.reap(engine, LOOKS_PER_ADOPTION);
+    }
+
+    /// Looks at that many, in rotation.
+    pub fn reap(&self, engine: &Engine<Callback>, looks: usize) {
+        let mut orphans = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        for _ in 0..looks.min(orphans.len()) {
+            let Some((request, free)) = orphans.pop_front() else { break };
+            match engine.with(|pml| pml.take(request)) {
+                Some(status) => free.complete(status),
+                None => orphans.push_back((request, free)),
+            }
+        }
+    }
+}
