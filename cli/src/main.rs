@@ -90,7 +90,8 @@ impl Setup {
         sources
             .assignments
             .extend(given.iter().map(|(name, text)| Assignment::new(name, text, Level::CommandLine, "--mca")));
-        let prefix = sources.prefix.get_or_insert(own_prefix()?).clone();
+        // A shell that another installation has switched must not lend us its plug-in.
+        let prefix = sources.prefix.insert(own_prefix()?).clone();
         Ok(Self { prefix, given, settings: load_settings(&sources)? })
     }
 

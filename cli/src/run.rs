@@ -12,11 +12,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use estafet::engine::notice;
 use estafet_bootstrap::Exchange;
-use nix::sys::signal::{SigSet, Signal, killpg, raise};
+use nix::sys::signal::{SigHandler, SigSet, Signal, killpg, raise};
 use nix::sys::signalfd::SignalFd;
-use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
 use nix::unistd::{Pid, getpid, getppid, setsid};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{WaitId, WaitIdOptions, waitid};
 
 use crate::Setup;
 
@@ -47,24 +47,34 @@ impl Ranks {
         self.by_pid.keys().for_each(|&pid| _ = killpg(pid, signal));
     }
 
-    /// Collects one rank that has ended, if there is one.
-    fn reap(&mut self, which: Id<'_>) -> Option<()> {
-        let ended = waitid(which, WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT).ok()?;
-        let (pid, status, how) = match ended {
-            WaitStatus::Exited(pid, code) => (pid, code as u8, format!("exited with status {code}")),
-            WaitStatus::Signaled(pid, signal, _) => (pid, 128 + signal as u8, format!("was killed by {signal}")),
-            _ => return None,
+    /// Collects the rank with this pid, if it has ended.
+    fn reap(&mut self, pid: Pid) -> Option<()> {
+        let (id, rank) = (WaitId::Pid(rustix::process::Pid::from_raw(pid.as_raw())?), *self.by_pid.get(&pid)?);
+        let ended =
+            waitid(id.clone(), WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT).ok()??;
+        let (status, how) = match (ended.exit_status(), ended.terminating_signal()) {
+            (Some(code), _) => (code as u8, format!("exited with status {code}")),
+            (_, signal) => {
+                let signal = signal?;
+                (
+                    128 + signal as u8,
+                    format!(
+                        "was killed by signal {signal}{}",
+                        Signal::try_from(signal).map_or(String::new(), |name| format!(" ({name})"))
+                    ),
+                )
+            }
         };
-        let rank = self.by_pid.remove(&pid);
-        if let (Some(rank), 1.., None) = (rank, status, self.failure) {
+        if status != 0 && self.failure.is_none() {
             notice(&format!("rank {rank} (pid {pid})"), format_args!("{how}; ending the job"));
             self.failure = Some((status, Instant::now()));
         }
-        if rank.is_some() && self.failure.is_some() {
+        if self.failure.is_some() {
             // Whatever it has started goes too, while its pid still names the group.
             let _ = killpg(pid, Signal::SIGKILL);
         }
-        waitpid(pid, None).ok().map(drop)
+        self.by_pid.remove(&pid);
+        waitid(id, WaitIdOptions::EXITED).ok().map(drop)
     }
 }
 
@@ -78,6 +88,7 @@ impl Drop for Ranks {
 pub fn run(setup: &Setup, size: usize, words: &[OsString]) -> Result<ExitCode> {
     let handled: SigSet = FORWARDED.into_iter().chain([Signal::SIGCHLD, Signal::SIGTSTP]).collect();
     handled.thread_block()?;
+    heed_children()?;
     let signals = SignalFd::with_flags(&handled, nix::sys::signalfd::SfdFlags::SFD_CLOEXEC)?;
     let (mut ranks, mut exchange) = (Ranks::default(), Exchange::new(size, &setup.settings));
     for rank in 0..size {
@@ -106,8 +117,8 @@ fn take_signal(signals: &SignalFd, ranks: &mut Ranks) -> Result<()> {
     match Signal::try_from(info.ssi_signo as i32)? {
         Signal::SIGCHLD => {
             // When several have ended, the signal names the first.
-            ranks.reap(Id::Pid(Pid::from_raw(info.ssi_pid as i32)));
-            while ranks.reap(Id::All).is_some() {}
+            let pids = [Pid::from_raw(info.ssi_pid as i32)].into_iter().chain(ranks.by_pid.keys().copied());
+            pids.collect::<Vec<_>>().into_iter().for_each(|pid| _ = ranks.reap(pid));
         }
         Signal::SIGTSTP => {
             ranks.signal(Signal::SIGSTOP);
@@ -116,6 +127,13 @@ fn take_signal(signals: &SignalFd, ranks: &mut Ranks) -> Result<()> {
         signal => ranks.signal(signal),
     }
     Ok(())
+}
+
+/// If whoever started us ignores SIGCHLD, so do we, and the kernel would discard the ranks' statuses.
+#[expect(unsafe_code)]
+fn heed_children() -> nix::Result<SigHandler> {
+    // SAFETY: it installs no handler.
+    unsafe { nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigDfl) }
 }
 
 /// Gives the child its own session and no blocked signals, and has it killed if we are.

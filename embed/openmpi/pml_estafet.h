@@ -169,8 +169,8 @@ typedef struct {
 
 /* Freed requests of a program without threads. With threads it stays empty, and the host's free list serves. */
 extern request_t *spare_requests;
-/* Counts requests that have ended with an error, so that a wait for many need not keep looking. */
-extern int32_t failed_requests;
+/* Until one has, a wait for many need not keep looking at them all. Relaxed: waits look again. */
+extern bool a_request_has_failed;
 
 int requests_init(void);
 void requests_fini(void);

@@ -8,7 +8,10 @@ int pml_recv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
     estafet_buffer buffer;
     int error = route_from(comm, rank, tag, &route);
     if (error != OMPI_SUCCESS || (error = open_buffer((data_t){base, count, type}, RECEIVING, &buffer))) return error;
+    /* Another thread may free it meanwhile, and its context must not be used again under us. */
+    if (opal_using_threads()) OBJ_RETAIN(comm);
     estafet_status status = estafet_recv(endpoint, route.peer, route.envelope, &buffer);
+    if (opal_using_threads()) OBJ_RELEASE(comm);
     close_buffer(&buffer);
     return report(&status, into);
 }
@@ -57,12 +60,15 @@ static int look(int rank, int tag, ompi_communicator_t *comm, bool wait, int *fo
     *found = 0;
     if (message) *message = MPI_MESSAGE_NULL;
     if (error != OMPI_SUCCESS) return error;
-    if (!estafet_probe(endpoint, route.peer, route.envelope, wait, message ? &claim : NULL, &status)) return OMPI_SUCCESS;
-    if ((error = report(&status, into)) != MPI_SUCCESS) return error;
-    *found = 1;
-    if (message == NULL) return OMPI_SUCCESS;
-    if ((*message = ompi_message_alloc()) == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
+    /* For as long as we wait, and then for the message. */
     OBJ_RETAIN(comm);
+    if (estafet_probe(endpoint, route.peer, route.envelope, wait, message ? &claim : NULL, &status))
+        *found = (error = report(&status, into)) == MPI_SUCCESS;
+    if (!*found || message == NULL) {
+        OBJ_RELEASE(comm);
+        return error;
+    }
+    if ((*message = ompi_message_alloc()) == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
     (*message)->comm = comm;
     (*message)->req_ptr = (void *)claim;
     (*message)->peer = (int)status.source;

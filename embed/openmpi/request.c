@@ -7,7 +7,7 @@
 #define REQUESTS_PER_ALLOCATION 64
 
 request_t *spare_requests;
-int32_t failed_requests;
+bool a_request_has_failed;
 static opal_free_list_t requests;
 static bool requests_exist;
 
@@ -62,10 +62,9 @@ static int cancel_request(ompi_request_t *request, int complete)
 ALWAYS_INLINE void complete(request_t *request, int error)
 {
     request->super.req_status.MPI_ERROR = error;
+    if (OPAL_UNLIKELY(error != MPI_SUCCESS)) __atomic_store_n(&a_request_has_failed, true, __ATOMIC_RELAXED);
     opal_atomic_wmb();
     ompi_request_complete(&request->super, true);
-    /* Release, with the acquire in wait.c: whoever sees the count sees the request. */
-    if (OPAL_UNLIKELY(error != MPI_SUCCESS)) __atomic_add_fetch(&failed_requests, 1, __ATOMIC_RELEASE);
 }
 
 /* Ends a request that the engine was never given. */
