@@ -3,6 +3,7 @@
 mod install;
 mod packages;
 mod shell;
+mod suites;
 mod test;
 
 use std::path::PathBuf;
@@ -28,11 +29,17 @@ enum Task {
     },
     /// Install the system packages that are missing, then run every check and every quick test
     Test,
+    /// Run the long suites from outside: mpi4py, MPICH's tests, and real applications
+    Suites {
+        /// Which of them [default: all]
+        suites: Vec<suites::Suite>,
+    },
 }
 
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Install { prefix, mpicc, mpi_source } => install::install(&prefix, mpicc, mpi_source),
         Task::Test => test::test(),
+        Task::Suites { suites } => test::prepare().and_then(|()| suites::suites(&suites, suites::Extent::Whole)),
     }
 }

@@ -1,0 +1,134 @@
+/* Whole jobs: how they start, flood, spawn, fail and end. */
+#include <signal.h>
+#include <sys/resource.h>
+
+#include "check.h"
+
+static char in[LONGEST];
+
+/* With the linear algorithm and a rotating root, each root dials every rank on demand. */
+static void cold_gather(void)
+{
+    enum { LEN = 8192 };
+    char *all = malloc((size_t)size * LEN);
+    for (int root = 0; root < size; root++) {
+        char *mine = filled(rank + root, LEN);
+        MPI_Gather(mine, LEN, MPI_BYTE, all, LEN, MPI_BYTE, root, WORLD);
+        for (int from = 0; from < size && rank == root; from++) CHECK(holds(all + from * LEN, from + root, LEN));
+        free(mine);
+    }
+}
+
+static void cold_alltoall(void)
+{
+    enum { LEN = 8192 };
+    char *out = malloc((size_t)size * LEN), *all = malloc((size_t)size * LEN);
+    for (int at = 0; at < size * LEN; at++) out[at] = byte_of(rank + 3 * (at / LEN), at % LEN);
+    MPI_Alltoall(out, LEN, MPI_BYTE, all, LEN, MPI_BYTE, WORLD);
+    for (int from = 0; from < size; from++) CHECK(holds(all + from * LEN, from + 3 * rank, LEN));
+}
+
+/* Field case 29. */
+static void flood(void)
+{
+    struct rusage before, after;
+    long words[128] = {0};
+    getrusage(RUSAGE_SELF, &before);
+    int found = 0;
+    for (double began = MPI_Wtime(); rank == 0 && MPI_Wtime() - began < 5;) MPI_Iprobe(1, 2, WORLD, &found, MPI_STATUS_IGNORE);
+    for (long n = 0; n < 2000000; n++) {
+        for (int i = 0; i < 128 && rank == 1; i++) words[i] = n + i;
+        if (rank == 1) MPI_Send(words, 128, MPI_LONG, 0, 1, WORLD);
+        else MPI_Recv(words, 128, MPI_LONG, 1, 1, WORLD, MPI_STATUS_IGNORE);
+        for (int i = 0; i < 128; i++) CHECK(words[i] == n + i);
+    }
+    getrusage(RUSAGE_SELF, &after);
+    CHECK(!found && after.ru_maxrss - before.ru_maxrss < 16 << 10);
+    MPI_Barrier(WORLD);
+}
+
+/* Field case 30. */
+static void last_first(void)
+{
+    enum { MANY = 10000, LEN = 200 };
+    static MPI_Request sends[MANY];
+    for (int tag = 0; tag < MANY; tag++) MPI_Isend(filled(tag, LEN), LEN, MPI_BYTE, 1 - rank, tag, WORLD, &sends[tag]);
+    for (int tag = MANY - 1; tag >= 0; tag--) {
+        MPI_Recv(in, LEN, MPI_BYTE, 1 - rank, tag, WORLD, MPI_STATUS_IGNORE);
+        CHECK(holds(in, tag, LEN));
+    }
+    MPI_Waitall(MANY, sends, MPI_STATUSES_IGNORE);
+}
+
+/* Field case 44: plain, buffered and freed sends, with messages that nobody reads coming the other way. */
+static void early_finalize(void)
+{
+    static char attached[2 * LONGEST];
+    MPI_Request freed;
+    if (rank == 0) {
+        MPI_Buffer_attach(attached, sizeof attached);
+        MPI_Send(filled(0, 8), 8, MPI_BYTE, 1, 0, WORLD);
+        MPI_Bsend(filled(1, LONGEST), LONGEST, MPI_BYTE, 1, 1, WORLD);
+        MPI_Isend(filled(2, LONGEST), LONGEST, MPI_BYTE, 1, 2, WORLD, &freed);
+        MPI_Request_free(&freed);
+        MPI_Irecv(in, 1, MPI_BYTE, 1, 8, WORLD, &freed);
+        return;
+    }
+    MPI_Send(in, 8, MPI_BYTE, 0, 9, WORLD);
+    MPI_Isend(filled(3, LONGEST), LONGEST, MPI_BYTE, 0, 9, WORLD, &freed);
+    MPI_Request_free(&freed);
+    sleep(2);
+    for (int tag = 0; tag < 3; tag++) {
+        MPI_Recv(in, LONGEST, MPI_BYTE, 0, tag, WORLD, MPI_STATUS_IGNORE);
+        CHECK(holds(in, tag, tag ? LONGEST : 8));
+    }
+}
+
+static void spawn(void)
+{
+    MPI_Comm parent, across, merged;
+    char self[4096] = "";
+    MPI_Comm_get_parent(&parent);
+    across = parent;
+    CHECK(readlink("/proc/self/exe", self, sizeof self - 1) > 0);
+    if (parent == MPI_COMM_NULL) MPI_Comm_spawn(self, (char *[]){"spawn", NULL}, size, MPI_INFO_NULL, 0, WORLD, &across, MPI_ERRCODES_IGNORE);
+    int child = parent != MPI_COMM_NULL, sum = 0;
+    MPI_Sendrecv(filled(child, LONGEST), LONGEST, MPI_BYTE, rank, 0, in, LONGEST, MPI_BYTE, rank, 0, across, MPI_STATUS_IGNORE);
+    MPI_Intercomm_merge(across, child, &merged);
+    MPI_Allreduce(&child, &sum, 1, MPI_INT, MPI_SUM, merged);
+    CHECK(holds(in, !child, LONGEST) && sum == size);
+    MPI_Comm_free(&merged);
+    MPI_Comm_disconnect(&across);
+}
+
+/* Rank 1 is killed. Rank 0 prints the string of the error that it gets. */
+static void death(void)
+{
+    MPI_Request requests[2];
+    MPI_Status statuses[2];
+    char text[MPI_MAX_ERROR_STRING];
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    MPI_Barrier(WORLD);
+    if (rank == 1) raise(SIGKILL);
+    MPI_Irecv(in, 1, MPI_BYTE, 0, 0, WORLD, &requests[0]);
+    MPI_Irecv(in + 1, 1, MPI_BYTE, 1, 0, WORLD, &requests[1]);
+    CHECK(MPI_Waitall(2, requests, statuses) != MPI_SUCCESS && statuses[0].MPI_ERROR == MPI_ERR_PENDING);
+    CHECK(MPI_Send(in, LONGEST, MPI_BYTE, 1, 0, WORLD) == statuses[1].MPI_ERROR && class_of(statuses[1].MPI_ERROR) == MPI_ERR_OTHER);
+    MPI_Error_string(statuses[1].MPI_ERROR, text, &(int){0});
+    printf("%s\n", text);
+    fflush(stdout);
+    MPI_Abort(WORLD, 42);
+}
+
+/* One message of 4 KiB each way round a ring, for tests of the settings. */
+static void ring(void)
+{
+    MPI_Sendrecv(filled(1, 4096), 4096, MPI_BYTE, (rank + 1) % size, 0, in, 4096, MPI_BYTE, (rank + size - 1) % size, 0, WORLD, MPI_STATUS_IGNORE);
+    CHECK(holds(in, 1, 4096));
+}
+
+int main(int argc, char **argv)
+{
+    const case_t cases[] = {CASE(cold_gather), CASE(cold_alltoall), CASE(flood), CASE(last_first), CASE(early_finalize), CASE(spawn), CASE(death), CASE(ring)};
+    return run_case(argc, argv, cases, COUNT(cases));
+}

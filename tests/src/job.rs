@@ -1,0 +1,86 @@
+//! Tests whose body runs as the ranks of a job.
+//!
+//! The test program starts itself under `estafet run`, asking for that one test. In a rank, the
+//! test's first job runs its body and exits, so jobs of one test differ only in how they are started.
+
+use std::ffi::OsString;
+use std::process::Command;
+
+use crate::{Ended, Sandbox, finish, prefix, program};
+
+const CASE: &str = "TEST_CASE";
+
+/// In a rank: what was given to [`Job::case`].
+pub fn case() -> String {
+    std::env::var(CASE).unwrap_or_default()
+}
+
+/// How to start a job.
+#[derive(Default)]
+pub struct Job<'a> {
+    ranks: usize,
+    params: Vec<String>,
+    case: String,
+    around_job: Vec<OsString>,
+    around_rank: Vec<OsString>,
+    sandbox: Option<&'a Sandbox>,
+}
+
+impl<'a> Job<'a> {
+    /// With this many ranks.
+    pub fn of(ranks: usize) -> Self {
+        Self { ranks, ..Self::default() }
+    }
+
+    /// Sets a parameter.
+    pub fn mca(mut self, name: &str, value: &str) -> Self {
+        self.params.extend(["--mca", name, value].map(String::from));
+        self
+    }
+
+    /// Gives the ranks a word to read with [`case`].
+    pub fn case(self, case: impl ToString) -> Self {
+        Self { case: case.to_string(), ..self }
+    }
+
+    /// Starts the launcher through this command.
+    pub fn around_job(self, words: &[&str]) -> Self {
+        Self { around_job: words.iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Starts each rank through this command.
+    pub fn around_rank(self, words: &[&str]) -> Self {
+        Self { around_rank: words.iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Runs without privileges.
+    pub fn unprivileged(self, sandbox: &'a Sandbox) -> Self {
+        Self { sandbox: Some(sandbox), ..self }
+    }
+
+    /// Runs `body`, a closure written in the test itself, in every rank.
+    pub fn run(self, body: impl FnOnce()) -> Ended {
+        finish(&mut self.command(body))
+    }
+
+    /// The command that would.
+    pub fn command(self, body: impl FnOnce()) -> Command {
+        let path = std::any::type_name_of_val(&body);
+        if std::env::var_os("ESTAFET_RANK").is_some() {
+            body();
+            std::process::exit(0);
+        }
+        let test = path.split_once("::").unwrap().1.trim_end_matches("::{{closure}}");
+        let own = std::env::current_exe().unwrap();
+        let (prefix, own) =
+            self.sandbox.map_or((prefix(), own.clone()), |sandbox| (sandbox.path().into(), sandbox.add(&own)));
+        let words = [self.around_job, vec![prefix.join("bin/estafet").into()]].concat();
+        let mut command = program(&words[0]);
+        command.args(&words[1..]).args(["run", "-n", &self.ranks.to_string()]).args(self.params).args(self.around_rank);
+        // A name that matched no test would pass for a success.
+        let listed = finish(program(&own).args(["--list", "--exact", test]));
+        assert!(listed.stdout.starts_with(test), "the body of a job must be a closure in its test, not in {test}");
+        command.arg(own).args(["--exact", test, "--nocapture", "--quiet"]).env(CASE, self.case);
+        self.sandbox.map(|sandbox| sandbox.unprivileged(&command)).unwrap_or(command)
+    }
+}

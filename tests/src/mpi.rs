@@ -1,0 +1,49 @@
+//! Building and running MPI programs with Debian's Open MPI.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::{estafet_in, finish, prefix, program, root};
+
+fn build(name: &str, into: &Path, flags: &[&str]) {
+    let mut compiler = program("mpicc.openmpi");
+    compiler
+        .args(["-O1", "-g", "-Wall", "-Wextra", "-Werror", "-pthread"])
+        .arg(root().join(format!("tests/mpi/{name}.c")));
+    finish(compiler.args(flags).arg("-o").arg(into)).ok();
+}
+
+/// Compiles `tests/mpi/NAME.c` into `directory`.
+pub fn compile(name: &str, directory: &Path) -> PathBuf {
+    build(name, &directory.join(name), &[]);
+    directory.join(name)
+}
+
+/// Compiles `tests/mpi/NAME.c` as a shared object in `directory`.
+pub fn compile_component(name: &str, directory: &Path) -> PathBuf {
+    let object = directory.join(format!("{name}.so"));
+    build(name, &object, &["-shared", "-fPIC", "-Wno-unused-parameter", "-Wno-sign-compare"]);
+    object
+}
+
+/// `estafet exec mpirun -n RANKS` from `prefix`, pinned to loopback, with counters shown.
+pub fn mpirun_in(prefix: &Path, ranks: usize) -> Command {
+    let mut command = estafet_in(prefix);
+    command.args([
+        "exec",
+        "--mca",
+        "pml_show_counters",
+        "1",
+        "mpirun.openmpi",
+        "--allow-run-as-root",
+        "--oversubscribe",
+    ]);
+    command.args(["--bind-to", "none", "--mca", "oob_tcp_if_include", "lo", "--mca", "btl_tcp_if_include", "lo"]);
+    command.args(["-n", &ranks.to_string()]);
+    command
+}
+
+/// The same from the tests' installation.
+pub fn mpirun(ranks: usize) -> Command {
+    mpirun_in(&prefix(), ranks)
+}

@@ -1,0 +1,113 @@
+//! `estafet run`, `bench` and `info`, and the page of parameters.
+
+use std::fs;
+
+use estafet_tests::{Sandbox, estafet, estafet_in, finish, program, root, start};
+use rustix::process::Signal;
+
+fn run(ranks: &str, script: &str) -> std::process::Command {
+    let mut command = estafet();
+    command.args(["run", "-n", ranks, "sh", "-c", script]);
+    command
+}
+
+#[test]
+fn run_forwards_output_and_arguments() {
+    let job =
+        finish(run("3", "echo $ESTAFET_RANK/$ESTAFET_SIZE \"$@\"; echo oh >&2").args(["sh", "-n", "--mca", "a b"]))
+            .ok();
+    let mut lines: Vec<_> = job.stdout.lines().collect();
+    lines.sort();
+    assert_eq!(
+        (lines, &job.stderr[..]),
+        (vec!["0/3 -n --mca a b", "1/3 -n --mca a b", "2/3 -n --mca a b"], "oh\noh\noh\n")
+    );
+}
+
+#[test]
+fn run_ends_the_job_with_the_status_of_the_first_failure() {
+    let stubborn = finish(&mut run("3", "trap '' TERM; [ $ESTAFET_RANK = 1 ] && exit 7; sleep 600; exit 3"));
+    assert_eq!(stubborn.failed(&["rank 1 (pid", "exited with status 7"]).status, 7);
+    let killed = finish(&mut run("2", "[ $ESTAFET_RANK = 1 ] && kill -SEGV $$; sleep 600"));
+    assert_eq!(killed.failed(&["rank 1 (pid", "SIGSEGV"]).status, 139);
+    assert_eq!(finish(&mut run("2", "kill -40 $$")).failed(&["signal 40"]).status, 168);
+    let mut deaf = program("env");
+    deaf.arg("--ignore-signal=CHLD").arg(estafet().get_program()).args(run("1", "exit 5").get_args());
+    assert_eq!(finish(&mut deaf).status, 5);
+    finish(estafet().args(["run", "-n", "2", "no-such-program"])).failed(&["cannot start \"no-such-program\""]);
+}
+
+#[test]
+fn run_forwards_signals() {
+    let mut job =
+        start(&mut run("2", "exec 2> /dev/null; trap 'echo caught' USR1; echo ready; while :; do sleep 0.05; done"));
+    job.await_output("ready", 2);
+    job.signal(Signal::USR1);
+    job.await_output("caught", 2);
+    job.signal(Signal::TERM);
+    assert_eq!(job.finish().status, 143);
+}
+
+#[test]
+fn bench_prints_a_ping_pong_table_in_imbs_columns() {
+    let table = finish(estafet().arg("bench")).quiet().stdout;
+    let rows: Vec<Vec<_>> =
+        table.lines().filter(|line| !line.starts_with('#')).map(|line| line.split_whitespace().collect()).collect();
+    assert_eq!(rows[0], ["#bytes", "#repetitions", "t[usec]", "Mbytes/sec"]);
+    assert_eq!((rows.len(), rows[1][0], rows[24][0]), (25, "0", "4194304"));
+    assert!(rows[2..].iter().flatten().all(|cell| cell.parse::<f64>().unwrap() >= 0.0));
+}
+
+#[test]
+fn info_shows_each_value_and_where_it_came_from() {
+    let sandbox = Sandbox::create();
+    let info = || {
+        let mut command = estafet_in(sandbox.path());
+        command.env("HOME", sandbox.path()).args(["info", "sm_eager"]);
+        command
+    };
+    let heading =
+        |command: &mut std::process::Command| finish(command).quiet().stdout.lines().next().unwrap().to_owned();
+    assert_eq!(heading(&mut info()), "btl_sm_eager_limit = 16k  (default)");
+    for (file, text, value) in [
+        ("etc/estafet-mca-params.conf", "btl_sm_eager_limit = 1k\n", "1k"),
+        (".estafet/mca-params.conf", "\u{feff}# mine\r\n\r\n BTL_SM_EAGER_LIMIT = \"2K\" \r\n", "2k"),
+    ] {
+        let path = sandbox.path().join(file);
+        fs::create_dir(path.parent().unwrap()).and_then(|()| fs::write(&path, text)).unwrap();
+        assert!(heading(&mut info()).starts_with(&format!("btl_sm_eager_limit = {value}  (set by {}", path.display())));
+    }
+    let mut command = info();
+    assert!(
+        heading(command.env("ESTAFET_MCA_btl_sm_eager_limit", "3k"))
+            .ends_with("3k  (set by ESTAFET_MCA_btl_sm_eager_limit)")
+    );
+    assert!(heading(command.args(["--mca", "btl_sm_eager_limit", "4k"])).ends_with("4k  (set by --mca)"));
+}
+
+#[test]
+fn a_bad_value_is_refused_and_a_misspelt_name_gets_one_warning_per_job() {
+    finish(run("2", "true").env("ESTAFET_MCA_btl_sm_eager_limit", "lots"))
+        .failed(&["btl_sm_eager_limit cannot be \"lots\""]);
+    let job = estafet_tests::Job::of(3).mca("btl_sm_eagre_limit", "1k").run(|| drop(estafet::init().unwrap()));
+    assert_eq!(job.ok().saying(&["the nearest is btl_sm_eager_limit"]).stderr.lines().count(), 1);
+}
+
+/// With `UPDATE_DOCS=1` it rewrites the list.
+#[test]
+fn the_page_of_parameters_lists_their_declarations() {
+    const HEADING: &str = "\n## Every parameter\n";
+    let mut specs = estafet::engine::all_params();
+    specs.sort_by_key(|spec| spec.name);
+    let mut list = String::from("\n| Name | Default | Takes | Meaning |\n|---|---|---|---|\n");
+    for spec in specs {
+        list += &format!("| `{}` | {} | {} | {} |\n", spec.name, spec.default, spec.kind, spec.help);
+    }
+    let path = root().join("docs/parameters.md");
+    let page = fs::read_to_string(&path).unwrap();
+    let (prose, listed) = page.split_once(HEADING).unwrap();
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        return fs::write(path, [prose, HEADING, &list].concat()).unwrap();
+    }
+    assert!(listed == list, "run this test with UPDATE_DOCS=1");
+}

@@ -1,0 +1,161 @@
+//! Sandboxes, namespaces and strangers.
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+
+use estafet::init;
+use estafet_tests::{Job, Sandbox, case};
+use rustix::net::{AddressFamily, RecvFlags, SocketAddrUnix, SocketType};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+use crate::{SIZES, swap_with_all, until};
+
+fn forbid(calls: &[libc::c_long]) {
+    let (rules, refusal) =
+        (calls.iter().map(|&call| (call, Vec::new())).collect(), SeccompAction::Errno(libc::EPERM as u32));
+    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, std::env::consts::ARCH.try_into().unwrap());
+    seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+}
+
+/// Field case 1.
+#[test]
+fn where_cma_is_refused_data_is_copied_without_a_word() {
+    for when in ["before", "after"] {
+        Job::of(2)
+            .case(when)
+            .run(|| {
+                let calls = [
+                    libc::SYS_process_vm_readv,
+                    libc::SYS_process_vm_writev,
+                    libc::SYS_membarrier,
+                    libc::SYS_pidfd_open,
+                ];
+                if case() == "before" {
+                    forbid(&calls);
+                }
+                let world = init().unwrap();
+                swap_with_all(&world, 1 << 20);
+                assert_eq!(world.counters().copy_bytes > 0, case() == "before");
+                forbid(&calls);
+                SIZES.into_iter().chain([64 << 20]).for_each(|len| swap_with_all(&world, len));
+                assert!(world.counters().copy_bytes > 64 << 20);
+            })
+            .quiet();
+    }
+}
+
+/// Field case 2. Without address randomisation, a rank that read its own memory would find a buffer there.
+#[test]
+fn ranks_in_namespaces_of_their_own_find_a_path() {
+    for spaces in ["-r", "-rpf", "-rpfi", "-rpfim"] {
+        Job::of(3)
+            .around_rank(&["setarch", "-R", "unshare", spaces])
+            .case(spaces)
+            .run(|| {
+                assert_eq!(std::process::id() == 1, case().contains('p'));
+                let world = init().unwrap();
+                SIZES.into_iter().for_each(|len| swap_with_all(&world, len));
+            })
+            .quiet();
+    }
+}
+
+#[test]
+fn a_rank_in_another_network_namespace_is_named_with_the_remedy() {
+    let job = Job::of(2).around_rank(&["unshare", "-rn"]).run(|| {
+        let world = init().unwrap();
+        world.send(1 - world.rank(), 0, b"hello").unwrap_or_else(|error| panic!("{error}"));
+    });
+    job.failed(&["cannot be reached", "one network namespace"]);
+}
+
+const SMALL_SHM: &str = "mount -t tmpfs -o size=1m none /dev/shm && cd /dev/shm && export TMPDIR=$PWD HOME=$PWD";
+
+/// Field case 3.
+#[test]
+fn a_tiny_or_full_dev_shm_does_not_matter() {
+    Job::of(8)
+        .around_job(&["unshare", "-rm", "sh", "-c", &format!("{SMALL_SHM} && exec \"$@\""), "sh"])
+        .run(|| {
+            let world = init().unwrap();
+            assert!(std::fs::write(format!("/dev/shm/filler-{}", world.rank()), vec![1; 2 << 20]).is_err());
+            (0..40).for_each(|_| swap_with_all(&world, 16_000));
+        })
+        .quiet();
+}
+
+/// Field case 4. Ranks that outlived their launcher would keep its output open, and meet the watchdog.
+#[test]
+fn nothing_is_left_behind_by_sigkill_at_any_moment() {
+    let traffic = || {
+        let world = init().unwrap();
+        (0..if case().is_empty() { usize::MAX } else { 3 }).for_each(|round| swap_with_all(&world, SIZES[round % 13]));
+    };
+    for moment in 1..=20 {
+        let script = format!(
+            "{SMALL_SHM} && timeout -s KILL {}e-3 \"$@\" | cat > /dev/null; find /dev/shm -mindepth 1",
+            moment * moment / 4 + 1
+        );
+        let job = Job::of(4).around_job(&["unshare", "-rm", "sh", "-c", &script, "sh"]).run(traffic).ok();
+        assert_eq!(job.stdout, "");
+    }
+    Job::of(4).case("briefly").unprivileged(&Sandbox::create()).run(traffic).quiet();
+}
+
+fn descriptors() -> Vec<String> {
+    let links = std::fs::read_dir("/proc/self/fd").unwrap().filter_map(|entry| entry.unwrap().path().read_link().ok());
+    links.map(|link| link.display().to_string()).collect()
+}
+
+/// The name that this very process listens at.
+fn own_listener() -> String {
+    let (ours, table) = (descriptors(), std::fs::read_to_string("/proc/net/unix").unwrap());
+    let mut rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    let row = rows
+        .find(|row| row.len() == 8 && row[7].starts_with("@estafet") && ours.contains(&format!("socket:[{}]", row[6])));
+    row.unwrap()[7][1..].into()
+}
+
+#[test]
+fn strangers_get_nothing_and_leave_nothing() {
+    Job::of(2)
+        .run(|| {
+            let world = init().unwrap();
+            swap_with_all(&world, 8);
+            let (name, baseline) =
+                (SocketAddrUnix::new_abstract_name(own_listener().as_bytes()).unwrap(), descriptors().len());
+            let call = || {
+                let socket = rustix::net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
+                rustix::net::connect(&socket, &name).unwrap();
+                UnixStream::from(socket)
+            };
+            let silent = call();
+            drop(call());
+            for greeting in [&b"GET / HTTP/1.0\r\n\r\n"[..], &[0; 20], &[0; 49], &[3], &[0xff; 5000]] {
+                let mut stranger = call();
+                stranger.write_all(greeting).unwrap();
+                assert_eq!(rustix::net::recv(&stranger, &mut [0; 100], RecvFlags::empty()).unwrap().0, 0);
+                swap_with_all(&world, 100_000);
+            }
+            drop(silent);
+            until(|| descriptors().len() <= baseline);
+            assert_eq!(world.counters().links, 2);
+        })
+        .quiet();
+}
+
+#[test]
+fn closing_gives_back_every_descriptor_and_thread() {
+    Job::of(3)
+        .run(|| {
+            let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
+            // One descriptor is the launcher's socket.
+            let before = (descriptors().len() - 1, threads());
+            let world = init().unwrap();
+            swap_with_all(&world, 100_000);
+            world.close().unwrap();
+            until(|| (descriptors().len(), threads()) == before);
+            assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("memfd:estafet"));
+        })
+        .quiet();
+}

@@ -1,0 +1,5 @@
+//! Estafet inside Debian's Open MPI. Every run that should work shows by its counters that Estafet carried it.
+
+mod packaged;
+mod programs;
+mod switching;

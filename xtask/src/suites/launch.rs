@@ -1,0 +1,97 @@
+//! One MPI job under a watchdog, on either PML.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Result, ensure};
+
+use crate::test::prefix;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pml {
+    Ob1,
+    Estafet,
+}
+
+pub struct Job {
+    pub ranks: usize,
+    pub words: Vec<OsString>,
+    pub directory: PathBuf,
+    pub seconds: u32,
+}
+
+pub struct Output {
+    pub succeeded: bool,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Output {
+    /// By Estafet's counters: how many ranks have reported, and how many messages they have sent.
+    pub fn traffic(&self) -> (usize, u64) {
+        let words = || self.stderr.split_whitespace();
+        let counter = |name| words().filter_map(move |word| word.strip_prefix(name)?.parse::<u64>().ok());
+        (counter("eager_sends=").count(), counter("eager_sends=").chain(counter("rendezvous_sends=")).sum())
+    }
+}
+
+impl Job {
+    pub fn run(&self, pml: Pml) -> Result<Output> {
+        let mut command = Command::new("timeout");
+        command.args(["-k", "5", &self.seconds.to_string()]);
+        match pml {
+            Pml::Ob1 => command.args(["mpirun.openmpi", "--mca", "pml", "ob1"]),
+            Pml::Estafet => command.arg(prefix().join("bin/estafet")).args([
+                "exec",
+                "--mca",
+                "pml_show_counters",
+                "1",
+                "mpirun.openmpi",
+            ]),
+        };
+        command.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
+        command.args(["--mca", "oob_tcp_if_include", "lo", "--mca", "btl_tcp_if_include", "lo"]);
+        command.args(["--path", ".", "-n", &self.ranks.to_string()]).args(&self.words);
+        let output = command.current_dir(&self.directory).stdin(Stdio::null()).output()?;
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        Ok(Output { succeeded: output.status.success(), stdout, stderr })
+    }
+
+    /// It must succeed, and on Estafet its counters must show traffic.
+    pub fn expect(&self, pml: Pml) -> Result<Output> {
+        let output = self.run(pml)?;
+        ensure!(output.succeeded, "{:?} failed:\n{}\n{}", self.words, output.stdout, output.stderr);
+        let (ranks, messages) = output.traffic();
+        ensure!(pml == Pml::Ob1 || (ranks >= self.ranks && messages > 0), "Estafet did not carry {:?}", self.words);
+        Ok(output)
+    }
+}
+
+/// Runs each job on Estafet, and on ob1 if it fails there. None may pass on ob1 alone.
+pub fn compare(title: &str, jobs: impl Iterator<Item = Job>, mark_of_success: &str) -> Result<()> {
+    let passes = |output: &Output| {
+        output.succeeded
+            && [&output.stdout, &output.stderr].iter().any(|text| text.to_lowercase().contains(mark_of_success))
+    };
+    let (mut passed, mut messages, mut on_neither, mut on_ob1_alone) = (0, 0, 0, Vec::new());
+    for job in jobs {
+        let output = job.run(Pml::Estafet)?;
+        if passes(&output) {
+            (passed, messages) = (passed + 1, messages + output.traffic().1);
+        } else if passes(&job.run(Pml::Ob1)?) {
+            eprintln!(
+                "{title}: {:?} at {} ranks passes on ob1 alone:\n{}{}",
+                job.words, job.ranks, output.stdout, output.stderr
+            );
+            on_ob1_alone.push(job.words);
+        } else {
+            eprintln!("{title}: {:?} at {} ranks passes on neither", job.words, job.ranks);
+            on_neither += 1;
+        }
+    }
+    println!("{title}: {passed} pass, with {messages} messages through Estafet; {on_neither} fail on ob1 too");
+    ensure!(on_ob1_alone.is_empty(), "these pass on ob1 alone: {on_ob1_alone:?}");
+    ensure!(messages > 0, "Estafet carried nothing");
+    Ok(())
+}

@@ -1,0 +1,124 @@
+//! MPICH's test suite, from Debian's source package, built against Open MPI.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::launch::{Job, compare};
+use super::{Extent, directory};
+use crate::packages::require;
+use crate::shell::output;
+
+const LISTS: [&str; 5] = ["pt2pt", "threads/pt2pt", "comm", "coll", "spawn"];
+const SECONDS: u32 = 20;
+
+/// Fetches the source from the mirror that apt uses, with an apt state of our own.
+fn fetch(home: &Path) -> Result<()> {
+    let describe =
+        ["indextargets", "--format", "deb-src $(REPO_URI) $(CODENAME) main", "Label: Debian", "Identifier: Packages"];
+    let sources = output(Command::new("apt-get").args(describe))?;
+    fs::write(
+        home.join("sources.list"),
+        sources.lines().next().context("apt knows no Debian mirror; run `apt-get update`")?,
+    )?;
+    fs::create_dir_all(home.join("lists/partial"))?;
+    for action in [&["update"][..], &["source", "mpich"]] {
+        let mut apt = Command::new("apt-get");
+        for (option, path) in [
+            ("Etc::SourceList", "sources.list"),
+            ("Etc::SourceParts", "none"),
+            ("State::Lists", "lists"),
+            ("Cache", "."),
+        ] {
+            apt.arg("-o").arg(format!("Dir::{option}={}", home.join(path).display()));
+        }
+        output(apt.current_dir(home).args(action))?;
+    }
+    Ok(())
+}
+
+fn make(directory: &Path) -> Command {
+    let mut command = Command::new("make");
+    command.current_dir(directory).args([
+        "-k",
+        "-j",
+        &std::thread::available_parallelism().map_or(1, usize::from).to_string(),
+    ]);
+    command
+}
+
+fn configured() -> Result<PathBuf> {
+    require(&["dpkg-dev", "make"])?;
+    let home = directory("mpich")?;
+    let unpacked =
+        || fs::read_dir(&home).ok()?.flatten().map(|entry| entry.path().join("test/mpi")).find(|path| path.exists());
+    if unpacked().is_none() {
+        fetch(&home)?;
+    }
+    let tests = unpacked().context("the source package has no test/mpi")?;
+    if !tests.join("Makefile").exists() {
+        // Open MPI has dropped MPI-1's names for these.
+        let custom = tests.join("dtpools/src/dtpools_custom.c");
+        let rename =
+            |text: String, name| text.replace(&format!("MPI_Type_{name}("), &format!("MPI_Type_create_{name}("));
+        fs::write(&custom, ["hvector", "hindexed", "struct"].into_iter().fold(fs::read_to_string(&custom)?, rename))?;
+        let mut configure = Command::new("./configure");
+        configure.args([
+            "CC=mpicc.openmpi",
+            "CFLAGS=-O0",
+            "MPICC=mpicc.openmpi",
+            "MPIEXEC=mpiexec.openmpi",
+            "--disable-fortran",
+        ]);
+        configure.args([
+            "--disable-cxx",
+            "--enable-strictmpi",
+            "--enable-threads=multiple",
+            "--disable-dependency-tracking",
+        ]);
+        output(configure.current_dir(&tests))?;
+    }
+    ["dtpools", "util"].into_iter().try_for_each(|part| output(&mut make(&tests.join(part))).map(drop))?;
+    Ok(tests)
+}
+
+/// Each distinct `program ranks arg=…` of a list. Its other settings speak to MPICH alone.
+fn jobs(directory: &Path) -> Result<Vec<Job>> {
+    let mut jobs = Vec::<Job>::new();
+    // Lines with `mem=` need many gigabytes.
+    for line in fs::read_to_string(directory.join("testlist"))?
+        .lines()
+        .filter(|line| !line.starts_with('#') && !line.contains("mem="))
+    {
+        let mut fields = line.split_whitespace();
+        let (Some(program), Some(Ok(ranks))) = (fields.next(), fields.next().map(str::parse)) else { continue };
+        let words: Vec<_> = [program]
+            .into_iter()
+            .chain(fields.filter_map(|field| field.strip_prefix("arg=")))
+            .map(Into::into)
+            .collect();
+        if !jobs.iter().any(|job| job.ranks == ranks && job.words == words) {
+            jobs.push(Job { ranks, words, directory: directory.into(), seconds: SECONDS });
+        }
+    }
+    Ok(jobs)
+}
+
+pub fn suite(extent: Extent) -> Result<()> {
+    let tests = configured()?;
+    let results = LISTS.map(|list| {
+        let directory = tests.join(list);
+        let jobs: Vec<_> = extent.pick(jobs(&directory)?).collect();
+        // Programs that call MPI-4 do not build, and are left out.
+        let programs = jobs.iter().filter(|_| extent == Extent::Sample).map(|job| &job.words[0]);
+        let _ = output(make(&directory).args(programs));
+        compare(
+            &format!("MPICH {list}"),
+            jobs.into_iter().filter(|job| directory.join(&job.words[0]).exists()),
+            "no errors",
+        )
+    });
+    results.into_iter().collect()
+}

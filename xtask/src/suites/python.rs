@@ -1,0 +1,73 @@
+//! mpi4py's own tests, and parallel HDF5.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use super::launch::{Job, Pml};
+use super::{Extent, directory};
+use crate::packages::require;
+use crate::shell::{output, root, run};
+
+const MPI4PY: &str = "4.1.2";
+/// What that version runs and skips on ob1. More skips would hide failures.
+const TESTS: usize = 2083;
+const SKIPPED_ON_OB1: usize = 443;
+const SYSTEM_PYTHON: &str = "/usr/bin/python3";
+
+/// A directory with a virtual environment, and the source of mpi4py for the sake of its tests.
+fn environment() -> Result<PathBuf> {
+    require(&["python3-venv"])?;
+    let home = directory("python")?;
+    if !home.join(format!("mpi4py-{MPI4PY}")).exists() {
+        let (pip, package) = (|| Command::new(home.join("bin/pip")), format!("mpi4py=={MPI4PY}"));
+        output(Command::new(SYSTEM_PYTHON).args(["-m", "venv"]).arg(&home))?;
+        output(pip().args(["install", "--upgrade", &package, "numpy", "setuptools", "wheel", "cython", "ruff"]))?;
+        output(pip().current_dir(&home).args([
+            "download",
+            "--no-deps",
+            "--no-build-isolation",
+            "--no-binary",
+            "mpi4py",
+            &package,
+        ]))?;
+        output(Command::new("tar").current_dir(&home).args(["xf", &format!("mpi4py-{MPI4PY}.tar.gz")]))?;
+    }
+    Ok(home)
+}
+
+pub fn mpi4py(extent: Extent) -> Result<()> {
+    let home = environment()?;
+    // Its spawn tests hang on ob1 as well.
+    let selection: &[_] =
+        if extent == Extent::Sample { &["-i", "p2p", "-i", "request", "-i", "threads"] } else { &["-e", "spawn"] };
+    let mut words = vec![home.join("bin/python").into(), "test/main.py".into()];
+    words.extend(selection.iter().map(Into::into));
+    let output =
+        Job { ranks: 2, words, directory: home.join(format!("mpi4py-{MPI4PY}")), seconds: 900 }.expect(Pml::Estafet)?;
+    let numbers_after = |mark| -> Vec<usize> {
+        let starts = output.stderr.split(mark).skip(1);
+        starts.filter_map(|text| text.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()).collect()
+    };
+    let (ran, skipped) = (numbers_after("Ran "), numbers_after("skipped="));
+    println!("mpi4py: {ran:?} run, {skipped:?} skipped, with {} messages through Estafet", output.traffic().1);
+    let enough = |&ran: &usize| if extent == Extent::Sample { ran > 0 } else { ran == TESTS };
+    ensure!(
+        ran.len() == 2 && ran.iter().all(enough) && skipped.iter().all(|&n| n <= SKIPPED_ON_OB1),
+        "tests went missing"
+    );
+    Ok(())
+}
+
+pub fn h5py() -> Result<()> {
+    require(&["python3-h5py-mpi"])?;
+    let script = root().join("tests/python/collective_io.py");
+    for check in [&["check"][..], &["format", "--check"]] {
+        run(Command::new(environment()?.join("bin/ruff")).args(check).args(["-q", "--no-cache"]).arg(&script))?;
+    }
+    let words = vec![SYSTEM_PYTHON.into(), script.into(), "grid.h5".into()];
+    let output = Job { ranks: 4, words, directory: directory("h5py")?, seconds: 120 }.expect(Pml::Estafet)?;
+    println!("h5py: written and read back, with {} messages through Estafet", output.traffic().1);
+    Ok(())
+}
