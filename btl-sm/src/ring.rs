@@ -122,6 +122,10 @@ impl Position {
         Self { slots: word as u32, bytes: ((word & !WRITER_WAITS) >> 32) as u32 }
     }
 
+    fn after_batch(self, memory: &impl Memory) -> Self {
+        self.after(memory.slots() / BATCHES, memory.data_len() / BATCHES as usize)
+    }
+
     /// The bytes to skip so that a payload of `len` does not wrap.
     #[inline(always)]
     fn gap(self, len: usize, data_len: usize) -> u32 {
@@ -284,7 +288,8 @@ pub enum Read<T> {
 pub struct Reader<M> {
     memory: M,
     at: Position,
-    given_back: Position,
+    /// When either count gets here, what has been read is given back.
+    due: Position,
     /// What is still to come of the current frame.
     rest: usize,
 }
@@ -292,7 +297,7 @@ pub struct Reader<M> {
 impl<M: Memory> Reader<M> {
     /// For memory that has not been read from.
     pub fn new(memory: M) -> Self {
-        Self { memory, at: Position::default(), given_back: Position::default(), rest: 0 }
+        Self { at: Position::default(), due: Position::default().after_batch(&memory), rest: 0, memory }
     }
 
     /// What it reads from.
@@ -393,13 +398,12 @@ impl<M: Memory> Reader<M> {
     /// Gives back what has been read, if that is a batch. Returns true if the writer must be woken.
     #[inline(always)]
     pub fn give_back(&mut self) -> bool {
-        if self.at.slots.wrapping_sub(self.given_back.slots) < self.memory.slots() / BATCHES
-            && self.at.bytes.wrapping_sub(self.given_back.bytes) < self.memory.data_len() as u32 / BATCHES
-        {
+        let reached = |at: u32, due: u32| at.wrapping_sub(due).cast_signed() >= 0;
+        if !reached(self.at.slots, self.due.slots) && !reached(self.at.bytes, self.due.bytes) {
             return false;
         }
         std::hint::cold_path();
-        self.given_back = self.at;
+        self.due = self.at.after_batch(&self.memory);
         // Release, with the Acquire in `Writer::look_for_room`.
         self.memory.swap_progress(self.at.to_word(), Release) & WRITER_WAITS != 0
     }

@@ -171,14 +171,18 @@ impl Memory for RingMemory {
 
     #[inline(always)]
     fn prefetch(&self, slot: u32) {
-        let line: *const Slot = self.slot(slot);
-        // SAFETY: a prefetch changes nothing and cannot fault. Processors without this one ignore it.
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        }
-        let _ = line;
+        prefetch_for_writing(std::ptr::from_ref(self.slot(slot)).cast());
     }
+}
+
+#[inline(always)]
+fn prefetch_for_writing(line: *const u8) {
+    // SAFETY: a prefetch changes nothing and cannot fault. Processors without this one ignore it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+    }
+    let _ = line;
 }
 
 /// One page per endpoint, which all its local peers map.

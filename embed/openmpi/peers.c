@@ -76,7 +76,7 @@ int resolve_rank(ompi_communicator_t *comm, int rank)
 {
     uint32_t peer;
     int error = resolve_proc(ompi_comm_peer_lookup(comm, rank), &peer);
-    /* Release, with the acquire in find_peer. */
+    /* Release, with the acquire in knows_peer. */
     if (error == OMPI_SUCCESS) __atomic_store_n((uint32_t *)comm->c_pml_comm + rank, peer + 1, __ATOMIC_RELEASE);
     return error;
 }

@@ -84,21 +84,28 @@ typedef struct {
 } route_t;
 
 /* A communicator's table holds each remote rank's peer plus one, or zero until it is first used. */
-ALWAYS_INLINE int find_peer(ompi_communicator_t *comm, int rank, uint32_t *peer)
+ALWAYS_INLINE bool knows_peer(ompi_communicator_t *comm, int rank, uint32_t *peer)
 {
     /* Acquire, with the release in resolve_rank. */
-    uint32_t *entry = (uint32_t *)comm->c_pml_comm + rank, known;
-    while (OPAL_UNLIKELY((known = __atomic_load_n(entry, __ATOMIC_ACQUIRE)) == 0)) {
-        int error = resolve_rank(comm, rank);
-        if (error != OMPI_SUCCESS) return error;
-    }
-    *peer = known - 1;
-    return OMPI_SUCCESS;
+    *peer = __atomic_load_n((uint32_t *)comm->c_pml_comm + rank, __ATOMIC_ACQUIRE) - 1;
+    return OPAL_LIKELY(*peer != UINT32_MAX);
+}
+
+ALWAYS_INLINE int find_peer(ompi_communicator_t *comm, int rank, uint32_t *peer)
+{
+    int error = OMPI_SUCCESS;
+    while (error == OMPI_SUCCESS && !knows_peer(comm, rank, peer)) error = resolve_rank(comm, rank);
+    return error;
+}
+
+ALWAYS_INLINE estafet_envelope envelope_of(ompi_communicator_t *comm, int source, int tag)
+{
+    return (estafet_envelope){comm->c_contextid, (uint32_t)source, tag};
 }
 
 ALWAYS_INLINE int route_to(ompi_communicator_t *comm, int rank, int tag, route_t *route)
 {
-    route->envelope = (estafet_envelope){comm->c_contextid, (uint32_t)comm->c_my_rank, tag};
+    route->envelope = envelope_of(comm, comm->c_my_rank, tag);
     return find_peer(comm, rank, &route->peer);
 }
 
@@ -124,14 +131,24 @@ typedef enum { SENDING, RECEIVING } direction_t;
 int open_converter(const void *base, size_t count, ompi_datatype_t *type, direction_t direction, estafet_buffer *buffer);
 void close_converter(void *converter);
 
-/* Describes `data` in `buffer`, if it lies in one piece. The length is right either way. */
-ALWAYS_INLINE bool lies_flat(data_t data, estafet_buffer *buffer)
+ALWAYS_INLINE bool is_gapless(const ompi_datatype_t *type)
+{
+    const int gapless = OPAL_DATATYPE_FLAG_CONTIGUOUS | OPAL_DATATYPE_FLAG_NO_GAPS;
+    return OPAL_LIKELY((type->super.flags & gapless) == gapless);
+}
+
+/* For data that lies in one piece. */
+ALWAYS_INLINE estafet_buffer flat_buffer(data_t data)
 {
     const opal_datatype_t *type = &data.type->super;
-    *buffer = (estafet_buffer){(void *)((uintptr_t)data.base + type->true_lb), data.count * type->size, NULL};
-    const int gapless = OPAL_DATATYPE_FLAG_CONTIGUOUS | OPAL_DATATYPE_FLAG_NO_GAPS;
-    return OPAL_LIKELY((type->flags & gapless) == gapless) || buffer->len == 0 ||
-           (data.count == 1 && (type->flags & OPAL_DATATYPE_FLAG_CONTIGUOUS));
+    return (estafet_buffer){(void *)((uintptr_t)data.base + type->true_lb), data.count * type->size, NULL};
+}
+
+/* Describes `data` in `buffer`, if it lies in one piece. */
+ALWAYS_INLINE bool lies_flat(data_t data, estafet_buffer *buffer)
+{
+    *buffer = flat_buffer(data);
+    return is_gapless(data.type) || buffer->len == 0 || (data.count == 1 && (data.type->super.flags & OPAL_DATATYPE_FLAG_CONTIGUOUS));
 }
 
 ALWAYS_INLINE int open_buffer(data_t data, direction_t direction, estafet_buffer *buffer)
@@ -151,11 +168,8 @@ typedef struct request_t {
     estafet_callback callback;
     /* The caller until it frees the request, and the engine until it calls back. */
     int32_t owners;
-    /* It is not persistent, and the program has no threads. */
-    bool recyclable;
     struct request_t *next_spare;
-    /* What close_converter needs, or null. */
-    void *converter;
+    estafet_buffer buffer;
 } request_t;
 
 /* What a persistent request does each time. */
@@ -180,18 +194,11 @@ void finish_request(request_t *request, int error);
 
 request_t *allocate_request(void);
 int free_request(ompi_request_t **handle);
+/* Only the requests that may become spare ones have it in their callback. */
+bool record_success(estafet_callback *callback, uint32_t source, int64_t tag, size_t len);
 
-/* An active request that only its caller owns. */
-ALWAYS_INLINE request_t *new_request(ompi_communicator_t *comm)
+ALWAYS_INLINE request_t *activate(request_t *request, ompi_communicator_t *comm)
 {
-    request_t *request = spare_requests;
-    if (OPAL_LIKELY(request != NULL)) {
-        spare_requests = request->next_spare;
-        ((opal_object_t *)comm)->obj_reference_count++;
-    } else {
-        if ((request = allocate_request()) == NULL) return NULL;
-        OBJ_RETAIN(comm);
-    }
     request->super.req_complete = REQUEST_PENDING;
     request->super.req_complete_cb = NULL;
     request->super.req_state = OMPI_REQUEST_ACTIVE;
@@ -201,12 +208,31 @@ ALWAYS_INLINE request_t *new_request(ompi_communicator_t *comm)
     return request;
 }
 
+/* Like new_request, when there is a spare one. */
+ALWAYS_INLINE request_t *reuse_request(ompi_communicator_t *comm)
+{
+    request_t *request = spare_requests;
+    spare_requests = request->next_spare;
+    ((opal_object_t *)comm)->obj_reference_count++;
+    return activate(request, comm);
+}
+
+/* An active request that only its caller owns. */
+ALWAYS_INLINE request_t *new_request(ompi_communicator_t *comm)
+{
+    if (spare_requests != NULL) return reuse_request(comm);
+    request_t *request = allocate_request();
+    if (request == NULL) return NULL;
+    OBJ_RETAIN(comm);
+    return activate(request, comm);
+}
+
 /* Frees a request the short way, if it is a plain one of ours that has ended, in a program without threads. */
 ALWAYS_INLINE bool recycle(ompi_request_t *handle)
 {
     request_t *request = (request_t *)handle;
     opal_object_t *comm = (opal_object_t *)handle->req_mpi_object.comm;
-    if (handle->req_free != free_request || request->owners != 1 || !request->recyclable ||
+    if (handle->req_free != free_request || request->owners != 1 || request->callback.record == NULL ||
         handle->req_f_to_c_index != MPI_UNDEFINED || comm->obj_reference_count == 1)
         return false;
     comm->obj_reference_count--;
@@ -216,9 +242,8 @@ ALWAYS_INLINE bool recycle(ompi_request_t *handle)
 }
 
 /* Makes the engine an owner of the request, and of its buffer. */
-ALWAYS_INLINE estafet_callback *hand_over(request_t *request, const estafet_buffer *buffer)
+ALWAYS_INLINE estafet_callback *hand_over(request_t *request)
 {
-    if (OPAL_UNLIKELY(buffer->convert != NULL)) request->converter = buffer->data;
     /* A persistent request may be restarted while its last callback is still on the way out. */
     if (OPAL_UNLIKELY(request->super.req_persistent)) OPAL_THREAD_ADD_FETCH32(&request->owners, 1);
     else request->owners = 2;

@@ -16,35 +16,44 @@ int pml_recv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
     return report(&status, into);
 }
 
-ALWAYS_INLINE int post(request_t *request, data_t data, route_t route)
+static int post(request_t *request, data_t data, route_t route, mca_pml_base_send_mode_t unused)
 {
-    estafet_buffer buffer;
-    int error = open_buffer(data, RECEIVING, &buffer);
-    if (error == OMPI_SUCCESS)
-        estafet_irecv(endpoint, route.peer, route.envelope, &buffer, hand_over(request, &buffer));
+    (void)unused;
+    int error = open_buffer(data, RECEIVING, &request->buffer);
+    if (error == OMPI_SUCCESS) estafet_irecv(endpoint, route.peer, route.envelope, &request->buffer, hand_over(request));
     return error;
 }
 
-int pml_irecv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
-              ompi_request_t **out)
+static __attribute__((noinline)) int irecv_any(void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
+                                               ompi_communicator_t *comm, ompi_request_t **out)
 {
     route_t route;
     int error = route_from(comm, rank, tag, &route);
     if (error != OMPI_SUCCESS) return error;
     request_t *request = new_request(comm);
-    return request ? launched(request, post(request, (data_t){base, count, type}, route), out) : OMPI_ERR_OUT_OF_RESOURCE;
+    if (request == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
+    return launched(request, post(request, (data_t){base, count, type}, route, MCA_PML_BASE_SEND_STANDARD), out);
 }
 
-static int repost(request_t *request, data_t data, route_t route, mca_pml_base_send_mode_t unused)
+/* This is irecv_any, less all that is rare. */
+int pml_irecv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
+              ompi_request_t **out)
 {
-    (void)unused;
-    return post(request, data, route);
+    uint32_t peer;
+    if (rank == MPI_ANY_SOURCE || tag == MPI_ANY_TAG || spare_requests == NULL || !is_gapless(type) || !knows_peer(comm, rank, &peer))
+        return irecv_any(base, count, type, rank, tag, comm, out);
+    spare_requests->buffer = flat_buffer((data_t){base, count, type});
+    request_t *request = reuse_request(comm);
+    request->owners = 2;
+    *out = &request->super;
+    estafet_irecv(endpoint, peer, envelope_of(comm, rank, tag), &request->buffer, &request->callback);
+    return OMPI_SUCCESS;
 }
 
 int pml_irecv_init(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
                    ompi_request_t **out)
 {
-    persistent_t plan = {.launch = repost, .data = {base, count, type}};
+    persistent_t plan = {.launch = post, .data = {base, count, type}};
     int error = route_from(comm, rank, tag, &plan.route);
     return error == OMPI_SUCCESS ? new_persistent(comm, &plan, out) : error;
 }
@@ -102,10 +111,9 @@ int pml_imrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t *
     ompi_communicator_t *comm = (*message)->comm;
     request_t *request = new_request(comm);
     if (request == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
-    estafet_buffer buffer;
-    int error = open_buffer((data_t){base, count, type}, RECEIVING, &buffer);
+    int error = open_buffer((data_t){base, count, type}, RECEIVING, &request->buffer);
     if (error == OMPI_SUCCESS) {
-        estafet_imrecv(endpoint, (size_t)(*message)->req_ptr, &buffer, hand_over(request, &buffer));
+        estafet_imrecv(endpoint, (size_t)(*message)->req_ptr, &request->buffer, hand_over(request));
         ompi_message_return(*message);
         *message = MPI_MESSAGE_NULL;
         OBJ_RELEASE(comm);

@@ -14,7 +14,7 @@ static bool requests_exist;
 __attribute__((noinline)) request_t *allocate_request(void)
 {
     request_t *request = (request_t *)opal_free_list_get(&requests);
-    if (request != NULL) request->recyclable = !opal_using_threads();
+    if (request != NULL && !opal_using_threads()) request->callback.record = record_success;
     return request;
 }
 
@@ -74,28 +74,26 @@ void finish_request(request_t *request, int error)
     complete(request, error);
 }
 
-static __attribute__((noinline)) void end_request(request_t *request, const estafet_status *status)
+static void request_ended(estafet_callback *callback, const estafet_status *status)
 {
+    request_t *request = CONTAINER(callback, request_t, callback);
     if (finalizing) return;
-    if (request->converter != NULL) close_converter(request->converter);
-    request->converter = NULL;
+    close_buffer(&request->buffer);
     complete(request, report(status, &request->super.req_status));
     disown(request);
 }
 
-static void request_ended(estafet_callback *callback, const estafet_status *status)
+/* What request_ended comes to in a program without threads, when nobody is to be told. */
+bool record_success(estafet_callback *callback, uint32_t source, int64_t tag, size_t len)
 {
     request_t *request = CONTAINER(callback, request_t, callback);
     ompi_request_t *super = &request->super;
-    /* What end_request comes to when all went well, and nobody is to be told. */
-    if (request->recyclable && request->owners == 2 && status->outcome == ESTAFET_DONE && request->converter == NULL &&
-        super->req_complete_cb == NULL && super->req_complete == REQUEST_PENDING) {
-        copy_status(status, &super->req_status);
-        super->req_complete = REQUEST_COMPLETED;
-        request->owners = 1;
-    } else {
-        end_request(request, status);
-    }
+    if (request->owners != 2 || ((uintptr_t)request->buffer.convert | (uintptr_t)super->req_complete_cb | (uintptr_t)super->req_complete))
+        return false;
+    copy_status(&(estafet_status){.source = source, .tag = tag, .len = len}, &super->req_status);
+    super->req_complete = REQUEST_COMPLETED;
+    request->owners = 1;
+    return true;
 }
 
 static void construct(request_t *request)
@@ -106,8 +104,7 @@ static void construct(request_t *request)
     request->super.req_free = free_request;
     request->super.req_cancel = cancel_request;
     request->callback.run = request_ended;
-    request->recyclable = false;
-    request->converter = NULL;
+    request->callback.record = NULL;
 }
 
 static OBJ_CLASS_INSTANCE(request_t, ompi_request_t, construct, NULL);

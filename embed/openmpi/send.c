@@ -73,12 +73,11 @@ int pml_send(const void *base, size_t count, ompi_datatype_t *type, int rank, in
 
 static int launch(request_t *request, data_t data, route_t route, mca_pml_base_send_mode_t mode)
 {
-    estafet_buffer buffer;
-    int error = mode == MCA_PML_BASE_SEND_BUFFERED ? send_buffered(data, route) : open_buffer(data, SENDING, &buffer);
+    const bool buffered = mode == MCA_PML_BASE_SEND_BUFFERED, synchronous = mode == MCA_PML_BASE_SEND_SYNCHRONOUS;
+    int error = buffered ? send_buffered(data, route) : open_buffer(data, SENDING, &request->buffer);
     if (error != OMPI_SUCCESS) return error;
-    if (mode == MCA_PML_BASE_SEND_BUFFERED) finish_request(request, MPI_SUCCESS);
-    else estafet_isend(endpoint, route.peer, route.envelope, &buffer, mode == MCA_PML_BASE_SEND_SYNCHRONOUS,
-                                     hand_over(request, &buffer));
+    if (buffered) finish_request(request, MPI_SUCCESS);
+    else estafet_isend(endpoint, route.peer, route.envelope, &request->buffer, synchronous, hand_over(request));
     return OMPI_SUCCESS;
 }
 

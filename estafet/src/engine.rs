@@ -27,14 +27,14 @@ const POLLS_PER_VISIT: usize = 32;
 const REPORT_CLOSING_AFTER: Duration = Duration::from_secs(10);
 
 /// What a request does when it completes. It runs with no lock held, and may use the engine.
-pub trait Completion: Send + 'static {
+pub trait Runnable: Completion + Send + 'static {
     /// Runs it.
-    fn complete(self, status: Status);
+    fn run(self, status: Status);
 }
 
 struct State<C>(Pml<Transports, C>);
 
-impl<C: Completion> Source for State<C> {
+impl<C: Runnable> Source for State<C> {
     type Completion = (C, Status);
 
     #[inline]
@@ -49,7 +49,7 @@ impl<C: Completion> Source for State<C> {
 
     #[inline(always)]
     fn complete((completion, status): (C, Status)) {
-        completion.complete(status);
+        completion.run(status);
     }
 
     fn arm(&mut self) -> Armed {
@@ -88,7 +88,7 @@ impl From<WaitError> for Error {
     }
 }
 
-impl<C: Completion> Engine<C> {
+impl<C: Runnable> Engine<C> {
     /// Opens an endpoint that messages call `role`, such as "rank 3". It is its own first peer, [`Transports::SELF`].
     pub fn open(settings: &Settings, role: &str) -> Result<Self, Error> {
         let (pid, system) = (std::process::id(), rustix::system::uname());
@@ -339,11 +339,11 @@ impl<C> Drop for Engine<C> {
 }
 
 /// The service thread's turn: links come up, full rings empty and time passes while the program computes.
-fn visit<C: Completion>(progress: &Progress<State<C>>, name: &str, now: Instant) {
+fn visit<C: Runnable>(progress: &Progress<State<C>>, name: &str, now: Instant) {
     let mut notices = Vec::new();
     progress.visit(|State(pml)| {
         notices = pml.tick(now);
-        (0..POLLS_PER_VISIT).take_while(|_| pml.poll_hands_off()).count() > 0
+        (0..POLLS_PER_VISIT).take_while(|_| pml.visit()).count() > 0
     });
     notices.iter().for_each(|text| notice(name, text));
 }

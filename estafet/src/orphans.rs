@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::sync::{Mutex, PoisonError};
 
-use crate::engine::{Completion, Engine, RequestId};
+use crate::engine::{Engine, RequestId, Runnable};
 use crate::request::Callback;
 
 /// More than one, so that those which have ended go faster than new ones come.
@@ -27,7 +27,7 @@ impl Orphans {
         for _ in 0..looks.min(orphans.len()) {
             let Some((request, free)) = orphans.pop_front() else { break };
             match engine.with(|pml| pml.take(request)) {
-                Some(status) => free.complete(status),
+                Some(status) => free.run(status),
                 None => orphans.push_back((request, free)),
             }
         }

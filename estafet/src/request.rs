@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::engine::{
-    self, Completion, Label, Mode, NoHost, Pattern, PeerId, Pml, ReceiveBuffer, Region, RegionMut, RequestId,
+    self, Completion, Label, Mode, NoHost, Pattern, PeerId, Pml, ReceiveBuffer, Region, RegionMut, RequestId, Runnable,
     SendBuffer, Transports,
 };
 use crate::lending::without_unwinding;
@@ -16,8 +16,10 @@ use crate::{Pod, Result, Status};
 
 pub(crate) struct Callback(pub Box<dyn FnOnce(engine::Status) + Send>);
 
-impl Completion for Callback {
-    fn complete(self, status: engine::Status) {
+impl Completion for Callback {}
+
+impl Runnable for Callback {
+    fn run(self, status: engine::Status) {
         without_unwinding(|| self.0(status));
     }
 }

@@ -14,9 +14,9 @@ use crate::request::Work;
 use crate::send::Stage;
 use crate::unexpected::{Arrival, Body};
 use crate::wire::Header;
-use crate::{Context, Core, Envelope, Outcome, Pml, RequestId};
+use crate::{Completion, Context, Core, Envelope, Outcome, Pml, RequestId};
 
-impl<T: Transport, C> Pml<T, C> {
+impl<T: Transport, C: Completion> Pml<T, C> {
     /// Cancels a request unless it has been matched or is gone. Either way it completes, in its own time.
     pub fn cancel(&mut self, id: RequestId) {
         let core = &mut self.core;
@@ -44,7 +44,7 @@ impl<T: Transport, C> Pml<T, C> {
     }
 }
 
-impl<C> Core<C> {
+impl<C: Completion> Core<C> {
     /// Takes in a `Cancel`.
     pub(crate) fn revoke(&mut self, peer: PeerId, send: RequestId) {
         if let Some(&slot) = self.revocable.get(&(peer, send)) {

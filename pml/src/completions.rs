@@ -1,8 +1,19 @@
-//! Completions that have not been run, oldest first.
+//! How requests tell of their end.
 
 use crate::Status;
 
-/// Unlike a `VecDeque`, it inlines to a few stores, and starts afresh whenever it runs empty, so
+/// What a request hands back when it ends, such as a callback. A poll queues it for its caller to run.
+pub trait Completion: Sized {
+    /// A short cut past that queue, for a completion that has only to record `status`. It runs in
+    /// the middle of a poll, though never in a visit, and must not call anything. `Err` declines.
+    #[inline(always)]
+    fn record(self, status: Status) -> Result<(), Self> {
+        let _ = status;
+        Err(self)
+    }
+}
+
+/// Completions that have not been run, oldest first. Unlike a `VecDeque`, it inlines to a few stores, and starts afresh whenever it runs empty, so
 /// the same few cache lines serve.
 pub struct Completions<C> {
     /// Those before `next` have been taken.

@@ -7,9 +7,9 @@
 use estafet_btl::PeerId;
 use estafet_mca::Settings;
 
-use crate::Core;
 use crate::params::{PEER_CREDIT, TOTAL_CREDIT};
 use crate::wire::Header;
+use crate::{Completion, Core};
 
 /// What a queued message takes beside its payload, with its share of the indexes.
 const OVERHEAD: usize = 160;
@@ -77,7 +77,7 @@ impl Account {
     }
 }
 
-impl<C> Core<C> {
+impl<C: Completion> Core<C> {
     pub(crate) fn grant(&mut self, peer: PeerId) {
         let (window, account) = (self.pool.draw(), &mut self.peers[peer.index()].account);
         account.window = window;
@@ -93,11 +93,11 @@ impl<C> Core<C> {
         Some(())
     }
 
-    /// A held message of `len` bytes has left our hands.
+    /// A held message of `len` bytes has left our hands. Says whether credit is now to be sent.
     #[inline(always)]
-    pub(crate) fn release(&mut self, peer: PeerId, len: usize) {
+    pub(crate) fn release(&mut self, peer: PeerId, len: usize) -> bool {
         self.peers[peer.index()].account.held -= cost(len);
-        self.owe(peer, len);
+        self.owe(peer, len)
     }
 
     /// An eager message of `len` bytes takes no room here, or no longer. Says whether credit is now to be sent.

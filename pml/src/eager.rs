@@ -13,19 +13,19 @@ use estafet_btl::{Flow, Frame, Payload, PeerId, RegionMut, Transport};
 use crate::credit::cost;
 use crate::inbound::Partial;
 use crate::matching::Slot;
-use crate::posted::Receive;
+use crate::posted::{Receive, Waiting};
 use crate::receive::Receiving;
 use crate::request::Work;
 use crate::unexpected::{Arrival, Body, Bytes};
 use crate::wire::{self, Ack, Header};
-use crate::{Core, Envelope, Label, Pattern, Pml, RequestId, Status};
+use crate::{Completion, Core, Envelope, Label, Pattern, Pml, RequestId, Status};
 
 /// After this many receives by the short cut, one takes the long way, which polls everything.
 const SHORT_CUTS_PER_POLL: u32 = 64;
 /// How often a receive looks at its one peer before it takes the long way: a few microseconds.
 const SHORT_CUT_LOOKS: u32 = 256;
 
-impl<T: Transport, C> Pml<T, C> {
+impl<T: Transport, C: Completion> Pml<T, C> {
     /// Completes a standard send here and now, or does nothing and returns false.
     #[inline(always)]
     pub fn inject(&mut self, to: PeerId, label: Label, bytes: &[u8]) -> bool {
@@ -90,29 +90,40 @@ fn inject_long(transport: &mut impl Transport, to: PeerId, label: Label, bytes: 
     transport.send(to, header.kind, header.bytes(), Payload::Bytes(bytes)).is_ok()
 }
 
-impl<C> Core<C> {
+impl<C: Completion> Core<C> {
     /// Takes in a whole `SHORT` message. This is [`eager`](Self::eager), less all that is rare.
     #[inline(always)]
     pub(crate) fn short(&mut self, peer: PeerId, envelope: Envelope, payload: &[u8]) -> Flow {
-        let Some(slot) = self.posted.find(envelope) else { return self.short_unexpected(peer, envelope, payload) };
-        match self.posted.get(slot).receive {
-            Receive::Light(into, _) if payload.len() <= into.capacity() => {
-                let Receive::Light(_, completion) = self.posted.remove(slot).receive else { unreachable!() };
-                self.requests.completed(Some(completion), Status::of(envelope.into(), payload.len(), payload.len()));
-                into.write(0, payload);
-            }
-            _ => self.short_to_request(slot, envelope, payload),
+        match self.posted.take_first_if(envelope, |waiting| waiting.is_light_for(payload.len())) {
+            Some(waiting) => self.short_to_light(peer, waiting, envelope, payload),
+            None => self.short_searching(peer, envelope, payload),
         }
+    }
+
+    #[inline(always)]
+    fn short_to_light(&mut self, peer: PeerId, waiting: Waiting<C>, envelope: Envelope, payload: &[u8]) -> Flow {
+        let Receive::Light(into, completion) = waiting.receive else { unreachable!("it is light") };
+        into.write(0, payload);
         self.owe(peer, payload.len());
+        if let Err(completion) = completion.record(Status::of(envelope.into(), payload.len(), payload.len())) {
+            self.requests.completed(Some(completion), Status::of(envelope.into(), payload.len(), payload.len()));
+        }
         self.flow_after_match()
     }
 
     #[inline(never)]
-    fn short_to_request(&mut self, slot: Slot, envelope: Envelope, payload: &[u8]) {
+    fn short_searching(&mut self, peer: PeerId, envelope: Envelope, payload: &[u8]) -> Flow {
+        let Some(slot) = self.posted.find(envelope) else { return self.short_unexpected(peer, envelope, payload) };
+        if self.posted.get(slot).is_light_for(payload.len()) {
+            let waiting = self.posted.remove(slot);
+            return self.short_to_light(peer, waiting, envelope, payload);
+        }
         self.deliver(slot, envelope.into(), payload);
+        self.owe(peer, payload.len());
+        self.flow_after_match()
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn short_unexpected(&mut self, peer: PeerId, envelope: Envelope, payload: &[u8]) -> Flow {
         if self.closing || self.peers[peer.index()].account.hold(payload.len()).is_none() {
             return self.eager_unexpected(peer, envelope.into(), None, payload, 0);

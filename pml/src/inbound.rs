@@ -7,7 +7,7 @@ use estafet_btl::{Failure, Flow, Frame, Identity, Limits, PeerId, RegionMut, Sin
 use crate::outbox::Chore;
 use crate::unexpected::{Arrival, Body};
 use crate::wire::{self, Header};
-use crate::{Core, Outcome, RequestId};
+use crate::{Completion, Core, Outcome, RequestId};
 
 /// Where the rest of a peer's current frame goes.
 pub enum Partial {
@@ -17,18 +17,15 @@ pub enum Partial {
     Unexpected { arrival: Arrival, rest: usize },
 }
 
-impl<C> Sink for Core<C> {
+impl<C: Completion> Sink for Core<C> {
     fn connected(&mut self, identity: Identity, name: &str, limits: Limits) -> PeerId {
         self.link_up(identity, name, limits)
     }
 
     #[inline(always)]
     fn frame(&mut self, peer: PeerId, frame: Frame<'_>) -> Flow {
-        if self.hands_off {
-            return Flow::Leave;
-        }
         match wire::decode_short(frame.kind, frame.header) {
-            Some(envelope) if frame.rest == 0 => self.short(peer, envelope, frame.payload),
+            Some(envelope) if frame.rest == 0 && !self.visiting => self.short(peer, envelope, frame.payload),
             _ => self.other_frame(peer, frame.kind, frame.header, frame.payload, frame.rest),
         }
     }
@@ -77,10 +74,13 @@ impl<C> Sink for Core<C> {
     }
 }
 
-impl<C> Core<C> {
+impl<C: Completion> Core<C> {
     /// It takes the frame in parts, so that the fast path need not lay it out in memory.
     #[inline(never)]
     fn other_frame(&mut self, peer: PeerId, kind: u8, header: &[u8], payload: &[u8], rest: usize) -> Flow {
+        if self.hands_off {
+            return Flow::Leave;
+        }
         let frame = Frame { kind, header, payload, rest };
         let Some(header) = Header::decode(frame.kind, frame.header) else {
             return self.violation(peer, "a malformed header");

@@ -42,6 +42,7 @@ use estafet_mca::Settings;
 use slab::Slab;
 
 pub use buffer::{ReceiveBuffer, SendBuffer, Unpack};
+pub use completions::Completion;
 pub use counters::Counters;
 pub use envelope::{Context, Envelope, Label, Pattern, Rank, Tag};
 pub use receive::{Begun, Claim};
@@ -77,13 +78,14 @@ struct Core<C> {
     last_death: Option<PeerId>,
     /// Counts receives that took the short cut, so that the other peers get their turn.
     short_cuts: u32,
-    /// This poll must not run a pack or unpack callback.
+    /// This poll is a visit, and if so, whether a pack or unpack callback is at stake.
+    visiting: bool,
     hands_off: bool,
     closing: bool,
     counters: Counters,
 }
 
-impl<T: Transport, C> Pml<T, C> {
+impl<T: Transport, C: Completion> Pml<T, C> {
     /// An endpoint with no peers. `settings` holds the parameters in [`params`].
     pub fn new(transport: T, settings: &Settings) -> Self {
         let core = Core {
@@ -102,6 +104,7 @@ impl<T: Transport, C> Pml<T, C> {
             unreported_death: None,
             last_death: None,
             short_cuts: 0,
+            visiting: false,
             hands_off: false,
             closing: false,
             counters: Counters::default(),
@@ -115,12 +118,12 @@ impl<T: Transport, C> Pml<T, C> {
         self.transport.poll(&mut self.core) | self.flush()
     }
 
-    /// Like [`poll`](Self::poll), for a thread that may not run pack or unpack callbacks. While a
-    /// request has one, only links and their bookkeeping advance.
-    pub fn poll_hands_off(&mut self) -> bool {
-        self.core.hands_off = self.core.requests.any_packed();
+    /// Like [`poll`](Self::poll), for a thread that may run none of the caller's code. While a
+    /// request has a pack or unpack callback, only links and their bookkeeping advance.
+    pub fn visit(&mut self) -> bool {
+        (self.core.visiting, self.core.hands_off) = (true, self.core.requests.any_packed());
         let active = self.poll();
-        self.core.hands_off = false;
+        (self.core.visiting, self.core.hands_off) = (false, false);
         active
     }
 

@@ -8,13 +8,13 @@ use crate::inbound::Partial;
 use crate::peer::{Peer, State, Watch};
 use crate::request::Work;
 use crate::send::Stage;
-use crate::{Core, Outcome, Pml, Status};
+use crate::{Completion, Core, Outcome, Pml, Status};
 
 /// A receive that has waited this long dials its peer, which may have died before it ever connected.
 const DIAL_AFTER: Duration = Duration::from_secs(1);
 const REPORT_STARVATION_AFTER: Duration = Duration::from_secs(10);
 
-impl<T: Transport, C> Pml<T, C> {
+impl<T: Transport, C: Completion> Pml<T, C> {
     /// Numbers the endpoint at `address`, which may have written to us already. If it is out of
     /// reach, the requests that name it fail.
     pub fn add_peer(&mut self, address: &Address) -> PeerId {
@@ -132,7 +132,7 @@ fn peer_of(work: &Work) -> Option<PeerId> {
     }
 }
 
-impl<C> Core<C> {
+impl<C: Completion> Core<C> {
     fn identify(&mut self, identity: Identity, name: &str) -> PeerId {
         *self.identities.entry(identity).or_insert_with(|| {
             self.peers.push(Peer::new(name));

@@ -77,11 +77,18 @@ impl<T> Posted<T> {
         self.queue.slots()
     }
 
+    /// A short cut: may take out the very first receive, if that accepts `envelope` and is `wanted`.
+    #[inline(always)]
+    pub fn take_first_if(&mut self, envelope: Envelope, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
+        let first = self.queue.pop_if(|bits, receive| envelope.masked(receive.mask) == bits && wanted(&receive.value));
+        first.map(|receive| receive.value)
+    }
+
     /// Where the oldest receive is that accepts `envelope`.
     #[inline(always)]
     pub fn find(&mut self, envelope: Envelope) -> Option<Slot> {
         let head = self.queue.head()?;
-        if self.accepts(head, envelope) { Some(head) } else { self.search(envelope) }
+        if self.accepts(head, envelope) { Some(head) } else { (self.queue.len() > 1).then(|| self.search(envelope))? }
     }
 
     #[inline(always)]
@@ -135,6 +142,12 @@ impl<T> Unexpected<T> {
     #[inline(always)]
     pub fn remove(&mut self, slot: Slot) -> T {
         self.queue.remove(slot)
+    }
+
+    /// Drops the message at `slot` where it lies.
+    #[inline(always)]
+    pub fn discard(&mut self, slot: Slot) {
+        *self.queue.unlink(slot) = None;
     }
 
     /// Where the messages are, oldest first.

@@ -6,7 +6,7 @@ use estafet_btl::{Failure, Payload, PeerId, RemoteKey, Transport};
 
 use crate::rendezvous::Transfer;
 use crate::wire::{Header, Offer};
-use crate::{Core, Pml, RequestId};
+use crate::{Completion, Core, Pml, RequestId};
 
 /// After moving this many bytes for one peer, a poll turns to the others and to what has arrived.
 const BYTES_PER_TURN: usize = 64 << 10;
@@ -35,7 +35,7 @@ impl Backlog {
     }
 }
 
-impl<C> Core<C> {
+impl<C: Completion> Core<C> {
     /// The backlog of a peer that is not lost, to add to.
     pub(crate) fn backlog(&mut self, peer: PeerId) -> &mut Backlog {
         let backlog = &mut self.peers[peer.index()].detail().backlog;
@@ -58,7 +58,7 @@ impl<C> Core<C> {
     }
 }
 
-impl<T: Transport, C> Pml<T, C> {
+impl<T: Transport, C: Completion> Pml<T, C> {
     /// Does deferred work, and says whether any of it advanced.
     #[inline(always)]
     pub(crate) fn flush(&mut self) -> bool {

@@ -4,13 +4,21 @@ use estafet_btl::{PeerId, RegionMut};
 
 use crate::matching::Slot;
 use crate::request::Work;
-use crate::{Core, Outcome, Pattern, ReceiveBuffer, RequestId, Status};
+use crate::{Completion, Core, Outcome, Pattern, ReceiveBuffer, RequestId, Status};
 
 /// An entry of the posted queue.
 pub struct Waiting<C> {
     /// The peer behind its source, if it names one.
     pub from: Option<PeerId>,
     pub receive: Receive<C>,
+}
+
+impl<C> Waiting<C> {
+    /// Whether it is light, and has room for `len` bytes.
+    #[inline(always)]
+    pub fn is_light_for(&self, len: usize) -> bool {
+        matches!(self.receive, Receive::Light(into, _) if len <= into.capacity())
+    }
 }
 
 pub enum Receive<C> {
@@ -20,7 +28,7 @@ pub enum Receive<C> {
     Full(RequestId),
 }
 
-impl<C> Core<C> {
+impl<C: Completion> Core<C> {
     #[inline(always)]
     pub(crate) fn post_light(
         &mut self,

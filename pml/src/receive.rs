@@ -7,7 +7,7 @@ use crate::peer::{State, Watch};
 use crate::request::Work;
 use crate::unexpected::{Arrival, Body, Kept};
 use crate::wire::Offer;
-use crate::{Core, Label, Outcome, Pattern, Pml, ReceiveBuffer, RequestId, Status};
+use crate::{Completion, Core, Label, Outcome, Pattern, Pml, ReceiveBuffer, RequestId, Status};
 
 /// A matched receive whose bytes are still on their way.
 pub struct Receiving {
@@ -45,7 +45,7 @@ pub enum Begun {
     Pending(RequestId),
 }
 
-impl<T: Transport, C> Pml<T, C> {
+impl<T: Transport, C: Completion> Pml<T, C> {
     /// Starts a receive. `from` is the peer behind the pattern's source, if it names one. With a
     /// `completion`, the request is gone once it completes, maybe already.
     #[inline(always)]
@@ -117,9 +117,10 @@ impl<T: Transport, C> Pml<T, C> {
         let (envelope, &Kept::Plain(peer, ref payload)) = self.core.unexpected.get(slot) else { return None };
         buffer.write(0, payload);
         let status = Status::of(envelope.into(), payload.len(), buffer.capacity());
-        let Kept::Plain(_, _payload) = self.core.unexpected.remove(slot) else { unreachable!() };
-        self.core.release(peer, status.len);
-        self.flush_headers(peer);
+        self.core.unexpected.discard(slot);
+        if self.core.release(peer, status.len) {
+            self.flush_headers(peer);
+        }
         Some(status)
     }
 
@@ -178,7 +179,7 @@ impl<T: Transport, C> Pml<T, C> {
     }
 }
 
-impl<C> Core<C> {
+impl<C: Completion> Core<C> {
     /// Notes that somebody waits for a message that is not here. Returns the failure, if it will never come.
     #[inline(always)]
     fn await_message(&mut self, from: Option<PeerId>) -> Option<Status> {

@@ -24,7 +24,7 @@ use crate::receive::Receiving;
 use crate::send::Stage;
 use crate::unexpected::{Arrival, Body};
 use crate::wire::{Ack, Header, Offer};
-use crate::{Core, Label, Outcome, Pml, RequestId};
+use crate::{Completion, Core, Label, Outcome, Pml, RequestId};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Method {
@@ -60,7 +60,7 @@ enum Way {
     Get(RemoteKey),
 }
 
-impl<C> Core<C> {
+impl<C: Completion> Core<C> {
     /// Takes in a `Rendezvous` header.
     pub(crate) fn offered(&mut self, peer: PeerId, label: Label, offer: Offer) {
         let Some(id) = self.posted.find(label.envelope).map(|slot| self.unpost(slot)) else {
@@ -151,7 +151,7 @@ impl<C> Core<C> {
     }
 }
 
-impl<T: Transport, C> Pml<T, C> {
+impl<T: Transport, C: Completion> Pml<T, C> {
     /// Decides how a matched offer is to move, unless the peer has been lost meanwhile.
     pub(crate) fn answer(&mut self, peer: PeerId, receive: RequestId, offer: Offer) {
         let Some(receiving) = self.core.requests.receiving(peer, receive) else { return };

@@ -6,7 +6,7 @@ use crate::credit::cost;
 use crate::peer::Watch;
 use crate::request::Work;
 use crate::wire::{Header, Offer};
-use crate::{Core, Label, Outcome, Pml, RequestId, SendBuffer, Status};
+use crate::{Completion, Core, Label, Outcome, Pml, RequestId, SendBuffer, Status};
 
 /// When a send may complete (MPI 4.1, section 3.4).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +48,7 @@ impl Sending {
     }
 }
 
-impl<T: Transport, C> Pml<T, C> {
+impl<T: Transport, C: Completion> Pml<T, C> {
     /// Starts a send. With a `completion`, the request is gone once it completes, maybe already.
     pub fn send(
         &mut self,
@@ -111,7 +111,7 @@ impl<T: Transport, C> Pml<T, C> {
     }
 }
 
-impl<C> Core<C> {
+impl<C: Completion> Core<C> {
     /// Ends an active send whose buffer the peer has done with.
     pub(crate) fn finish_send(&mut self, peer: PeerId, id: RequestId, outcome: Outcome) {
         let sending = self.requests.sending(peer, id).expect("the send is active");

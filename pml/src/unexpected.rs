@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use crate::matching::Slot;
 use crate::wire::Offer;
-use crate::{Core, Envelope, Label, Outcome, RequestId, Status};
+use crate::{Completion, Core, Envelope, Label, Outcome, RequestId, Status};
 
 pub type Bytes = SmallVec<[u8; 16]>;
 
@@ -46,7 +46,7 @@ impl Arrival {
     }
 }
 
-impl<C> Core<C> {
+impl<C: Completion> Core<C> {
     /// Keeps a message for a later receive.
     pub(crate) fn keep(&mut self, arrival: Arrival) {
         let (peer, envelope, send) = (arrival.peer, arrival.label.envelope, arrival.send());

@@ -159,7 +159,7 @@ fn it_behaves_as_a_queue_across_the_wrap_of_its_counters() {
     for data_len in [1 << 10, 32 << 10] {
         let (mut writer, mut reader) = real_ring(data_len);
         let start = Position { slots: 0u32.wrapping_sub(2 * writer.memory.slots()), bytes: 0u32.wrapping_sub(1 << 16) };
-        (writer.at, writer.read, reader.at, reader.given_back) = (start, start, start, start);
+        (writer.at, writer.read, reader.at, reader.due) = (start, start, start, start);
         writer.memory.swap_progress(start.to_word(), Relaxed);
         let (mut model, mut current) = (VecDeque::new(), Vec::new());
         for _ in 0..20_000 {

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
-use estafet::engine::{Begun, Claim, Completion, Context, Mode, PeerId, Region, RequestId, Status};
+use estafet::engine::{Begun, Claim, Context, Mode, PeerId, Region, RequestId, Runnable, Status};
 
 use crate::endpoint::estafet_endpoint;
 use crate::types::{
@@ -117,7 +117,7 @@ pub unsafe extern "C" fn estafet_irecv(
             },
         );
         if let Some(ended) = ended {
-            return ended.into_iter().for_each(|status| Callback(callback).complete(status));
+            return ended.into_iter().for_each(|status| Callback(callback).run(status));
         }
     }
     // SAFETY: by the crate's rules.

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use estafet::engine::{
     Completion, Context, Envelope, Label, Outcome, Pack, Pattern, PeerId, Rank, ReceiveBuffer, Region, RegionMut,
-    SendBuffer, Status, Tag, Unpack,
+    Runnable, SendBuffer, Status, Tag, Unpack,
 };
 
 /// As a receive's source and as its peer: any.
@@ -153,11 +153,16 @@ impl From<Status> for estafet_status {
     }
 }
 
-/// Lives in the caller's own request until `run` is called: from a poll or a wait, with no lock held.
+/// Lives in the caller's own request until it has been told of its end, once.
 #[repr(C)]
 pub struct estafet_callback {
+    /// Called from a poll or a wait, with no lock held.
     pub run: unsafe extern "C" fn(callback: *mut estafet_callback, status: *const estafet_status),
-    /// Set by Estafet, for `estafet_cancel`. It is stale once `run` is due.
+    /// If not null, it may be offered a success first, even in the middle of a poll. It may
+    /// only store to memory. If it returns true, `run` is not called.
+    pub record:
+        Option<unsafe extern "C" fn(callback: *mut estafet_callback, source: u32, tag: i64, len: usize) -> bool>,
+    /// Set by Estafet, for `estafet_cancel`. It is stale once the request has ended.
     pub request: u64,
 }
 
@@ -168,8 +173,22 @@ unsafe impl Send for Callback {}
 
 impl Completion for Callback {
     #[inline(always)]
-    fn complete(self, status: Status) {
-        // SAFETY: the caller keeps it until it has run, which is once.
-        unsafe { (self.0.as_ref().run)(self.0.as_ptr(), &status.into()) }
+    fn record(self, Status { label: Label { envelope, .. }, len, outcome }: Status) -> Result<(), Self> {
+        // SAFETY: the caller keeps it until it has been told.
+        let record = unsafe { (*self.0.as_ptr()).record }.filter(|_| outcome == Outcome::Done);
+        // SAFETY: as above.
+        let recorded =
+            record.is_some_and(|record| unsafe { record(self.0.as_ptr(), envelope.source().0, envelope.tag().0, len) });
+        if recorded { Ok(()) } else { Err(self) }
+    }
+}
+
+impl Runnable for Callback {
+    #[inline(always)]
+    fn run(self, status: Status) {
+        if let Err(Self(callback)) = self.record(status) {
+            // SAFETY: the caller keeps it until it has been told.
+            unsafe { ((*callback.as_ptr()).run)(callback.as_ptr(), &status.into()) }
+        }
     }
 }

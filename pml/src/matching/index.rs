@@ -7,6 +7,8 @@ use crate::Envelope;
 
 pub const NIL: u32 = u32::MAX;
 const FIRST_BUCKETS: usize = 64;
+/// The buckets in a cache line.
+const PER_LINE: u32 = 16;
 
 #[derive(Clone, Copy)]
 pub struct Links {
@@ -32,11 +34,13 @@ pub struct Index {
     members: Vec<Member>,
 }
 
-/// Fibonacci hashing. Tags and ranks mostly come in even steps, which it spreads with hardly a collision.
+/// Fibonacci hashing: tags and ranks mostly come in even steps, which it spreads with hardly a
+/// collision. The tag's lowest bits are kept as they are, so that neighbours share a line of buckets.
 #[inline(always)]
 fn hash(key: Envelope) -> u32 {
     let origin = key.origin.rotate_left(32).wrapping_mul(0xc2b2_ae3d_27d4_eb4f);
-    (key.tag.wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(origin) >> 32) as u32
+    let line = (key.tag / u64::from(PER_LINE)).wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(origin) >> 32;
+    line as u32 / PER_LINE * PER_LINE + key.tag as u32 % PER_LINE
 }
 
 impl Index {
@@ -48,10 +52,10 @@ impl Index {
         self.rings == 0
     }
 
-    /// By the top bits, which are the well-mixed ones.
+    /// By the top bits, which are the well-mixed ones, and within that line by the tag.
     #[inline(always)]
     fn bucket(&self, hash: u32) -> usize {
-        ((u64::from(hash) * self.buckets.len() as u64) >> 32) as usize
+        ((u64::from(hash) * self.buckets.len() as u64) >> 32) as usize ^ (hash % PER_LINE) as usize
     }
 
     /// The oldest entry whose key equals `key` under the mask.

@@ -24,6 +24,7 @@ struct Node<T> {
 }
 
 pub struct Queue<T> {
+    /// `NIL` is beyond them all, so one check serves for the bounds and for the end of a list.
     nodes: Vec<Node<T>>,
     len: usize,
     free: u32,
@@ -72,17 +73,18 @@ impl<T> Queue<T> {
 
     #[inline(always)]
     pub fn push(&mut self, key: Envelope, value: T) -> Slot {
-        if self.free == NIL {
+        if self.free as usize >= self.nodes.len() {
             self.grow(key);
         }
-        let (slot, node) = (self.free, &mut self.nodes[self.free as usize]);
+        let (slot, prev, node) = (self.free, self.tail, &mut self.nodes[self.free as usize]);
         (self.free, self.len) = (node.links.next, self.len + 1);
-        (node.key, node.links) = (key, Links { prev: self.tail, next: NIL });
+        (node.key, node.links) = (key, Links { prev, next: NIL });
         // A free node holds nothing, and saying so spares us a call to its destructor.
         std::mem::forget(node.value.replace(value));
-        match std::mem::replace(&mut self.tail, slot) {
-            NIL => self.head = slot,
-            prev => self.nodes[prev as usize].links.next = slot,
+        self.tail = slot;
+        match self.nodes.get_mut(prev as usize) {
+            Some(prev) => prev.links.next = slot,
+            None => self.head = slot,
         }
         Slot(slot)
     }
@@ -95,21 +97,35 @@ impl<T> Queue<T> {
 
     #[inline(always)]
     pub fn remove(&mut self, slot: Slot) -> T {
-        if self.node(slot).indexes != 0 {
+        self.unlink(slot).take().expect(OCCUPIED)
+    }
+
+    /// Frees a node, and returns its value, which the caller must take or drop.
+    #[inline(always)]
+    pub fn unlink(&mut self, slot: Slot) -> &mut Option<T> {
+        let Node { links: Links { prev, next }, indexes, .. } = *self.node(slot);
+        if indexes != 0 {
             self.unindex(slot);
         }
+        *self.nodes.get_mut(prev as usize).map_or(&mut self.head, |prev| &mut prev.links.next) = next;
+        *self.nodes.get_mut(next as usize).map_or(&mut self.tail, |next| &mut next.links.prev) = prev;
         let node = &mut self.nodes[slot.0 as usize];
-        let (Links { prev, next }, value) = (node.links, node.value.take().expect(OCCUPIED));
         (node.links.next, self.free, self.len) = (self.free, slot.0, self.len - 1);
-        match prev {
-            NIL => self.head = next,
-            _ => self.nodes[prev as usize].links.next = next,
+        &mut node.value
+    }
+
+    /// Takes out the head if it is `wanted`, unless an index holds it.
+    #[inline(always)]
+    pub fn pop_if(&mut self, wanted: impl FnOnce(Envelope, &T) -> bool) -> Option<T> {
+        let (slot, node) = (self.head, self.nodes.get_mut(self.head as usize)?);
+        let value = node.value.take_if(|value| node.indexes == 0 && wanted(node.key, value))?;
+        self.head = std::mem::replace(&mut node.links.next, self.free);
+        (self.free, self.len) = (slot, self.len - 1);
+        match self.nodes.get_mut(self.head as usize) {
+            Some(next) => next.links.prev = NIL,
+            None => self.tail = NIL,
         }
-        match next {
-            NIL => self.tail = prev,
-            _ => self.nodes[next as usize].links.prev = prev,
-        }
-        value
+        Some(value)
     }
 
     /// Brings every entry into the index of `mask`, and returns that, unless there is no room for it.

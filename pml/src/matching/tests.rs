@@ -68,7 +68,9 @@ proptest! {
                 Step::Arrive(message @ (context, source, tag)) => {
                     let envelope = Envelope::new(Context(context), Rank(source), Tag(tag));
                     let expected = receives.iter().position(|(wish, ..)| wish.accepts(message));
-                    prop_assert_eq!(posted.find(envelope).map(|slot| posted.remove(slot)), expected.map(|at| receives.remove(at).1));
+                    let first = posted.take_first_if(envelope, |_| n % 2 == 0);
+                    let taken = first.or_else(|| posted.find(envelope).map(|slot| posted.remove(slot)));
+                    prop_assert_eq!(taken, expected.map(|at| receives.remove(at).1));
                     if expected.is_none() {
                         messages.push((message, n, unexpected.push(envelope, n)));
                     }

@@ -10,7 +10,12 @@ use estafet_pml::{
     Context, Envelope, Label, Mode, Pattern, Pml, Rank, ReceiveBuffer, RequestId, SendBuffer, Status, Tag, Unpack,
 };
 
-pub type Endpoint = Pml<SimBtl, usize>;
+pub type Endpoint = Pml<SimBtl, Mark>;
+
+/// Names a request that has completed.
+pub struct Mark(pub usize);
+
+impl estafet_pml::Completion for Mark {}
 
 pub const EAGER: usize = 200;
 pub const CALM: Conditions =

@@ -11,7 +11,7 @@ use estafet_btl::sim::Conditions;
 use estafet_pml::{Begun, Context, Envelope, Label, Mode, Outcome, Pattern, Rank, RequestId, SendBuffer, Status, Tag};
 use fastrand::Rng;
 
-use crate::cluster::{Cluster, EAGER, Endpoint, Memory, UNTOUCHED, noise, peer, settings};
+use crate::cluster::{Cluster, EAGER, Endpoint, Mark, Memory, UNTOUCHED, noise, peer, settings};
 
 /// How a context's messages are received. The number is the context.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -177,7 +177,7 @@ impl Run {
                     }
                     _ => {
                         message.ends[SEND].request =
-                            Some(pml.send(to, label, buffer, mode, rng.bool().then_some(2 * n)))
+                            Some(pml.send(to, label, buffer, mode, rng.bool().then_some(Mark(2 * n))))
                     }
                 }
             }
@@ -186,11 +186,11 @@ impl Run {
                 let (region, completion) = (end.memory.region(), 2 * n + 1);
                 let short_cut = from.and_then(|from| match rng.bool() {
                     true => pml.receive_now(from, pattern, region, false).map(Begun::Ended),
-                    false => (!end.packed).then(|| pml.receive_soon(from, pattern, region, || completion)),
+                    false => (!end.packed).then(|| pml.receive_soon(from, pattern, region, || Mark(completion))),
                 });
                 let buffer = end.memory.target(end.packed);
                 match short_cut.unwrap_or_else(|| {
-                    Begun::Pending(pml.receive(from, pattern, buffer, rng.bool().then_some(completion)))
+                    Begun::Pending(pml.receive(from, pattern, buffer, rng.bool().then_some(Mark(completion))))
                 }) {
                     Begun::Ended(status) => messages[n].finish(RECEIVE, status),
                     Begun::Pending(request) => end.request = Some(request),
@@ -231,10 +231,10 @@ impl Run {
                 (steps, stalled) = (steps + 1, 0);
             }
             if !program.is_empty() && (!advanced || self.rng.bool()) {
-                let active = if self.rng.u8(..8) == 0 { pml.poll_hands_off() } else { pml.poll() };
+                let active = if self.rng.u8(..8) == 0 { pml.visit() } else { pml.poll() };
                 stalled = if active { 0 } else { stalled + 1 };
             }
-            while let Some((end, status)) = pml.pop_completion() {
+            while let Some((Mark(end), status)) = pml.pop_completion() {
                 self.messages[end / 2].finish(end % 2, status);
             }
             if program.is_empty() {
