@@ -23,7 +23,9 @@ fn send(writer: &mut Writer<RingMemory>, kind: u8, bytes: &[u8]) {
 fn receive(reader: &mut Reader<RingMemory>, into: &mut [u8]) -> u8 {
     let (mut kind, mut filled) = (ECHO, 0);
     while filled < into.len() {
-        reader.await_piece(u32::MAX);
+        while reader.is_empty() {
+            std::hint::spin_loop();
+        }
         reader.read(|piece| {
             let bytes = match piece {
                 Piece::First(frame) => {

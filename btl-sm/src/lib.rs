@@ -234,18 +234,13 @@ impl Transport for SmBtl {
     }
 
     #[inline(always)]
-    fn take_next<T>(&mut self, peer: PeerId, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
+    fn take_next<T>(&mut self, peer: PeerId, spins: u32, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
         let link = self.link(peer)?;
-        let taken = link.take_whole(take)?;
+        let taken = link.take_whole(spins, take)?;
         if !matches!(link.heat, Heat::Hot { .. }) {
             self.warm(peer);
         }
         Some(taken)
-    }
-
-    #[inline(always)]
-    fn await_frame(&mut self, peer: PeerId, looks: u32) {
-        self.link(peer).into_iter().for_each(|link| link.reader.await_piece(looks));
     }
 
     fn split(&mut self, peer: PeerId, len: usize) -> Split {

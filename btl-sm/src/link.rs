@@ -107,8 +107,8 @@ impl Link {
     }
 
     #[inline(always)]
-    pub fn take_whole<T>(&mut self, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
-        let taken = self.reader.take_whole(take)?;
+    pub fn take_whole<T>(&mut self, spins: u32, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
+        let taken = self.reader.take_whole(spins, take)?;
         self.give_back();
         Some(taken)
     }

@@ -44,26 +44,30 @@ pub trait Memory {
     fn slots(&self) -> u32 {
         (self.data_len() / BYTES_PER_SLOT) as u32
     }
-    /// Reads a slot's control word.
-    fn load_control(&self, slot: u32, order: Ordering) -> u32;
-    /// Writes a slot's control word.
-    fn store_control(&self, slot: u32, control: u32, order: Ordering);
+    /// A slot to read.
+    fn slot(&self, slot: u32) -> &impl Slot;
+    /// Has `fill` write a free slot's bytes, and then stores the control word that it returns.
+    fn fill_slot(&mut self, slot: u32, order: Ordering, fill: impl FnOnce(&mut [u8; BODY]) -> u32);
     /// Reads the progress word.
     fn load_progress(&self, order: Ordering) -> u64;
     /// Replaces the progress word.
     fn swap_progress(&self, progress: u64, order: Ordering) -> u64;
     /// Sets bits in the progress word.
     fn or_progress(&self, bits: u64, order: Ordering) -> u64;
-    /// A published slot's bytes.
-    fn body(&self, slot: u32) -> &[u8; BODY];
-    /// A free slot's bytes.
-    fn body_mut(&mut self, slot: u32) -> &mut [u8; BODY];
     /// Published bytes of the data area, if `range` lies within it.
     fn data(&self, range: Range<usize>) -> Option<&[u8]>;
     /// Free bytes of the data area.
     fn data_mut(&mut self, range: Range<usize>) -> &mut [u8];
     /// Hints that a slot will be written soon.
     fn prefetch(&self, _slot: u32) {}
+}
+
+/// The reader's view of a slot.
+pub trait Slot {
+    /// Reads its control word.
+    fn load_control(&self, order: Ordering) -> u32;
+    /// Its bytes, once that has shown it to be published.
+    fn body(&self) -> &[u8; BODY];
 }
 
 /// From the low bit: lap (1), more pieces follow (1), kind (4), header length (6), payload length (20).
@@ -188,10 +192,16 @@ impl<M: Memory> Writer<M> {
         if self.at.slots.wrapping_sub(self.read.slots) >= self.memory.slots() {
             self.look_for_room(self.at.after(1, 0))?;
         }
-        let (head, tail) = self.memory.body_mut(self.at.slots).split_at_mut(header.len());
-        head.copy_from_slice(header);
-        payload.take(&mut tail[..len]);
-        self.publish(Control::new(kind, header.len(), len), 0);
+        self.publish(
+            0,
+            #[inline(always)]
+            |body| {
+                let (head, tail) = body.split_at_mut(header.len());
+                payload.take(&mut tail[..len]);
+                head.copy_from_slice(header);
+                Control::new(kind, header.len(), len)
+            },
+        );
         Ok(())
     }
 
@@ -206,16 +216,18 @@ impl<M: Memory> Writer<M> {
         self.at.bytes = self.at.bytes.wrapping_add(self.at.gap(len, self.memory.data_len()));
         let first = self.copy_piece(&mut payload, piece);
         // The reader is polling this line, so it is written last and all at once.
-        let (body, mut control) = (self.memory.body_mut(self.at.slots), Control::new(kind, header.len(), first));
-        body[..header.len()].copy_from_slice(header);
-        if first < len {
-            body[MAX_HEADER..].copy_from_slice(&((len - first) as u32).to_le_bytes());
-            control.0 |= Control::MORE;
-        }
-        self.publish(control, first);
+        self.publish(
+            first,
+            #[inline(always)]
+            |body| {
+                body[..header.len()].copy_from_slice(header);
+                body[MAX_HEADER..].copy_from_slice(&((len - first) as u32).to_le_bytes());
+                Control(Control::new(kind, header.len(), first).0 | if first < len { Control::MORE } else { 0 })
+            },
+        );
         while payload.remaining() > 0 {
             let next = self.copy_piece(&mut payload, piece);
-            self.publish(Control::new(0, 0, next), next);
+            self.publish(next, |_| Control::new(0, 0, next));
         }
         Ok(())
     }
@@ -254,12 +266,17 @@ impl<M: Memory> Writer<M> {
     }
 
     #[inline(always)]
-    fn publish(&mut self, control: Control, bytes: usize) {
-        let slot = self.at.slots;
-        // Release, with the Acquire in `Reader::control`.
-        self.memory.store_control(slot, control.0 | Control::lap(slot, self.memory.slots()), Release);
-        self.memory.prefetch(slot.wrapping_add(PREFETCH_SLOTS));
-        self.at = self.at.after(1, bytes);
+    fn publish(&mut self, bytes: usize, fill: impl FnOnce(&mut [u8; BODY]) -> Control) {
+        let (at, lap) = (self.at, Control::lap(self.at.slots, self.memory.slots()));
+        // Release, with the Acquire in `Reader::next_slot`.
+        self.memory.fill_slot(
+            at.slots,
+            Release,
+            #[inline(always)]
+            |body| fill(body).0 | lap,
+        );
+        self.memory.prefetch(at.slots.wrapping_add(PREFETCH_SLOTS));
+        self.at = at.after(1, bytes);
     }
 }
 
@@ -313,47 +330,43 @@ impl<M: Memory> Reader<M> {
     /// Whether there is nothing to read.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.control().is_none()
+        self.next_slot(0).is_none()
     }
 
-    /// Looks up to `looks` times for something to read.
+    /// The next slot, if it is published now or after up to `spins` more looks.
     #[inline(always)]
-    pub fn await_piece(&self, looks: u32) {
-        let (slot, lap) = (self.at.slots, Control::lap(self.at.slots, self.memory.slots()));
-        // Relaxed: reading loads it again.
-        for _ in 0..looks {
-            if self.memory.load_control(slot, Relaxed) & 1 == lap {
-                break;
+    fn next_slot(&self, mut spins: u32) -> Option<(Control, &[u8; BODY])> {
+        let (slot, lap) = (self.memory.slot(self.at.slots), Control::lap(self.at.slots, self.memory.slots()));
+        loop {
+            // Acquire, with the Release in `Writer::publish`.
+            let control = slot.load_control(Acquire);
+            if control & 1 == lap {
+                return Some((Control(control), slot.body()));
             }
+            spins = spins.checked_sub(1)?;
             std::hint::spin_loop();
         }
-    }
-
-    #[inline(always)]
-    fn control(&self) -> Option<Control> {
-        // Acquire, with the Release in `Writer::publish`.
-        let control = self.memory.load_control(self.at.slots, Acquire);
-        (control & 1 == Control::lap(self.at.slots, self.memory.slots())).then_some(Control(control))
     }
 
     /// Shows `take` the next piece, which stays if it returns `None`.
     #[inline(always)]
     pub fn read<T>(&mut self, take: impl FnOnce(Piece<'_>) -> Option<T>) -> Read<T> {
-        let Some(control) = self.control() else { return Read::Empty };
+        let Some((control, body)) = self.next_slot(0) else { return Read::Empty };
         if self.rest > 0 || control.has_more() {
             return self.read_part(control, take);
         }
-        let Some((frame, end)) = self.first_piece(control, 0) else { return Read::Corrupt };
+        let Some((frame, end)) = self.first_piece(control, body, 0) else { return Read::Corrupt };
         let Some(taken) = take(Piece::First(frame)) else { return Read::Left };
         self.at = end;
         Read::Taken(taken)
     }
 
-    /// Like [`read`](Self::read), for a frame in one piece. Anything else stays.
+    /// Like [`read`](Self::read), for a frame in one piece. Anything else stays. It looks again up to `spins` times.
     #[inline(always)]
-    pub fn take_whole<T>(&mut self, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
-        let control = self.control().filter(|control| self.rest == 0 && !control.has_more())?;
-        let (frame, end) = self.first_piece(control, 0)?;
+    pub fn take_whole<T>(&mut self, spins: u32, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
+        (self.rest == 0).then_some(())?;
+        let (control, body) = self.next_slot(spins).filter(|(control, _)| !control.has_more())?;
+        let (frame, end) = self.first_piece(control, body, 0)?;
         let taken = take(frame)?;
         self.at = end;
         Some(taken)
@@ -366,9 +379,9 @@ impl<M: Memory> Reader<M> {
             let bytes = self.data(self.at, control.len()).zip(self.rest.checked_sub(control.len()));
             bytes.map(|(bytes, rest)| (Piece::More(bytes), self.at.after(1, bytes.len()), rest))
         } else {
-            let body = self.memory.body(self.at.slots);
+            let body = self.memory.slot(self.at.slots).body();
             let rest = u32::from_le_bytes(std::array::from_fn(|at| body[MAX_HEADER + at])) as usize;
-            self.first_piece(control, rest).map(|(frame, end)| (Piece::First(frame), end, rest))
+            self.first_piece(control, body, rest).map(|(frame, end)| (Piece::First(frame), end, rest))
         };
         let Some((piece, end, rest)) = parsed else { return Read::Corrupt };
         let Some(taken) = take(piece) else { return Read::Left };
@@ -378,9 +391,9 @@ impl<M: Memory> Reader<M> {
 
     /// The start of a frame of which `rest` bytes follow, and the position after it.
     #[inline(always)]
-    fn first_piece(&self, control: Control, rest: usize) -> Option<(Frame<'_>, Position)> {
+    fn first_piece<'a>(&'a self, control: Control, body: &'a [u8; BODY], rest: usize) -> Option<(Frame<'a>, Position)> {
         let (kind, len, data_len) = (control.kind(), control.len(), self.memory.data_len());
-        let (header, tail) = self.memory.body(self.at.slots).split_at_checked(control.header_len())?;
+        let (header, tail) = body.split_at_checked(control.header_len())?;
         if rest == 0 && len <= tail.len() {
             return Some((Frame { kind, header, payload: &tail[..len], rest }, self.at.after(1, 0)));
         }

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create};
 
-use crate::ring::{BODY, BYTES_PER_SLOT, LINE, Memory};
+use crate::ring::{BODY, BYTES_PER_SLOT, LINE, Memory, Slot};
 
 const DATA_LENS: std::ops::RangeInclusive<usize> = 1 << 10..=64 << 20;
 
@@ -27,12 +27,25 @@ struct RingHeader {
 struct Padded<T>(T);
 
 #[repr(C, align(64))]
-struct Slot {
+struct Line {
     control: AtomicU32,
     body: std::cell::UnsafeCell<[u8; BODY]>,
 }
 
-const _: () = assert!(size_of::<Slot>() == LINE && size_of::<RingHeader>() == 256);
+impl Slot for Line {
+    #[inline(always)]
+    fn load_control(&self, order: Ordering) -> u32 {
+        self.control.load(order)
+    }
+
+    #[inline(always)]
+    fn body(&self) -> &[u8; BODY] {
+        // SAFETY: a published slot is the reader's until it is given back.
+        unsafe { &*self.body.get() }
+    }
+}
+
+const _: () = assert!(size_of::<Line>() == LINE && size_of::<RingHeader>() == 256);
 
 fn create(name: &str, len: usize) -> io::Result<(MmapRaw, OwnedFd)> {
     let descriptor = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
@@ -95,10 +108,10 @@ impl RingMemory {
     }
 
     #[inline(always)]
-    fn slot(&self, slot: u32) -> &Slot {
+    fn line(&self, slot: u32) -> &Line {
         let index = (slot & (self.slots - 1)) as usize;
         // SAFETY: `new` checked that this many slots follow the header. Any bits make a slot.
-        unsafe { &*self.map.as_ptr().add(size_of::<RingHeader>()).cast::<Slot>().add(index) }
+        unsafe { &*self.map.as_ptr().add(size_of::<RingHeader>()).cast::<Line>().add(index) }
     }
 
     #[inline(always)]
@@ -123,13 +136,15 @@ impl Memory for RingMemory {
     }
 
     #[inline(always)]
-    fn load_control(&self, slot: u32, order: Ordering) -> u32 {
-        self.slot(slot).control.load(order)
+    fn slot(&self, slot: u32) -> &impl Slot {
+        self.line(slot)
     }
 
     #[inline(always)]
-    fn store_control(&self, slot: u32, control: u32, order: Ordering) {
-        self.slot(slot).control.store(control, order);
+    fn fill_slot(&mut self, slot: u32, order: Ordering, fill: impl FnOnce(&mut [u8; BODY]) -> u32) {
+        let line = self.line(slot);
+        // SAFETY: a free slot is the writer's until it is published.
+        line.control.store(fill(unsafe { &mut *line.body.get() }), order);
     }
 
     fn load_progress(&self, order: Ordering) -> u64 {
@@ -146,18 +161,6 @@ impl Memory for RingMemory {
     }
 
     #[inline(always)]
-    fn body(&self, slot: u32) -> &[u8; BODY] {
-        // SAFETY: a published slot is the reader's until it is given back.
-        unsafe { &*self.slot(slot).body.get() }
-    }
-
-    #[inline(always)]
-    fn body_mut(&mut self, slot: u32) -> &mut [u8; BODY] {
-        // SAFETY: a free slot is the writer's until it is published.
-        unsafe { &mut *self.slot(slot).body.get() }
-    }
-
-    #[inline(always)]
     fn data(&self, range: Range<usize>) -> Option<&[u8]> {
         // SAFETY: the span lies in the mapping, and published bytes are the reader's.
         self.span(range).map(|span| unsafe { &*span })
@@ -171,7 +174,7 @@ impl Memory for RingMemory {
 
     #[inline(always)]
     fn prefetch(&self, slot: u32) {
-        prefetch_for_writing(std::ptr::from_ref(self.slot(slot)).cast());
+        prefetch_for_writing(std::ptr::from_ref(self.line(slot)).cast());
     }
 }
 

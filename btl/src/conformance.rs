@@ -210,7 +210,7 @@ pub fn frames_of_every_size_arrive_whole_and_in_order<T: Transport>(mut pair: Pa
         pair.send(frame);
         let End { transport, record, .. } = pair.receiver();
         let take = |frame: Frame<'_>| (frame.kind < 4).then(|| (frame.rest, record.frame(PEER, frame)));
-        if let Some((rest, _)) = transport.take_next(PEER, take) {
+        if let Some((rest, _)) = transport.take_next(PEER, 0, take) {
             assert_eq!(rest, 0);
         }
     }

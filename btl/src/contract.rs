@@ -190,17 +190,11 @@ pub trait Transport {
     fn poll(&mut self, sink: &mut impl Sink) -> bool;
 
     /// A short cut past `poll`: shows `take` the next frame from `peer`, if all of it is there.
-    /// The frame stays if `take` returns `None`.
+    /// If there is none, it may look again up to `spins` times. The frame stays if `take` returns `None`.
     #[inline(always)]
-    fn take_next<T>(&mut self, peer: PeerId, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
-        let _ = (peer, take);
+    fn take_next<T>(&mut self, peer: PeerId, spins: u32, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
+        let _ = (peer, spins, take);
         None
-    }
-
-    /// Spins until something has come from `peer`, for at most `looks` looks, if looks are cheap.
-    #[inline(always)]
-    fn await_frame(&mut self, peer: PeerId, looks: u32) {
-        let _ = (peer, looks);
     }
 
     /// How best to move `len` contiguous bytes from `peer` to here.

@@ -227,7 +227,7 @@ impl Transport for SimBtl {
         active
     }
 
-    fn take_next<T>(&mut self, peer: PeerId, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
+    fn take_next<T>(&mut self, peer: PeerId, _: u32, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
         let (mut world, other) = self.reach(peer);
         let end = world.end(self.me, other);
         let next = end.inbound.front().filter(|frame| end.connected && frame.delivered.is_none())?;

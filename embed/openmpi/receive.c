@@ -1,8 +1,14 @@
 /* Receives and probes. */
 #include "pml_estafet.h"
 
-int pml_recv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
-             ompi_status_public_t *into)
+/* Whether a receive names a peer that we know, and a tag, and has a plain buffer. */
+ALWAYS_INLINE bool is_plain(ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm, uint32_t *peer)
+{
+    return rank != MPI_ANY_SOURCE && tag != MPI_ANY_TAG && is_gapless(type) && knows_peer(comm, rank, peer);
+}
+
+static __attribute__((noinline)) int recv_any(void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
+                                              ompi_communicator_t *comm, ompi_status_public_t *into)
 {
     route_t route;
     estafet_buffer buffer;
@@ -14,6 +20,17 @@ int pml_recv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
     if (opal_using_threads()) OBJ_RELEASE(comm);
     close_buffer(&buffer);
     return report(&status, into);
+}
+
+int pml_recv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
+             ompi_status_public_t *into)
+{
+    uint32_t peer;
+    estafet_buffer buffer = flat_buffer((data_t){base, count, type});
+    intptr_t len = is_plain(type, rank, tag, comm, &peer)
+                       ? estafet_recv_now(endpoint, peer, envelope_of(comm, rank, tag), buffer.data, buffer.len) : -1;
+    if (len < 0) return recv_any(base, count, type, rank, tag, comm, into);
+    return report(&(estafet_status){.source = (uint32_t)rank, .tag = tag, .len = (size_t)len}, into);
 }
 
 static int post(request_t *request, data_t data, route_t route, mca_pml_base_send_mode_t unused)
@@ -40,7 +57,7 @@ int pml_irecv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag
               ompi_request_t **out)
 {
     uint32_t peer;
-    if (rank == MPI_ANY_SOURCE || tag == MPI_ANY_TAG || spare_requests == NULL || !is_gapless(type) || !knows_peer(comm, rank, &peer))
+    if (spare_requests == NULL || !is_plain(type, rank, tag, comm, &peer))
         return irecv_any(base, count, type, rank, tag, comm, out);
     spare_requests->buffer = flat_buffer((data_t){base, count, type});
     request_t *request = reuse_request(comm);

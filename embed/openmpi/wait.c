@@ -21,24 +21,24 @@ typedef struct {
     ompi_request_t **at, **end;
 } span_t;
 
-/* Whether one of them needs more than our messages to complete, as files, windows and generalised requests do. */
-static bool any_is_foreign(span_t span)
+/* The types of the host's own requests that are pending, one bit each. */
+static unsigned pending_types(span_t span)
 {
-    for (; span.at < span.end; span.at++) {
-        const ompi_request_t *request = *span.at;
-        if (request->req_type != OMPI_REQUEST_PML && request->req_type != OMPI_REQUEST_COLL && !REQUEST_COMPLETE(request))
-            return true;
-    }
-    return false;
+    unsigned types = 0;
+    for (; span.at < span.end; span.at++)
+        if ((*span.at)->req_type != OMPI_REQUEST_PML && !REQUEST_COMPLETE(*span.at)) types |= 1u << (*span.at)->req_type;
+    return types;
 }
 
 ALWAYS_INLINE void await(bool (*done)(void *), span_t *span)
 {
     if (!done(span)) {
-        const bool foreign = any_is_foreign(*span);
+        /* Collectives advance only by our messages. Files, windows and generalised requests need more. */
+        const unsigned types = pending_types(*span);
+        const bool foreign = types & ~(1u << OMPI_REQUEST_COLL);
         if (foreign) __atomic_add_fetch(&foreign_waits, 1, __ATOMIC_RELAXED);
         /* MPI_Wait would turn an error that no request carries into a success. */
-        if (!estafet_wait(endpoint, done, span)) {
+        if (!estafet_wait(endpoint, done, span, types != 0)) {
             error_code_of(&(estafet_status){.outcome = ESTAFET_TOO_DEEP});
             ompi_mpi_abort(MPI_COMM_WORLD, MPI_ERR_OTHER);
         }

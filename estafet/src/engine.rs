@@ -234,12 +234,10 @@ impl<C: Runnable> Engine<C> {
     /// Receives a short message that is here, or about to be, without a request. With `None`, use [`receive`](Self::receive).
     #[inline(always)]
     pub fn receive_now(&self, from: PeerId, pattern: Pattern, into: RegionMut) -> Option<Status> {
-        self.progress
-            .before_wait(
-                #[inline(always)]
-                |state, spin| state.0.receive_now(from, pattern, into, spin),
-            )
-            .ok()?
+        self.progress.try_alone(
+            #[inline(always)]
+            |state, spin| state.0.receive_now(from, pattern, into, spin),
+        )
     }
 
     /// Starts a request without a completion, and returns when it has ended. With an error, it never began.
@@ -249,7 +247,7 @@ impl<C: Runnable> Engine<C> {
         host: &impl Host,
         start: impl FnOnce(&mut Pml<Transports, C>) -> RequestId,
     ) -> Result<Status, WaitError> {
-        let request = self.progress.before_wait(|state, _| start(&mut state.0))?;
+        let request = self.progress.before_wait(|state| start(&mut state.0))?;
         Ok(self.wait(host, None, |pml| pml.take(request)).expect("the wait was allowed, and has no deadline"))
     }
 
@@ -302,7 +300,7 @@ impl<C: Runnable> Engine<C> {
         if self.is_forked() || lock(&self.service).is_none() {
             return Ok(());
         }
-        self.progress.before_wait(|state, _| state.0.begin_close())?;
+        self.progress.before_wait(|state| state.0.begin_close())?;
         let close = |pml: &mut Pml<Transports, C>| pml.is_drained().then(|| pml.close());
         if self.wait(host, Some(Instant::now() + REPORT_CLOSING_AFTER), close).is_err() {
             if let Some(peer) = self.with(|pml| pml.awaited_peer().map(|peer| pml.name(peer).to_owned())) {

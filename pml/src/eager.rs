@@ -56,17 +56,15 @@ impl<T: Transport, C: Completion> Pml<T, C> {
         if !(first_in_line && its_turn && core.peers[from.index()].is_up()) {
             return None;
         }
-        if spin {
-            self.transport.await_frame(from, SHORT_CUT_LOOKS);
-        }
-        self.take_short(from, pattern, into)
+        self.take_short(from, pattern, into, if spin { SHORT_CUT_LOOKS } else { 0 })
     }
 
     /// Receives the next frame from a peer that is up, if it is a `SHORT` message that matches and fits.
     #[inline(always)]
-    pub(crate) fn take_short(&mut self, from: PeerId, pattern: Pattern, into: RegionMut) -> Option<Status> {
+    pub(crate) fn take_short(&mut self, from: PeerId, pattern: Pattern, into: RegionMut, spins: u32) -> Option<Status> {
         let (envelope, len) = self.transport.take_next(
             from,
+            spins,
             #[inline(always)]
             |frame| {
                 let envelope = wire::decode_short(frame.kind, frame.header)?;

@@ -86,7 +86,7 @@ impl<T: Transport, C: Completion> Pml<T, C> {
         } else if self.core.peers[from.index()].is_up() && !self.core.closing {
             // Behind older receives it is posted without a look: chasing a sender slows both ends.
             if self.core.posted.is_empty()
-                && let Some(status) = self.take_short(from, pattern, into)
+                && let Some(status) = self.take_short(from, pattern, into, 0)
             {
                 return Begun::Ended(status);
             }

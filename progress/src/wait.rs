@@ -63,6 +63,10 @@ pub enum Armed {
 pub trait Host {
     /// Whether there is such a runtime.
     fn is_present(&self) -> bool;
+    /// Whether this wait is for the runtime's own work, so that it is driven after every poll.
+    fn is_awaited(&self) -> bool {
+        false
+    }
     /// Drives it once. Returns true while it has work that cannot wake us.
     fn progress(&self) -> bool;
 }
@@ -175,17 +179,24 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
     }
 
     /// Like [`with`](Self::with), to start an operation that the caller must then wait for: it
-    /// fails now if that wait would. `f` is told whether it may spin for a moment.
+    /// fails now if that wait would.
     #[inline(always)]
-    pub fn before_wait<R>(&self, f: impl FnOnce(&mut S, bool) -> R) -> Result<R, WaitError> {
+    pub fn before_wait<R>(&self, f: impl FnOnce(&mut S) -> R) -> Result<R, WaitError> {
         let mut state = self.state.lock();
         if state.poller == thread_id() {
             self.check_depth(&state)?;
         }
-        let may_spin = state.poller == VACANT && !state.polite;
-        let result = f(&mut state.source, may_spin);
+        let result = f(&mut state.source);
         self.rouse(&mut state);
         Ok(result)
+    }
+
+    /// Like [`try_with`](Self::try_with), when no thread waits. `f` is told whether it may spin for a moment.
+    #[inline(always)]
+    pub fn try_alone<R>(&self, f: impl FnOnce(&mut S, bool) -> Option<R>) -> Option<R> {
+        let mut state = self.state.lock_if_favoured().filter(|state| state.poller == VACANT)?;
+        let may_spin = !state.polite;
+        f(&mut state.source, may_spin)
     }
 
     /// Like [`with`](Self::with), for the service thread. `f` says whether it changed anything.
@@ -286,13 +297,13 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
                 return (state, Err(WaitError::TimedOut));
             }
             self.unlock(state);
-            if active || host_busy || step != Step::Spin || pace.polls.is_multiple_of(POLLS_PER_HOST_CALL) {
-                host_busy = host.progress();
+            // The host may yield too, but it polls us first. So every yield is followed by a poll.
+            if step == Step::Yield || (step == Step::Sleep && host_busy) {
+                yield_now();
             }
-            match step {
-                Step::Yield => yield_now(),
-                Step::Sleep if host_busy => yield_now(),
-                _ => {}
+            let due = host.is_awaited() || pace.polls.is_multiple_of(POLLS_PER_HOST_CALL);
+            if due || active || host_busy || step != Step::Spin {
+                host_busy = host.progress();
             }
             state = self.state.lock();
             if done(&mut state.source) {

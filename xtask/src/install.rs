@@ -41,7 +41,7 @@ impl OpenMpi {
             mpicc.display()
         );
         let (directory, flags) = match source {
-            Some(tree) => (std::path::absolute(&tree)?, flags_of_source_tree(&tree)?),
+            Some(tree) => (std::path::absolute(tree.join("ompi"))?, flags_of_source_tree(&tree)?),
             None => (root().into(), output(Command::new(&mpicc).arg("--showme:compile"))?),
         };
         // The host's headers are not ours to keep free of warnings.
@@ -134,13 +134,21 @@ impl OpenMpi {
     }
 }
 
+/// The flags with which Open MPI would compile its own `ompi` directory.
 fn flags_of_source_tree(tree: &Path) -> Result<String> {
     if !tree.join("opal/include/opal_config.h").exists() {
         bail!("{} is not a configured source tree of Open MPI. {HEADERS_ADVICE}", tree.display());
     }
-    // The old-file flags keep make from trying to regenerate anything.
+    // `-o` keeps make from trying to regenerate anything.
     let rule = "estafet-flags: ; @echo $(DEFAULT_INCLUDES) $(CPPFLAGS)";
-    output(Command::new("make").current_dir(tree).args(["-s", "-o", "Makefile", "--eval", rule, "estafet-flags"]))
+    output(Command::new("make").current_dir(tree.join("ompi")).args([
+        "-s",
+        "-o",
+        "Makefile",
+        "--eval",
+        rule,
+        "estafet-flags",
+    ]))
 }
 
 /// By renaming, so that jobs which are running keep the file that they have.

@@ -16,12 +16,24 @@ const DATA: usize = SLOTS * BYTES_PER_SLOT;
 
 /// Loom reports any access to a line that is not ordered after the other end's.
 struct Model {
-    controls: [AtomicU32; SLOTS],
+    slots: [ModelSlot; SLOTS],
     progress: AtomicU64,
-    bodies: [UnsafeCell<[u8; BODY]>; SLOTS],
     data: std::cell::UnsafeCell<[u8; DATA]>,
     lines: [UnsafeCell<()>; DATA / LINE],
     weaken: Weaken,
+}
+
+struct ModelSlot(AtomicU32, UnsafeCell<[u8; BODY]>);
+
+impl Slot for ModelSlot {
+    fn load_control(&self, order: Ordering) -> u32 {
+        self.0.load(order)
+    }
+
+    fn body(&self) -> &[u8; BODY] {
+        // SAFETY: loom runs one thread at a time, and ends the test at a conflict.
+        self.1.with(|body| unsafe { &*body })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -42,13 +54,15 @@ impl Memory for Rc<Model> {
         DATA
     }
 
-    fn load_control(&self, slot: u32, order: Ordering) -> u32 {
-        self.controls[slot as usize % SLOTS].load(order)
+    fn slot(&self, slot: u32) -> &impl Slot {
+        &self.slots[slot as usize % SLOTS]
     }
 
-    fn store_control(&self, slot: u32, control: u32, order: Ordering) {
-        self.controls[slot as usize % SLOTS]
-            .store(control, if self.weaken == Weaken::Publishing { Relaxed } else { order });
+    fn fill_slot(&mut self, slot: u32, order: Ordering, fill: impl FnOnce(&mut [u8; BODY]) -> u32) {
+        let ModelSlot(control, body) = &self.slots[slot as usize % SLOTS];
+        // SAFETY: loom runs one thread at a time, and ends the test at a conflict.
+        let word = body.with_mut(|body| fill(unsafe { &mut *body }));
+        control.store(word, if self.weaken == Weaken::Publishing { Relaxed } else { order });
     }
 
     fn load_progress(&self, order: Ordering) -> u64 {
@@ -61,16 +75,6 @@ impl Memory for Rc<Model> {
 
     fn or_progress(&self, bits: u64, order: Ordering) -> u64 {
         self.progress.fetch_or(bits, order)
-    }
-
-    fn body(&self, slot: u32) -> &[u8; BODY] {
-        // SAFETY: loom runs one thread at a time, and ends the test at a conflict.
-        self.bodies[slot as usize % SLOTS].with(|body| unsafe { &*body })
-    }
-
-    fn body_mut(&mut self, slot: u32) -> &mut [u8; BODY] {
-        // SAFETY: as above.
-        self.bodies[slot as usize % SLOTS].with_mut(|body| unsafe { &mut *body })
     }
 
     fn data(&self, range: Range<usize>) -> Option<&[u8]> {
@@ -93,9 +97,8 @@ fn model(weaken: Weaken) {
     builder.preemption_bound = Some(3);
     builder.check(move || {
         let memory = Rc::new(Model {
-            controls: Default::default(),
             progress: AtomicU64::new(0),
-            bodies: std::array::from_fn(|_| UnsafeCell::new([0; BODY])),
+            slots: std::array::from_fn(|_| ModelSlot(AtomicU32::new(0), UnsafeCell::new([0; BODY]))),
             data: [0; DATA].into(),
             lines: Default::default(),
             weaken,
@@ -195,8 +198,10 @@ fn scribbles_never_lead_outside_the_ring_or_past_a_frames_end() {
     let (mut writer, mut reader) = real_ring(1 << 10);
     for _ in 0..100_000 {
         let (slot, owed) = (reader.at.slots, reader.rest);
-        writer.memory.body_mut(slot)[MAX_HEADER..].copy_from_slice(&rng.u32(..300).to_le_bytes());
-        writer.memory.store_control(slot, rng.u32(..) >> rng.u32(..20), Relaxed);
+        writer.memory.fill_slot(slot, Relaxed, |body| {
+            body[MAX_HEADER..].copy_from_slice(&rng.u32(..300).to_le_bytes());
+            rng.u32(..) >> rng.u32(..20)
+        });
         let read = reader.read(|piece| match piece {
             Piece::First(frame) => Some(owed == 0 && frame.payload.len() + frame.rest <= 256),
             Piece::More(bytes) => Some(bytes.len() <= owed),

@@ -20,15 +20,22 @@ pub struct estafet_endpoint {
     address: Vec<u8>,
 }
 
-pub(crate) struct Runtime(extern "C" fn() -> bool);
+pub(crate) struct Runtime {
+    progress: extern "C" fn() -> bool,
+    awaited: bool,
+}
 
 impl Host for Runtime {
     fn is_present(&self) -> bool {
         true
     }
 
+    fn is_awaited(&self) -> bool {
+        self.awaited
+    }
+
     fn progress(&self) -> bool {
-        self.0()
+        (self.progress)()
     }
 }
 
@@ -131,7 +138,11 @@ unsafe fn open(options: &estafet_options) -> Result<estafet_endpoint> {
     if options.speaks_for_job {
         engine.report(&settings);
     }
-    Ok(estafet_endpoint { address: engine.address().to_bytes(), engine, host: Runtime(options.host_progress) })
+    Ok(estafet_endpoint {
+        address: engine.address().to_bytes(),
+        engine,
+        host: Runtime { progress: options.host_progress, awaited: false },
+    })
 }
 
 /// Opens an endpoint, or returns null and says why in `error`.
@@ -212,13 +223,17 @@ impl Condition {
 }
 
 /// Returns true once `done(state)` has, or false at once if this wait would be too deep. `done`
-/// runs on any waiting thread, and must not call Estafet.
+/// runs on any waiting thread, and must not call Estafet. `for_host` says that it depends on the host's progress.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn estafet_wait(
     endpoint: &estafet_endpoint,
     done: unsafe extern "C" fn(state: *mut c_void) -> bool,
     state: *mut c_void,
+    for_host: bool,
 ) -> bool {
     let mut condition = Condition(done, state);
-    endpoint.engine.wait(&endpoint.host, None, move |_| condition.holds().then_some(())).is_ok()
+    endpoint
+        .engine
+        .wait(&Runtime { awaited: for_host, ..endpoint.host }, None, move |_| condition.holds().then_some(()))
+        .is_ok()
 }

@@ -3,11 +3,12 @@
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
-use estafet::engine::{Begun, Claim, Context, Mode, PeerId, Region, RequestId, Runnable, Status};
+use estafet::engine::{Begun, Claim, Context, Mode, PeerId, Region, RegionMut, RequestId, Runnable, Status};
 
 use crate::endpoint::estafet_endpoint;
 use crate::types::{
-    Callback, estafet_buffer, estafet_callback, estafet_envelope, estafet_outcome, estafet_status, source_peer,
+    Callback, ESTAFET_ANY_TAG, estafet_buffer, estafet_callback, estafet_envelope, estafet_outcome, estafet_status,
+    source_peer,
 };
 
 /// Tells the caller what to cancel. The engine's lock must be held: after that, the callback may be gone.
@@ -73,6 +74,21 @@ pub unsafe extern "C" fn estafet_isend(
     }
 }
 
+/// Receives a short message that is here, or about to be, and returns its length. With a negative
+/// result it has done nothing: use `estafet_recv`. The envelope has no wildcard.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn estafet_recv_now(
+    endpoint: &estafet_endpoint,
+    peer: u32,
+    envelope: estafet_envelope,
+    data: *mut c_void,
+    len: usize,
+) -> isize {
+    // SAFETY: it is not used after this call.
+    let into = unsafe { RegionMut::new(data.cast(), len) };
+    endpoint.engine.receive_now(PeerId(peer), envelope.exact(), into).map_or(-1, |status| status.len as isize)
+}
+
 /// Receives, and returns when that has ended.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn estafet_recv(
@@ -82,7 +98,7 @@ pub unsafe extern "C" fn estafet_recv(
     buffer: &estafet_buffer,
 ) -> estafet_status {
     // SAFETY: by the crate's rules.
-    if let (Some(peer), Some(into)) = (source_peer(peer), unsafe { buffer.region() })
+    if let (Some(peer), ESTAFET_ANY_TAG, Some(into)) = (source_peer(peer), envelope.tag, unsafe { buffer.region() })
         && let Some(status) = endpoint.engine.receive_now(peer, envelope.pattern(), into)
     {
         return status.into();
@@ -102,11 +118,13 @@ pub unsafe extern "C" fn estafet_irecv(
     callback: NonNull<estafet_callback>,
 ) {
     // SAFETY: by the crate's rules.
-    if let (Some(from), Some(pattern), Some(into)) = (source_peer(peer), envelope.exact(), unsafe { buffer.region() }) {
+    if let (Some(from), Some(into)) = (source_peer(peer), unsafe { buffer.region() })
+        && envelope.tag != ESTAFET_ANY_TAG
+    {
         let ended = endpoint.engine.try_with(
             #[inline(always)]
             |pml| {
-                Some(match pml.receive_soon(from, pattern, into, || Callback(callback)) {
+                Some(match pml.receive_soon(from, envelope.exact(), into, || Callback(callback)) {
                     Begun::Ended(status) => Some(status),
                     Begun::Pending(request) => {
                         // SAFETY: the lock is held.

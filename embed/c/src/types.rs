@@ -28,11 +28,10 @@ impl estafet_envelope {
         Envelope::new(Context(self.context), Rank(self.source), Tag(self.tag)).into()
     }
 
-    /// The pattern of a receive that names its peer, if it names its tag too. Its mask is a constant.
+    /// The pattern of a receive without wildcards, whose mask is a constant.
     #[inline(always)]
-    pub fn exact(self) -> Option<Pattern> {
-        (self.tag != ESTAFET_ANY_TAG)
-            .then(|| Pattern::new(Context(self.context), Some(Rank(self.source)), Some(Tag(self.tag))))
+    pub fn exact(self) -> Pattern {
+        Pattern::new(Context(self.context), Some(Rank(self.source)), Some(Tag(self.tag)))
     }
 
     #[inline(always)]

@@ -89,13 +89,8 @@ impl Transport for Transports {
     }
 
     #[inline(always)]
-    fn take_next<T>(&mut self, peer: PeerId, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
-        route!(self, peer, btl => btl.take_next(peer, take))
-    }
-
-    #[inline(always)]
-    fn await_frame(&mut self, peer: PeerId, looks: u32) {
-        route!(self, peer, btl => btl.await_frame(peer, looks));
+    fn take_next<T>(&mut self, peer: PeerId, spins: u32, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
+        route!(self, peer, btl => btl.take_next(peer, spins, take))
     }
 
     fn split(&mut self, peer: PeerId, len: usize) -> Split {
