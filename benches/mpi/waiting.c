@@ -90,7 +90,8 @@ static double pipes(void)
     unlink(own);
     double began = now();
     for (int round = 0; round < ROUNDS; round++)
-        if ((rank > 0 && read(in, &byte, 1) != 1) || write(out, &byte, 1) != 1 || (rank == 0 && read(in, &byte, 1) != 1))
+        if ((rank > 0 && read(in, &byte, 1) != 1) || write(out, &byte, 1) != 1 ||
+            (rank == 0 && read(in, &byte, 1) != 1))
             MPI_Abort(WORLD, 1);
     close(in), close(out);
     return (now() - began) / ROUNDS / size;
@@ -106,7 +107,8 @@ int main(int argc, char **argv)
     const struct {
         const char *name;
         double (*sample)(void);
-    } cases[] = {{"one-sided", one_sided}, {"iallreduce", iallreduce}, {"wake-up", wake_up}, {"token", token}, {"pipes", pipes}};
+    } cases[] = {
+        {"one-sided", one_sided}, {"iallreduce", iallreduce}, {"wake-up", wake_up}, {"token", token}, {"pipes", pipes}};
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &size);

@@ -176,6 +176,17 @@ impl Memory for RingMemory {
     fn prefetch(&self, slot: u32) {
         prefetch_for_writing(std::ptr::from_ref(self.line(slot)).cast());
     }
+
+    #[inline(always)]
+    fn prefetch_data(&self, offset: usize) {
+        let line = self.map.as_ptr().wrapping_add(self.map.len() - self.data_len + offset);
+        // SAFETY: a prefetch changes nothing and cannot fault.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+        let _ = line;
+    }
 }
 
 #[inline(always)]

@@ -22,6 +22,9 @@ pub fn open_mpi_version(launcher: &OsStr) -> Result<String> {
     let version =
         ["(Open MPI) ", "(OpenRTE) "].iter().find_map(|name| Some(first_line.split_once(name)?.1.trim().into()));
     version.with_context(|| {
-        format!("{launcher:?} is not Open MPI's launcher (it says {first_line:?}), and there is no plug-in for other MPIs; use Open MPI 4.1")
+        format!(
+            "{launcher:?} is not Open MPI's launcher (it says {first_line:?}), and there \
+             is no plug-in for other MPIs; use Open MPI 4.1"
+        )
     })
 }

@@ -45,7 +45,8 @@ impl Format {
                 let (first, otherwise) = (quote(first)?, quote(otherwise)?);
                 Ok(match self {
                     Self::Sh => format!(
-                        "[ -n \"${{{variable}-}}\" ] || {variable}={otherwise};\nexport {variable}={first}:\"${variable}\";\n"
+                        "[ -n \"${{{variable}-}}\" ] || {variable}={otherwise};\n\
+                         export {variable}={first}:\"${variable}\";\n"
                     ),
                     Self::Csh => format!(
                         "printenv {variable} > /dev/null || setenv {variable} {otherwise};\n\

@@ -42,9 +42,9 @@ static size_t collect_settings(estafet_setting *settings)
     for (size_t i = 0; i < param_count; i++) {
         if (mca_base_var_get_value(params[i].index, NULL, &source, &file) != OPAL_SUCCESS) continue;
         if (source != MCA_BASE_VAR_SOURCE_FILE && source != MCA_BASE_VAR_SOURCE_OVERRIDE) continue;
-        settings[count++] = (estafet_setting){params[i].name, params[i].value ? params[i].value : "",
-                                              file ? file : "Open MPI's parameter files",
-                                              source == MCA_BASE_VAR_SOURCE_FILE ? ESTAFET_HOST_FILE : ESTAFET_OVERRIDE};
+        settings[count++] = (estafet_setting){
+            params[i].name, params[i].value ? params[i].value : "", file ? file : "Open MPI's parameter files",
+            source == MCA_BASE_VAR_SOURCE_FILE ? ESTAFET_HOST_FILE : ESTAFET_OVERRIDE};
     }
     const bool *yield;
     int index = mca_base_var_find("ompi", "mpi", NULL, "yield_when_idle");

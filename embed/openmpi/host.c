@@ -18,7 +18,10 @@ bool host_is_the_one_built_for(void)
                  OMPI_RELEASE_VERSION, ompi_version_string);
         return false;
     }
-#define LAYOUT(type) {OBJ_CLASS(type), sizeof(type)}
+#define LAYOUT(type)                                                                                                   \
+    {                                                                                                                  \
+        OBJ_CLASS(type), sizeof(type)                                                                                  \
+    }
     const struct {
         const opal_class_t *host;
         size_t ours;
@@ -27,8 +30,9 @@ bool host_is_the_one_built_for(void)
                    LAYOUT(opal_convertor_t), LAYOUT(opal_free_list_t),    LAYOUT(opal_mutex_t)};
     for (size_t i = 0; i < sizeof layouts / sizeof *layouts; i++) {
         if (layouts[i].host->cls_sizeof == layouts[i].ours) continue;
-        complain("this plug-in was built for another configuration of Open MPI %s: %s has %zu bytes here and had %zu; "
-                 REBUILD, ompi_version_string, layouts[i].host->cls_name, layouts[i].host->cls_sizeof, layouts[i].ours);
+        complain("this plug-in was built for another configuration of Open MPI %s: %s has %zu bytes here and had "
+                 "%zu; " REBUILD,
+                 ompi_version_string, layouts[i].host->cls_name, layouts[i].host->cls_sizeof, layouts[i].ours);
         return false;
     }
     return true;

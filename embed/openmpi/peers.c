@@ -65,7 +65,8 @@ static int resolve_proc(ompi_proc_t *proc, uint32_t *peer)
     void *known;
     int error = OMPI_SUCCESS;
     pthread_mutex_lock(&lock);
-    if (opal_hash_table_get_value_uint64(&peers, key_of(proc), &known) == OPAL_SUCCESS) *peer = (uint32_t)(uintptr_t)known;
+    if (opal_hash_table_get_value_uint64(&peers, key_of(proc), &known) == OPAL_SUCCESS)
+        *peer = (uint32_t)(uintptr_t)known;
     else if ((error = fetch_peer(&proc->super.proc_name, peer)) == OMPI_SUCCESS)
         opal_hash_table_set_value_uint64(&peers, key_of(proc), (void *)(uintptr_t)*peer);
     pthread_mutex_unlock(&lock);

@@ -128,7 +128,8 @@ typedef struct {
 
 typedef enum { SENDING, RECEIVING } direction_t;
 
-int open_converter(const void *base, size_t count, ompi_datatype_t *type, direction_t direction, estafet_buffer *buffer);
+int open_converter(const void *base, size_t count, ompi_datatype_t *type, direction_t direction,
+                   estafet_buffer *buffer);
 void close_converter(void *converter);
 
 ALWAYS_INLINE bool is_gapless(const ompi_datatype_t *type)
@@ -148,7 +149,8 @@ ALWAYS_INLINE estafet_buffer flat_buffer(data_t data)
 ALWAYS_INLINE bool lies_flat(data_t data, estafet_buffer *buffer)
 {
     *buffer = flat_buffer(data);
-    return is_gapless(data.type) || buffer->len == 0 || (data.count == 1 && (data.type->super.flags & OPAL_DATATYPE_FLAG_CONTIGUOUS));
+    return is_gapless(data.type) || buffer->len == 0 ||
+           (data.count == 1 && (data.type->super.flags & OPAL_DATATYPE_FLAG_CONTIGUOUS));
 }
 
 ALWAYS_INLINE int open_buffer(data_t data, direction_t direction, estafet_buffer *buffer)
@@ -181,7 +183,7 @@ typedef struct {
     mca_pml_base_send_mode_t mode;
 } persistent_t;
 
-/* Freed requests of a program without threads. With threads it stays empty, and the host's free list serves. */
+/* Freed requests, in a program without threads. With threads, the host's free list serves. */
 extern request_t *spare_requests;
 /* Until one has, a wait for many need not keep looking at them all. Relaxed: waits look again. */
 extern bool a_request_has_failed;

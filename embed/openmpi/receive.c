@@ -28,7 +28,8 @@ int pml_recv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
     uint32_t peer;
     estafet_buffer buffer = flat_buffer((data_t){base, count, type});
     intptr_t len = is_plain(type, rank, tag, comm, &peer)
-                       ? estafet_recv_now(endpoint, peer, envelope_of(comm, rank, tag), buffer.data, buffer.len) : -1;
+                       ? estafet_recv_now(endpoint, peer, envelope_of(comm, rank, tag), buffer.data, buffer.len)
+                       : -1;
     if (len < 0) return recv_any(base, count, type, rank, tag, comm, into);
     return report(&(estafet_status){.source = (uint32_t)rank, .tag = tag, .len = (size_t)len}, into);
 }
@@ -37,7 +38,8 @@ static int post(request_t *request, data_t data, route_t route, mca_pml_base_sen
 {
     (void)unused;
     int error = open_buffer(data, RECEIVING, &request->buffer);
-    if (error == OMPI_SUCCESS) estafet_irecv(endpoint, route.peer, route.envelope, &request->buffer, hand_over(request));
+    if (error == OMPI_SUCCESS)
+        estafet_irecv(endpoint, route.peer, route.envelope, &request->buffer, hand_over(request));
     return error;
 }
 

@@ -88,7 +88,8 @@ bool record_success(estafet_callback *callback, uint32_t source, int64_t tag, si
 {
     request_t *request = CONTAINER(callback, request_t, callback);
     ompi_request_t *super = &request->super;
-    if (request->owners != 2 || ((uintptr_t)request->buffer.convert | (uintptr_t)super->req_complete_cb | (uintptr_t)super->req_complete))
+    if (request->owners != 2 ||
+        ((uintptr_t)request->buffer.convert | (uintptr_t)super->req_complete_cb | (uintptr_t)super->req_complete))
         return false;
     copy_status(&(estafet_status){.source = source, .tag = tag, .len = len}, &super->req_status);
     super->req_complete = REQUEST_COMPLETED;

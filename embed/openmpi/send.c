@@ -57,7 +57,8 @@ static __attribute__((noinline)) int send_and_wait(data_t data, route_t route, m
     estafet_buffer buffer;
     int error = open_buffer(data, SENDING, &buffer);
     if (error != OMPI_SUCCESS) return error;
-    estafet_status status = estafet_send(endpoint, route.peer, route.envelope, &buffer, mode == MCA_PML_BASE_SEND_SYNCHRONOUS);
+    estafet_status status =
+        estafet_send(endpoint, route.peer, route.envelope, &buffer, mode == MCA_PML_BASE_SEND_SYNCHRONOUS);
     close_buffer(&buffer);
     return report(&status, MPI_STATUS_IGNORE);
 }
@@ -94,7 +95,8 @@ int pml_isend(const void *base, size_t count, ompi_datatype_t *type, int rank, i
     route_t route;
     int error = route_to(comm, rank, tag, &route);
     if (error != OMPI_SUCCESS) return error;
-    if (!inject((data_t){base, count, type}, route, mode)) return send_later((data_t){base, count, type}, route, mode, comm, out);
+    if (!inject((data_t){base, count, type}, route, mode))
+        return send_later((data_t){base, count, type}, route, mode, comm, out);
     *out = &ompi_request_empty;
     return OMPI_SUCCESS;
 }

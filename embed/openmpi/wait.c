@@ -14,7 +14,8 @@ bool drive_host(void)
 {
     opal_progress();
     /* One-sided traffic comes through the host's own transports. The first entry is MPI_WIN_NULL. */
-    return ompi_mpi_windows.size - ompi_mpi_windows.number_free > 1 || __atomic_load_n(&foreign_waits, __ATOMIC_RELAXED);
+    return ompi_mpi_windows.size - ompi_mpi_windows.number_free > 1 ||
+           __atomic_load_n(&foreign_waits, __ATOMIC_RELAXED);
 }
 
 typedef struct {
@@ -26,7 +27,8 @@ static unsigned pending_types(span_t span)
 {
     unsigned types = 0;
     for (; span.at < span.end; span.at++)
-        if ((*span.at)->req_type != OMPI_REQUEST_PML && !REQUEST_COMPLETE(*span.at)) types |= 1u << (*span.at)->req_type;
+        if ((*span.at)->req_type != OMPI_REQUEST_PML && !REQUEST_COMPLETE(*span.at))
+            types |= 1u << (*span.at)->req_type;
     return types;
 }
 
@@ -55,7 +57,8 @@ ALWAYS_INLINE bool is_inactive(const ompi_request_t *request)
 
 ALWAYS_INLINE bool has_failed(const ompi_request_t *request)
 {
-    return REQUEST_COMPLETE(request) && OPAL_UNLIKELY(request->req_status.MPI_ERROR != MPI_SUCCESS) && !is_inactive(request);
+    return REQUEST_COMPLETE(request) && OPAL_UNLIKELY(request->req_status.MPI_ERROR != MPI_SUCCESS) &&
+           !is_inactive(request);
 }
 
 static bool any_is_done(void *state)
@@ -70,7 +73,8 @@ static bool any_is_done(void *state)
     return !pending;
 }
 
-/* It moves past those that have succeeded. A failure ends the wait too: the others may depend on a peer that is gone. */
+/* It moves past those that have succeeded. A failure ends the wait too: the others may depend on a peer that is gone.
+ */
 static bool all_are_done(void *state)
 {
     span_t *span = state;

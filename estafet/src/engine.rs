@@ -231,7 +231,8 @@ impl<C: Runnable> Engine<C> {
         self.start_and_finish(host, |pml| pml.receive(from, pattern, buffer, None))
     }
 
-    /// Receives a short message that is here, or about to be, without a request. With `None`, use [`receive`](Self::receive).
+    /// Receives a short message that is here, or about to be, without a request. With `None`, use
+    /// [`receive`](Self::receive).
     #[inline(always)]
     pub fn receive_now(&self, from: PeerId, pattern: Pattern, into: RegionMut) -> Option<Status> {
         self.progress.try_alone(

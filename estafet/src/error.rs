@@ -34,7 +34,8 @@ pub enum Error {
     },
     /// A message was longer than its receive. It is consumed, and a borrowed buffer holds its start.
     #[error(
-        "a message of {} bytes from rank {} with tag {} does not fit into {capacity} bytes; use a larger buffer, or probe first",
+        "a message of {} bytes from rank {} with tag {} does not fit into {capacity} bytes; \
+         use a larger buffer, or probe first",
         status.len, status.source, status.tag
     )]
     #[non_exhaustive]

@@ -13,8 +13,8 @@ pub trait Completion: Sized {
     }
 }
 
-/// Completions that have not been run, oldest first. Unlike a `VecDeque`, it inlines to a few stores, and starts afresh whenever it runs empty, so
-/// the same few cache lines serve.
+/// Completions that have not been run, oldest first. Unlike a `VecDeque`, it inlines to a few
+/// stores, and starts afresh whenever it runs empty, so the same few cache lines serve.
 pub struct Completions<C> {
     /// Those before `next` have been taken.
     entries: Vec<(Option<C>, Status)>,

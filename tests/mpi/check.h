@@ -8,12 +8,12 @@
 
 #define WORLD MPI_COMM_WORLD
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
-#define CHECK(condition)                                                                         \
-    do {                                                                                         \
-        if (!(condition)) {                                                                      \
-            fprintf(stderr, "rank %d, %s:%d: %s\n", rank, __FILE__, __LINE__, #condition);       \
-            MPI_Abort(WORLD, 3);                                                                 \
-        }                                                                                        \
+#define CHECK(condition)                                                                                               \
+    do {                                                                                                               \
+        if (!(condition)) {                                                                                            \
+            fprintf(stderr, "rank %d, %s:%d: %s\n", rank, __FILE__, __LINE__, #condition);                             \
+            MPI_Abort(WORLD, 3);                                                                                       \
+        }                                                                                                              \
     } while (0)
 
 static int rank, size;

@@ -10,7 +10,8 @@ static char in[LONGEST], attached[4 * LONGEST];
 
 static void modes(void)
 {
-    int (*const blocking[])(const void *, int, MPI_Datatype, int, int, MPI_Comm) = {MPI_Send, MPI_Ssend, MPI_Bsend, MPI_Rsend};
+    int (*const blocking[])(const void *, int, MPI_Datatype, int, int, MPI_Comm) = {MPI_Send, MPI_Ssend, MPI_Bsend,
+                                                                                    MPI_Rsend};
     int (*const starting[])(const void *, int, MPI_Datatype, int, int, MPI_Comm, MPI_Request *) = {
         MPI_Isend, MPI_Issend, MPI_Ibsend, MPI_Irsend, MPI_Send_init, MPI_Ssend_init, MPI_Bsend_init, MPI_Rsend_init};
     MPI_Buffer_attach(attached, sizeof attached);
@@ -169,12 +170,16 @@ static void truncation(void)
             if (posted) MPI_Irecv(in, room, MPI_BYTE, OTHER, 1, WORLD, &requests[0]);
             MPI_Barrier(WORLD);
             MPI_Isend(out, lengths[l], MPI_BYTE, OTHER, 1, WORLD, &requests[1]);
-            if (!posted) MPI_Probe(OTHER, 1, WORLD, MPI_STATUS_IGNORE), MPI_Irecv(in, room, MPI_BYTE, OTHER, 1, WORLD, &requests[0]);
-            if (by_waitall) CHECK(MPI_Waitall(2, requests, statuses) != MPI_SUCCESS && statuses[0].MPI_ERROR == MPI_ERR_TRUNCATE);
+            if (!posted)
+                MPI_Probe(OTHER, 1, WORLD, MPI_STATUS_IGNORE),
+                    MPI_Irecv(in, room, MPI_BYTE, OTHER, 1, WORLD, &requests[0]);
+            if (by_waitall)
+                CHECK(MPI_Waitall(2, requests, statuses) != MPI_SUCCESS && statuses[0].MPI_ERROR == MPI_ERR_TRUNCATE);
             else CHECK(class_of(MPI_Wait(&requests[0], MPI_STATUS_IGNORE)) == MPI_ERR_TRUNCATE);
             CHECK(MPI_Wait(&requests[1], MPI_STATUS_IGNORE) == MPI_SUCCESS && holds(in, l, room));
             for (int at = room; at < LONGEST; at++) CHECK(in[at] == 0x55);
-            MPI_Sendrecv(out, lengths[l], MPI_BYTE, OTHER, 1, in, LONGEST, MPI_BYTE, OTHER, 1, WORLD, MPI_STATUS_IGNORE);
+            MPI_Sendrecv(out, lengths[l], MPI_BYTE, OTHER, 1, in, LONGEST, MPI_BYTE, OTHER, 1, WORLD,
+                         MPI_STATUS_IGNORE);
             CHECK(holds(in, l, lengths[l]));
             free(out);
         }
@@ -191,7 +196,8 @@ static void largest_tag(void)
             MPI_Status status;
             char *out = filled(l, lengths[l]);
             int peer = to_self ? rank : OTHER;
-            MPI_Sendrecv(out, lengths[l], MPI_BYTE, peer, *bound, in, LONGEST, MPI_BYTE, peer, l % 2 ? *bound : MPI_ANY_TAG, WORLD, &status);
+            MPI_Sendrecv(out, lengths[l], MPI_BYTE, peer, *bound, in, LONGEST, MPI_BYTE, peer,
+                         l % 2 ? *bound : MPI_ANY_TAG, WORLD, &status);
             CHECK(status.MPI_TAG == INT_MAX && holds(in, l, lengths[l]));
             free(out);
         }
@@ -223,6 +229,7 @@ static void communicators(void)
 
 int main(int argc, char **argv)
 {
-    const case_t cases[] = {CASE(modes), CASE(datatypes), CASE(probes), CASE(cancels), CASE(truncation), CASE(largest_tag), CASE(communicators)};
+    const case_t cases[] = {CASE(modes),      CASE(datatypes),   CASE(probes),       CASE(cancels),
+                            CASE(truncation), CASE(largest_tag), CASE(communicators)};
     return run_case(argc, argv, cases, COUNT(cases));
 }

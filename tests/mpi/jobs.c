@@ -35,7 +35,8 @@ static void flood(void)
     long words[128] = {0};
     getrusage(RUSAGE_SELF, &before);
     int found = 0;
-    for (double began = MPI_Wtime(); rank == 0 && MPI_Wtime() - began < 5;) MPI_Iprobe(1, 2, WORLD, &found, MPI_STATUS_IGNORE);
+    for (double began = MPI_Wtime(); rank == 0 && MPI_Wtime() - began < 5;)
+        MPI_Iprobe(1, 2, WORLD, &found, MPI_STATUS_IGNORE);
     for (long n = 0; n < 2000000; n++) {
         for (int i = 0; i < 128 && rank == 1; i++) words[i] = n + i;
         if (rank == 1) MPI_Send(words, 128, MPI_LONG, 0, 1, WORLD);
@@ -91,9 +92,11 @@ static void spawn(void)
     MPI_Comm_get_parent(&parent);
     across = parent;
     CHECK(readlink("/proc/self/exe", self, sizeof self - 1) > 0);
-    if (parent == MPI_COMM_NULL) MPI_Comm_spawn(self, (char *[]){"spawn", NULL}, size, MPI_INFO_NULL, 0, WORLD, &across, MPI_ERRCODES_IGNORE);
+    if (parent == MPI_COMM_NULL)
+        MPI_Comm_spawn(self, (char *[]){"spawn", NULL}, size, MPI_INFO_NULL, 0, WORLD, &across, MPI_ERRCODES_IGNORE);
     int child = parent != MPI_COMM_NULL, sum = 0;
-    MPI_Sendrecv(filled(child, LONGEST), LONGEST, MPI_BYTE, rank, 0, in, LONGEST, MPI_BYTE, rank, 0, across, MPI_STATUS_IGNORE);
+    MPI_Sendrecv(filled(child, LONGEST), LONGEST, MPI_BYTE, rank, 0, in, LONGEST, MPI_BYTE, rank, 0, across,
+                 MPI_STATUS_IGNORE);
     MPI_Intercomm_merge(across, child, &merged);
     MPI_Allreduce(&child, &sum, 1, MPI_INT, MPI_SUM, merged);
     CHECK(holds(in, !child, LONGEST) && sum == size);
@@ -113,7 +116,8 @@ static void death(void)
     MPI_Irecv(in, 1, MPI_BYTE, 0, 0, WORLD, &requests[0]);
     MPI_Irecv(in + 1, 1, MPI_BYTE, 1, 0, WORLD, &requests[1]);
     CHECK(MPI_Waitall(2, requests, statuses) != MPI_SUCCESS && statuses[0].MPI_ERROR == MPI_ERR_PENDING);
-    CHECK(MPI_Send(in, LONGEST, MPI_BYTE, 1, 0, WORLD) == statuses[1].MPI_ERROR && class_of(statuses[1].MPI_ERROR) == MPI_ERR_OTHER);
+    CHECK(MPI_Send(in, LONGEST, MPI_BYTE, 1, 0, WORLD) == statuses[1].MPI_ERROR &&
+          class_of(statuses[1].MPI_ERROR) == MPI_ERR_OTHER);
     MPI_Error_string(statuses[1].MPI_ERROR, text, &(int){0});
     printf("%s\n", text);
     fflush(stdout);
@@ -123,12 +127,14 @@ static void death(void)
 /* One message of 4 KiB each way round a ring, for tests of the settings. */
 static void ring(void)
 {
-    MPI_Sendrecv(filled(1, 4096), 4096, MPI_BYTE, (rank + 1) % size, 0, in, 4096, MPI_BYTE, (rank + size - 1) % size, 0, WORLD, MPI_STATUS_IGNORE);
+    MPI_Sendrecv(filled(1, 4096), 4096, MPI_BYTE, (rank + 1) % size, 0, in, 4096, MPI_BYTE, (rank + size - 1) % size, 0,
+                 WORLD, MPI_STATUS_IGNORE);
     CHECK(holds(in, 1, 4096));
 }
 
 int main(int argc, char **argv)
 {
-    const case_t cases[] = {CASE(cold_gather), CASE(cold_alltoall), CASE(flood), CASE(last_first), CASE(early_finalize), CASE(spawn), CASE(death), CASE(ring)};
+    const case_t cases[] = {CASE(cold_gather),    CASE(cold_alltoall), CASE(flood), CASE(last_first),
+                            CASE(early_finalize), CASE(spawn),         CASE(death), CASE(ring)};
     return run_case(argc, argv, cases, COUNT(cases));
 }

@@ -18,7 +18,8 @@ static int enable(mca_coll_base_module_t *module, ompi_communicator_t *comm)
     ompi_request_t *request;
     /* Rank 0 must really have to wait. */
     if (mine == 1) usleep(10000);
-    if ((error = MCA_PML_CALL(send(&mine, 1, MPI_INT, other, TAG, MCA_PML_BASE_SEND_STANDARD, MPI_COMM_WORLD)))) return error;
+    if ((error = MCA_PML_CALL(send(&mine, 1, MPI_INT, other, TAG, MCA_PML_BASE_SEND_STANDARD, MPI_COMM_WORLD))))
+        return error;
     if (strcmp(getenv("TEST_NESTED_WAIT"), "request") != 0)
         error = MCA_PML_CALL(recv(&theirs, 1, MPI_INT, other, TAG, MPI_COMM_WORLD, MPI_STATUS_IGNORE));
     else if (!(error = MCA_PML_CALL(irecv(&theirs, 1, MPI_INT, other, TAG, MPI_COMM_WORLD, &request))))

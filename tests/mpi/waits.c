@@ -28,7 +28,9 @@ static void *lane(void *argument)
         char *out = filled(round, len);
         MPI_Irecv(in, len, MPI_BYTE, OTHER, 0, comm, &requests[0]);
         if (round % 7) MPI_Issend(out, len, MPI_BYTE, OTHER, 0, comm, &requests[1]);
-        else MPI_Send(out, len, MPI_BYTE, OTHER, 0, comm), MPI_Iallreduce(&round, &sum, 1, MPI_INT, MPI_SUM, comm, &requests[1]);
+        else
+            MPI_Send(out, len, MPI_BYTE, OTHER, 0, comm),
+                MPI_Iallreduce(&round, &sum, 1, MPI_INT, MPI_SUM, comm, &requests[1]);
         wait_by(round % KINDS, requests);
         CHECK(holds(in, round, len) && (round % 7 || sum == 2 * round));
         free(out);
@@ -69,7 +71,8 @@ static void sleeping(void)
         if (kind == KINDS + 2) MPI_Ibarrier(WORLD, &requests[0]);
         else if (rank == 0) MPI_Send(NULL, 0, MPI_BYTE, 1, 0, WORLD);
         else if (kind < KINDS) MPI_Irecv(NULL, 0, MPI_BYTE, 0, 0, WORLD, &requests[1]);
-        else if (kind == KINDS) MPI_Probe(0, 0, WORLD, MPI_STATUS_IGNORE), MPI_Recv(NULL, 0, MPI_BYTE, 0, 0, WORLD, MPI_STATUS_IGNORE);
+        else if (kind == KINDS)
+            MPI_Probe(0, 0, WORLD, MPI_STATUS_IGNORE), MPI_Recv(NULL, 0, MPI_BYTE, 0, 0, WORLD, MPI_STATUS_IGNORE);
         else MPI_Recv(NULL, 0, MPI_BYTE, 0, 0, WORLD, MPI_STATUS_IGNORE);
         wait_by(kind % KINDS, requests);
     }
@@ -168,6 +171,7 @@ static void duplicates(void)
 
 int main(int argc, char **argv)
 {
-    const case_t cases[] = {CASE(threads), CASE(sleeping), CASE(one_sided), CASE(mixed), CASE(freed_meanwhile), CASE(duplicates)};
+    const case_t cases[] = {CASE(threads), CASE(sleeping),        CASE(one_sided),
+                            CASE(mixed),   CASE(freed_meanwhile), CASE(duplicates)};
     return run_case(argc, argv, cases, COUNT(cases));
 }

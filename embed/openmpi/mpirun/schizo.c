@@ -43,8 +43,10 @@ static int parse_env(char *path, opal_cmd_line_t *command_line, char **own, char
     (void)path, (void)command_line;
     const char *pml = value_in(*ranks, PML) ? value_in(*ranks, PML) : value_in(own, PML);
     if (value_in(own, SWITCH) && pml && strcmp(pml, "estafet") != 0) {
-        fprintf(stderr, "estafet: `--mca pml %s` conflicts with Estafet, which is switched on; remove it, or run "
-                        "without `estafet exec` and the settings of `estafet env`\n", pml);
+        fprintf(stderr,
+                "estafet: `--mca pml %s` conflicts with Estafet, which is switched on; remove it, or run "
+                "without `estafet exec` and the settings of `estafet env`\n",
+                pml);
         return ORTE_ERR_SILENT;
     }
     for (; *own; own++)
