@@ -42,6 +42,17 @@ const LONGEST_COPY: usize = 8 << 20;
 const SHARED_COPY_FROM: usize = 32 << 10;
 const PAGE: usize = 4096;
 
+/// Tells peers whether to count on this endpoint for half of a copy. A wrong word costs only time.
+pub struct Presence(Arc<Shared>);
+
+impl Presence {
+    /// Says that a wait begins, or has ended.
+    #[inline(always)]
+    pub fn set_waiting(&self, waiting: bool) {
+        self.0.mailbox.set_waiting(waiting);
+    }
+}
+
 /// One endpoint's shared-memory links.
 pub struct SmBtl {
     /// By peer.
@@ -97,6 +108,11 @@ impl SmBtl {
             _probe: probe,
         };
         Ok((transport, switchboard))
+    }
+
+    /// The means to tell peers when this endpoint is in a wait.
+    pub fn presence(&self) -> Presence {
+        Presence(Arc::clone(&self.shared))
     }
 
     /// What an armed transport wakes. Watch it edge-triggered.
@@ -246,7 +262,9 @@ impl Transport for SmBtl {
     fn split(&mut self, peer: PeerId, len: usize) -> Split {
         if len < PAGE || !self.single_copy || !self.link(peer).is_some_and(|link| link.cma.works()) {
             Split::default()
-        } else if len < SHARED_COPY_FROM || self.most_hot == 0 {
+        } else if len < SHARED_COPY_FROM || self.most_hot == 0 || !self.link(peer).is_some_and(|link| link.is_polling())
+        {
+            // A sender that computes, sleeps or has no CPU would hold up its half.
             Split { get: len, put: false }
         } else {
             Split { get: len - len / 2 / PAGE * PAGE, put: true }

@@ -125,6 +125,10 @@ impl Link {
         let _ = shutdown(&self.socket, Shutdown::Write);
     }
 
+    pub fn is_polling(&self) -> bool {
+        self.mailbox.is_polling()
+    }
+
     /// Why a peer that has ended did so.
     pub fn fate(&self) -> Failure {
         if self.mailbox.is_closed() { Failure::closed() } else { Failure::died() }

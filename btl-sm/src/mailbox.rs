@@ -48,6 +48,18 @@ impl MailboxPage {
         self.doorbell.fetch_and(!ASLEEP, Relaxed);
     }
 
+    #[inline(always)]
+    pub fn set_waiting(&self, waiting: bool) {
+        // Relaxed: it is a hint.
+        self.waiting.0.store(waiting.into(), Relaxed);
+    }
+
+    /// Whether the owner is likely to act on a frame at once.
+    pub fn is_polling(&self) -> bool {
+        // Relaxed: as above.
+        self.waiting.0.load(Relaxed) != 0 && self.doorbell.load(Relaxed) & ASLEEP == 0
+    }
+
     pub fn set_closed(&self) {
         // Release, with the Acquire in `is_closed`.
         self.closed.store(1, Release);

@@ -24,7 +24,7 @@ struct RingHeader {
 }
 
 #[repr(C, align(128))]
-struct Padded<T>(T);
+pub struct Padded<T>(pub T);
 
 #[repr(C, align(64))]
 struct Line {
@@ -207,6 +207,8 @@ pub struct MailboxPage {
     pub closed: AtomicU64,
     /// Where the owner keeps a random word in private memory, and that word.
     pub probe: [AtomicU64; 2],
+    /// Non-zero while the owner is in a wait. It changes often, so it keeps away from the doorbell.
+    pub waiting: Padded<AtomicU64>,
 }
 
 /// A mapped [`MailboxPage`].

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 pub use estafet_btl::{Address, Pack, PeerId, Region, RegionMut};
 use estafet_btl::{Armed, Failure, Identity};
+use estafet_btl_sm::Presence;
 use estafet_mca::Settings;
 pub use estafet_pml::*;
 pub use estafet_progress::{AbortOnUnwind, Host, NoHost, notice};
@@ -64,6 +65,7 @@ impl<C: Runnable> Source for State<C> {
 /// An endpoint that any thread may use. Dropping it without closing looks like a death to its peers.
 pub struct Engine<C> {
     progress: Arc<Progress<State<C>>>,
+    presence: Option<Presence>,
     address: Address,
     /// The endpoints on this host.
     crowd: Mutex<(HashSet<Identity>, Crowd)>,
@@ -95,12 +97,14 @@ impl<C: Runnable> Engine<C> {
         let mut address = Address::local(format!("{role} (pid {pid} on {})", system.nodename().to_string_lossy()))?;
         address.add_entry(CPUS, Cpus::current().0);
         let (transports, duties) = Transports::open(settings, &mut address)?;
-        let (sleeper, names) = (Sleeper::new(transports.descriptors())?, transports.names());
+        let (sleeper, names, presence) =
+            (Sleeper::new(transports.descriptors())?, transports.names(), transports.presence());
         let progress = Arc::new(Progress::new(State(Pml::new(transports, settings)), sleeper, Policy::new(settings)));
         let (visited, name) = (Arc::clone(&progress), address.name.clone());
         let service = Service::spawn(duties, move |now| visit(&visited, &name, now))?;
         let engine = Self {
             progress,
+            presence,
             address,
             crowd: Mutex::new((HashSet::new(), Crowd::under_current_quota())),
             service: Mutex::new(Some(service)),
@@ -202,7 +206,11 @@ impl<C: Runnable> Engine<C> {
         mut done: impl FnMut(&mut Pml<Transports, C>) -> Option<R> + Send,
     ) -> Result<R, WaitError> {
         let mut result = None;
-        self.progress.wait(host, deadline, |state| done(&mut state.0).map(|value| result = Some(value)).is_some())?;
+        self.set_waiting(true);
+        let waited =
+            self.progress.wait(host, deadline, |state| done(&mut state.0).map(|value| result = Some(value)).is_some());
+        self.set_waiting(false);
+        waited?;
         Ok(result.expect("a wait ends when its condition holds"))
     }
 
@@ -248,6 +256,8 @@ impl<C: Runnable> Engine<C> {
         host: &impl Host,
         start: impl FnOnce(&mut Pml<Transports, C>) -> RequestId,
     ) -> Result<Status, WaitError> {
+        // Before the peer can hear of the request.
+        self.set_waiting(true);
         let request = self.progress.before_wait(|state| start(&mut state.0))?;
         Ok(self.wait(host, None, |pml| pml.take(request)).expect("the wait was allowed, and has no deadline"))
     }
@@ -279,6 +289,11 @@ impl<C: Runnable> Engine<C> {
             let _ = if host.is_present() { host.progress() } else { self.poll() };
             self.with(look)
         }))
+    }
+
+    #[inline(always)]
+    fn set_waiting(&self, waiting: bool) {
+        self.presence.iter().for_each(|presence| presence.set_waiting(waiting));
     }
 
     /// The error, if any, of a request that had room for `capacity` bytes.

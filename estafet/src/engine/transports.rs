@@ -6,7 +6,7 @@ use estafet_btl::{
     Address, Armed, Exposed, Failure, Frame, Full, Payload, PeerId, Rdma, RemoteKey, SelfBtl, Sink, Split, Started,
     Transport,
 };
-use estafet_btl_sm::SmBtl;
+use estafet_btl_sm::{Presence, SmBtl};
 use estafet_mca::Settings;
 use estafet_progress::Duty;
 
@@ -58,6 +58,10 @@ impl Transports {
 
     pub(super) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.sm.iter().map(SmBtl::descriptor)
+    }
+
+    pub(super) fn presence(&self) -> Option<Presence> {
+        self.sm.as_ref().map(SmBtl::presence)
     }
 
     pub(super) fn set_crowded(&mut self, crowded: bool) {

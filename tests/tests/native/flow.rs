@@ -207,3 +207,23 @@ fn dropped_sends_free_their_buffers_although_their_rank_never_waits() {
         })
         .quiet();
 }
+
+#[test]
+fn a_long_message_does_not_wait_for_a_sender_that_computes() {
+    let scratch = tempfile::tempdir().unwrap();
+    Job::of(2)
+        .case(scratch.path().join("received").display())
+        .run(|| {
+            let (world, flag) = (init().unwrap(), std::path::PathBuf::from(estafet_tests::case()));
+            swap_with_all(&world, 8);
+            if world.rank() == 0 {
+                let _send = world.isend(1, 1, noise(1, 1 << 20)).unwrap();
+                return until(|| flag.exists());
+            }
+            let mut bytes = vec![0; 1 << 20];
+            world.recv(0, 1, &mut bytes).unwrap();
+            std::fs::write(flag, "").unwrap();
+            assert!(bytes == noise(1, 1 << 20) && world.counters().get_bytes == 1 << 20);
+        })
+        .quiet();
+}
