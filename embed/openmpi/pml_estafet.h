@@ -291,6 +291,16 @@ int pml_imrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t *
 void hook_waits(void);
 void unhook_waits(void);
 bool drive_host(void);
+extern unsigned blocking_calls;
+
+/* A call that finds its message ready does not wait, and so would never drive the host. Relaxed: a
+ * count that threads lose does no harm. */
+ALWAYS_INLINE void give_host_its_turn(void)
+{
+    const unsigned calls = __atomic_load_n(&blocking_calls, __ATOMIC_RELAXED) + 1;
+    __atomic_store_n(&blocking_calls, calls, __ATOMIC_RELAXED);
+    if (OPAL_UNLIKELY(calls % 128 == 0)) drive_host();
+}
 
 #pragma GCC visibility pop
 

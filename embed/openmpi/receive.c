@@ -26,6 +26,7 @@ int pml_recv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
              ompi_status_public_t *into)
 {
     uint32_t peer;
+    give_host_its_turn();
     estafet_buffer buffer = flat_buffer((data_t){base, count, type});
     intptr_t len = is_plain(type, rank, tag, comm, &peer)
                        ? estafet_recv_now(endpoint, peer, envelope_of(comm, rank, tag), buffer.data, buffer.len)
@@ -90,6 +91,7 @@ static int look(int rank, int tag, ompi_communicator_t *comm, bool wait, int *fo
     if (error != OMPI_SUCCESS) return error;
     /* For as long as we wait, and then for the message. */
     OBJ_RETAIN(comm);
+    give_host_its_turn();
     if (estafet_probe(endpoint, route.peer, route.envelope, wait, message ? &claim : NULL, &status))
         *found = (error = report(&status, into)) == MPI_SUCCESS;
     if (!*found || message == NULL) {

@@ -9,6 +9,7 @@
 static ompi_request_fns_t host;
 /* Waits under way for requests that would not wake us. Relaxed: it only decides whether to sleep. */
 static int32_t foreign_waits;
+unsigned blocking_calls;
 
 bool drive_host(void)
 {
@@ -34,6 +35,7 @@ static unsigned pending_types(span_t span)
 
 ALWAYS_INLINE void await(bool (*done)(void *), span_t *span)
 {
+    give_host_its_turn();
     if (!done(span)) {
         /* Collectives advance only by our messages. Files, windows and generalised requests need more. */
         const unsigned types = pending_types(*span);

@@ -94,6 +94,28 @@ static void one_sided(void)
     for (long at = 0; rank == 1 && at < COUNT(cells); at++) CHECK(cells[at] == at);
 }
 
+/* Rank 1 never has to wait for a message, and must still advance what rank 0 is waiting for. */
+static void never_idle(void)
+{
+    for (int blocking = 0; blocking < 2; blocking++) {
+        MPI_Comm copy;
+        MPI_Request duplication, receive;
+        MPI_Comm_idup(WORLD, &copy, &duplication);
+        for (int done = 0; !done;) {
+            if (rank == 0) {
+                MPI_Test(&duplication, &done, MPI_STATUS_IGNORE);
+                MPI_Send(&done, 1, MPI_INT, 1, 0, WORLD);
+                usleep(20);
+                continue;
+            }
+            if (blocking) usleep(300), MPI_Recv(&done, 1, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
+            else
+                usleep(300), MPI_Irecv(&done, 1, MPI_INT, 0, 0, WORLD, &receive), MPI_Wait(&receive, MPI_STATUS_IGNORE);
+        }
+        MPI_Wait(&duplication, MPI_STATUS_IGNORE);
+    }
+}
+
 static int query(void *state, MPI_Status *status)
 {
     MPI_Status_set_cancelled(status, 0);
@@ -171,7 +193,7 @@ static void duplicates(void)
 
 int main(int argc, char **argv)
 {
-    const case_t cases[] = {CASE(threads), CASE(sleeping),        CASE(one_sided),
+    const case_t cases[] = {CASE(threads), CASE(sleeping),        CASE(one_sided), CASE(never_idle),
                             CASE(mixed),   CASE(freed_meanwhile), CASE(duplicates)};
     return run_case(argc, argv, cases, COUNT(cases));
 }

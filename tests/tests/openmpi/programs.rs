@@ -83,6 +83,11 @@ fn a_wait_for_all_copes_with_the_hosts_requests_and_their_failures() {
 }
 
 #[test]
+fn a_rank_whose_messages_are_always_there_still_drives_the_host() {
+    run(2, &[], &["waits", "never_idle"]).quiet().carried_by_estafet(2);
+}
+
+#[test]
 fn a_waiting_thread_holds_its_communicator() {
     run(2, &[], &["waits", "freed_meanwhile", THREADS]).quiet().carried_by_estafet(2);
 }
