@@ -35,7 +35,7 @@ pub use switchboard::Switchboard;
 use switchboard::{Event, Shared};
 
 /// The name of this transport, and of its entry in an address.
-const NAME: &str = "sm";
+pub const NAME: &str = "sm";
 /// One copy by the kernel takes about a millisecond at most, and then we poll again.
 const LONGEST_COPY: usize = 8 << 20;
 /// From this size, it pays for both ends to copy half.
@@ -66,12 +66,10 @@ pub struct SmBtl {
     cooling_since: Instant,
     /// Links that we have given up. They are lost once the peer has let go of them too.
     severed: HashMap<PeerId, (Box<Link>, Failure)>,
-    /// The peers that are not lost, and what it takes to dial those that have not been dialled.
+    /// The peers that are dialled or connected.
     peers: HashMap<Identity, PeerId>,
-    undialled: HashMap<PeerId, (Token, String)>,
     limits: Limits,
     single_copy: bool,
-    host: String,
     shared: Arc<Shared>,
     dials: mpsc::Sender<(Token, String)>,
     events: mpsc::Receiver<Event>,
@@ -98,10 +96,8 @@ impl SmBtl {
             cooling_since: Instant::now(),
             severed: HashMap::new(),
             peers: HashMap::new(),
-            undialled: HashMap::new(),
             limits: Limits { eager, fragment, rdma: LONGEST_COPY },
             single_copy: settings.get(&params::SINGLE_COPY) == "cma",
-            host: own.host.clone(),
             shared,
             dials,
             events,
@@ -118,6 +114,12 @@ impl SmBtl {
     /// What an armed transport wakes. Watch it edge-triggered.
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.shared.waker.as_fd()
+    }
+
+    /// Whether the link to `peer` is here, and up.
+    #[inline(always)]
+    pub fn serves(&self, peer: PeerId) -> bool {
+        self.links.get(peer.index()).is_some_and(Option::is_some)
     }
 
     #[inline(always)]
@@ -150,9 +152,8 @@ impl SmBtl {
     fn handle(&mut self, event: Event, sink: &mut impl Sink) {
         match event {
             Event::Up(identity, name, link) => {
-                let peer = sink.connected(identity, &name, self.limits);
+                let Some(peer) = sink.connected(identity, &name, self.limits) else { return };
                 self.peers.insert(identity, peer);
-                self.undialled.remove(&peer);
                 self.links.resize_with(self.links.len().max(peer.index() + 1), || None);
                 self.links[peer.index()] = Some(link);
                 self.active.push(peer);
@@ -200,24 +201,12 @@ impl SmBtl {
 }
 
 impl Transport for SmBtl {
-    fn add_peer(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
-        if address.host != self.host {
-            let why = "it is on another host, and no transport here leaves this one";
-            return Err(Failure::unreachable(why, "run all ranks on one host"));
-        }
-        if address.entry(NAME).is_none() {
-            let remedy = "give the `btl` parameter a value that allows sm on every rank";
-            return Err(Failure::unreachable("it has shared memory switched off", remedy));
-        }
+    fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
         self.peers.insert(address.token.identity(), peer);
-        self.undialled.insert(peer, (address.token, address.name.clone()));
-        Ok(())
-    }
-
-    fn connect(&mut self, peer: PeerId) {
-        if self.undialled.remove(&peer).is_some_and(|dial| self.dials.send(dial).is_ok()) {
+        if self.dials.send((address.token, address.name.clone())).is_ok() {
             self.shared.bell.wake();
         }
+        Ok(())
     }
 
     #[inline(always)]
@@ -303,10 +292,11 @@ impl Transport for SmBtl {
         self.shared.mailbox.rise();
     }
 
-    fn close(&mut self) {
+    fn close(&mut self) -> Option<PeerId> {
         self.shared.mailbox.set_closed();
         // Links that the switchboard has made, or still makes, are dropped unseen.
         self.events = mpsc::channel().1;
         (self.links, self.active, self.stalled, self.severed) = Default::default();
+        None
     }
 }

@@ -4,7 +4,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use estafet_btl::Identity;
+use estafet_btl::{Identity, Uninherited, descriptors};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::{
@@ -21,18 +21,18 @@ fn name(listener: Identity) -> Result<SocketAddrUnix> {
 }
 
 pub fn new() -> Result<OwnedFd> {
-    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+    descriptors::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))
 }
 
-pub fn listen(me: Identity) -> Result<OwnedFd> {
-    let socket = new()?;
+pub fn listen(me: Identity) -> Result<Uninherited> {
+    let socket = Uninherited::from(new()?);
     net::bind(&socket, &name(me)?)?;
     net::listen(&socket, i32::MAX)?;
     Ok(socket)
 }
 
-pub fn accept(listener: &OwnedFd) -> Result<OwnedFd> {
-    net::accept_with(listener, FLAGS)
+pub fn accept(listener: &Uninherited) -> Result<OwnedFd> {
+    descriptors::open(|| net::accept_with(listener, FLAGS))
 }
 
 pub fn connect(socket: &OwnedFd, listener: Identity) -> Result<()> {
@@ -65,12 +65,12 @@ pub fn receive(socket: &OwnedFd, into: &mut [u8]) -> Result<(usize, Result<Vec<O
     let mut descriptors = Vec::new();
     for part in control.drain() {
         if let RecvAncillaryMessage::ScmRights(rights) = part {
-            descriptors.extend(rights);
+            descriptors.extend(rights.inspect(descriptors::keep_headroom));
         }
     }
     Ok((message.bytes, if message.flags.contains(ReturnFlags::CTRUNC) { Err(Errno::MFILE) } else { Ok(descriptors) }))
 }
 
-pub fn has_caller(listener: &OwnedFd) -> bool {
+pub fn has_caller(listener: &Uninherited) -> bool {
     poll(&mut [PollFd::new(listener, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
 }

@@ -11,7 +11,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use estafet_btl::connection::{Action, Call, Connections, LONGEST_MESSAGE};
-use estafet_btl::{Address, Failure, Identity, Token};
+use estafet_btl::{Address, Failure, Identity, Token, Uninherited};
 use estafet_progress::{Attended, Duty, Waker, notice};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -78,7 +78,7 @@ pub struct Switchboard {
     lines: HashMap<Call, Line>,
     watched: HashMap<Call, Watched>,
     epoll: OwnedFd,
-    listener: OwnedFd,
+    listener: Uninherited,
     shared: Arc<Shared>,
     dials: mpsc::Receiver<(Token, String)>,
     events: mpsc::Sender<Event>,
@@ -219,7 +219,12 @@ impl Switchboard {
         loop {
             match self.connections.next_action() {
                 Some(Action::Fail(peer, failure)) => self.tell(Event::Failed(peer, failure)),
-                Some(Action::Notice(text)) => notice(&self.name, text),
+                Some(Action::Notice(_, text)) => {
+                    let advice = "Check that it is not stopped, and has descriptors to spare (`ulimit -n`)";
+                    notice(&self.name, format_args!("{text}. {advice}"));
+                }
+                // No member asks for one.
+                Some(Action::Rail(call, _)) => self.end_line(call, Trouble::HungUp, now),
                 Some(Action::HangUp(call)) => {
                     // A refusal may be waiting to be said first.
                     self.work_off(call, now);
@@ -281,10 +286,7 @@ impl Switchboard {
             _ if socket::is_back_pressure(error) => Trouble::BackPressure,
             Errno::CONNREFUSED => Trouble::Fatal(
                 peer,
-                Failure::unreachable(
-                    "nobody listens at its shared-memory socket",
-                    "see whether it has ended, and if not, run both ranks in one network namespace",
-                ),
+                Failure::unreachable("nobody listens at its shared-memory socket", "see whether it has ended"),
             ),
             _ => Trouble::Fatal(peer, shortage(error)),
         })
@@ -311,9 +313,7 @@ impl Switchboard {
 
 impl Drop for Switchboard {
     fn drop(&mut self) {
-        // A forked child may hold these too, and callers would then wait for as long as it lives.
-        socket::end(&self.listener);
-        while socket::accept(&self.listener).is_ok() {}
+        // A forked child may hold them too, and callers would then wait for as long as it lives.
         self.lines.values().for_each(|line| socket::end(&line.socket));
     }
 }

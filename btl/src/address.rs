@@ -56,6 +56,8 @@ pub struct Address {
     pub name: String,
     /// The same for all endpoints under one kernel, whatever their containers call it.
     pub host: String,
+    /// Its network namespace on that host.
+    pub network: u64,
     entries: Vec<(String, Vec<u8>)>,
 }
 
@@ -73,14 +75,20 @@ pub enum AddressError {
 impl Address {
     /// An address that offers no transport yet.
     pub fn new(token: Token, name: impl Into<String>) -> Self {
-        Self { token, name: name.into(), host: String::new(), entries: Vec::new() }
+        Self { token, name: name.into(), host: String::new(), network: 0, entries: Vec::new() }
     }
 
     /// The same for a new endpoint on this host.
     pub fn local(name: impl Into<String>) -> io::Result<Self> {
         // Without /proc all hosts look alike, and a dial tells them apart.
         let host = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        Ok(Self { host, ..Self::new(Token::random()?, name) })
+        let network = rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.st_ino);
+        Ok(Self { host, network, ..Self::new(Token::random()?, name) })
+    }
+
+    /// Whether both have one loopback interface, and one set of abstract sockets.
+    pub fn is_beside(&self, other: &Self) -> bool {
+        self.host == other.host && self.network == other.network
     }
 
     /// Adds what the part called `owner` has to say to its counterparts.

@@ -55,9 +55,9 @@ struct Record {
 }
 
 impl Sink for Record {
-    fn connected(&mut self, identity: Identity, _: &str, limits: Limits) -> PeerId {
+    fn connected(&mut self, identity: Identity, _: &str, limits: Limits) -> Option<PeerId> {
         assert!(self.link.replace((identity, limits)).is_none(), "connected twice");
-        PEER
+        Some(PEER)
     }
 
     fn frame(&mut self, _: PeerId, frame: Frame<'_>) -> Flow {
@@ -98,6 +98,13 @@ struct End<T> {
     address: Address,
     record: Record,
     service: Option<Service>,
+    has_get: bool,
+}
+
+impl<T> End<T> {
+    fn new((transport, address): (T, Address)) -> Self {
+        Self { transport, address, record: Record::default(), service: None, has_get: true }
+    }
 }
 
 /// A sender and a receiver that have not met. Dropping a transport is its death.
@@ -106,21 +113,23 @@ pub struct Pair<T>(Vec<End<T>>);
 impl<T: Transport> Pair<T> {
     /// Two endpoints.
     pub fn new(sender: (T, Address), receiver: (T, Address)) -> Self {
-        Self(
-            [sender, receiver]
-                .map(|(transport, address)| End { transport, address, record: Record::default(), service: None })
-                .into(),
-        )
+        Self([sender, receiver].map(End::new).into())
     }
 
     /// One endpoint in both roles.
     pub fn looped(transport: T, address: Address) -> Self {
-        Self(vec![End { transport, address, record: Record::default(), service: None }])
+        Self(vec![End::new((transport, address))])
     }
 
     /// Gives each end a service thread, which ends with it.
     pub fn with_services(mut self, services: [Service; 2]) -> Self {
         self.0.iter_mut().zip(services).for_each(|(end, service)| end.service = Some(service));
+        self
+    }
+
+    /// Says that the transport's RDMA is PUT alone.
+    pub fn without_get(mut self) -> Self {
+        self.0.iter_mut().for_each(|end| end.has_get = false);
         self
     }
 
@@ -145,11 +154,10 @@ impl<T: Transport> Pair<T> {
     }
 
     fn dial(&mut self, from: usize, to: &Address) {
-        self.0[from].transport.add_peer(PEER, to).expect("the peer is in reach");
-        self.0[from].transport.connect(PEER);
+        self.0[from].transport.connect(PEER, to).expect("the peer is in reach");
     }
 
-    /// Only the sender adds its peer, so the receiver meets a stranger.
+    /// Only the sender knows its peer, so the receiver meets a stranger.
     fn connect(&mut self) -> Limits {
         let to = self.receiver().address.clone();
         self.dial(0, &to);
@@ -253,13 +261,14 @@ pub fn a_waiting_frame_forbids_sleep<T: Transport>(mut pair: Pair<T>) {
         }
         sent.push(frame(n, 8));
         pair.send(&sent[n]);
+        pair.sender().transport.flush();
         assert_eq!(pair.receiver().transport.arm(), Armed::Busy);
         pair.receiver().transport.disarm();
         pair.expect(&sent);
     }
 }
 
-/// PUT and GET, at an offset.
+/// PUT, and GET if the transport has it, at an offset.
 #[expect(unsafe_code)]
 pub fn rdma_moves_exactly_the_bytes_named<T: Transport>(mut pair: Pair<T>) {
     const LEN: usize = 100_000;
@@ -269,7 +278,9 @@ pub fn rdma_moves_exactly_the_bytes_named<T: Transport>(mut pair: Pair<T>) {
         // SAFETY: both vectors are left alone until the operation has ended.
         let (from, into) = unsafe { (Region::new(source.as_ptr(), LEN), RegionMut::new(target.as_mut_ptr(), LEN)) };
         let exposed = if put { Exposed::Writable(into) } else { Exposed::Readable(from) };
-        let key = pair.receiver().transport.register(PEER, exposed).expect("registration works");
+        let key = pair.receiver().transport.register(PEER, exposed);
+        assert_eq!(key.is_some(), put || pair.receiver().has_get);
+        let Some(key) = key else { continue };
         let range = 13..LEN - 17;
         let operation = if put {
             Rdma::Put(from.part(range.clone()), key.at(13))
@@ -283,6 +294,10 @@ pub fn rdma_moves_exactly_the_bytes_named<T: Transport>(mut pair: Pair<T>) {
         });
         assert_ne!(started, Started::Refused);
         pair.until(|pair| started == Started::Done || pair.sender().record.rdma_done.take() == Some((5, true)));
+        // Only a frame that follows it shows that a PUT has arrived.
+        pair.send(&frame(1, 0));
+        pair.expect(&[frame(1, 0)]);
+        pair.receiver().record.frames.clear();
         pair.receiver().transport.deregister(PEER, key);
         assert!(target[range.clone()] == source[range.clone()]);
         assert!(target[..range.start].iter().chain(&target[range.end..]).all(|&byte| byte == 0));
@@ -315,7 +330,7 @@ fn last_words<T: Transport>(mut pair: Pair<T>, close: bool) -> FailureKind {
     let frames = [frame(1, 8), frame(2, 250)];
     frames.iter().for_each(|frame| pair.send(frame));
     if close {
-        pair.sender().transport.close();
+        pair.until(|pair| pair.sender().transport.close().is_none());
     }
     pair.0.remove(0);
     pair.receiver().record.leave = false;

@@ -13,6 +13,8 @@
 //!
 //! When two dials cross, the first proof to be checked wins. If both proofs are already on their
 //! way, the call of the lesser identity wins.
+//!
+//! A link that is up may gain *rails*: more calls for bulk data. A rail that fails is simply missing.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -28,6 +30,7 @@ pub const LONGEST_MESSAGE: usize = 1024;
 const LONGEST_NAME: usize = 200;
 /// How long a caller has to prove itself, and how long a dial stays unanswered before we say so.
 const PATIENCE: Duration = Duration::from_secs(10);
+const IDLE_AFTER: Duration = Duration::from_secs(1);
 /// Callers that have not proved themselves yet. A member that loses its place dials again.
 const MOST_STRANGERS: usize = 256;
 /// How often a dial may be hung up on. The pause doubles each time.
@@ -49,12 +52,14 @@ pub enum Action {
     Offer(Call, Identity, Vec<u8>),
     /// The call is now the link to this peer, of this name. Its offer came with the last message.
     Up(Call, Identity, String),
+    /// The call is now a rail of the link to this peer.
+    Rail(Call, Identity),
     /// Close the call.
     HangUp(Call),
     /// There will be no link to this peer.
     Fail(Identity, Failure),
-    /// Tell the user this.
-    Notice(String),
+    /// Tell the user this about a dial to that peer, and add what to check.
+    Notice(Identity, String),
 }
 
 enum State {
@@ -75,13 +80,23 @@ struct Dial {
 #[derive(Clone, Copy)]
 enum Stage {
     Paused { until: Instant },
-    SaidHello(Call, Nonce),
+    SaidHello(Call),
     SentProof(Call),
+}
+
+/// A call of ours that is not up.
+#[derive(Clone, Copy)]
+struct Dialled {
+    peer: Identity,
+    token: Token,
+    rail: bool,
+    /// Ours, until the listener has proved itself.
+    nonce: Option<Nonce>,
 }
 
 /// A call that came in and has not proved itself.
 struct Stranger {
-    deadline: Instant,
+    since: Instant,
     challenged: Option<Transcript>,
 }
 
@@ -94,7 +109,7 @@ pub struct Connections {
     serial: u64,
     /// Idle peers have no entry.
     peers: HashMap<Identity, State>,
-    dialled: HashMap<Call, Identity>,
+    dialled: HashMap<Call, Dialled>,
     /// Oldest first.
     strangers: BTreeMap<Call, Stranger>,
     actions: VecDeque<Action>,
@@ -121,19 +136,39 @@ impl Connections {
         self.actions.pop_front()
     }
 
-    /// Asks for a link to the holder of `token`, if it is idle.
-    pub fn dial(&mut self, token: Token, name: &str, now: Instant) {
+    /// Asks for a link to the holder of `token`, if it is idle, and says whether it was.
+    pub fn dial(&mut self, token: Token, name: &str, now: Instant) -> bool {
         let peer = token.identity();
         match self.peers.get(&peer) {
             None => {
-                let stage = self.say_hello(peer);
+                let stage = Stage::SaidHello(self.say_hello(token, false));
                 let dial = Dial { token, name: name.into(), attempts: 1, stage, complain: Some(now + PATIENCE) };
                 self.peers.insert(peer, State::Connecting(dial));
+                return true;
             }
             // Its own call may have failed before anybody here had heard of it.
             Some(State::Failed(failure)) => self.actions.push_back(Action::Fail(peer, failure.clone())),
             Some(State::Connecting(_) | State::Up) => {}
         }
+        false
+    }
+
+    /// Asks for one more rail to the holder of `token`, whose link is up.
+    pub fn dial_rail(&mut self, token: Token) -> Call {
+        self.say_hello(token, true)
+    }
+
+    /// Whether `bytes` answer the hello of `call`, and come from its peer. A transport may say one
+    /// hello at several addresses, and go on with the first at which this holds.
+    pub fn is_answer(&self, call: Call, bytes: &[u8]) -> bool {
+        let (dialled, message) = (self.dialled.get(&call), Message::from_bytes(bytes));
+        dialled.zip(message).is_some_and(|(dialled, message)| self.check_challenge(dialled, &message).is_some())
+    }
+
+    /// Hangs up on the oldest caller that has had a second and has not said hello, to free its descriptor.
+    pub fn evict_stranger(&mut self, now: Instant) -> bool {
+        let mut idle = self.strangers.extract_if(.., |_, it| it.challenged.is_none() && now >= it.since + IDLE_AFTER);
+        idle.next().map(|(call, _)| self.actions.push_back(Action::HangUp(call))).is_some()
     }
 
     /// Somebody has connected to our listener.
@@ -142,14 +177,14 @@ impl Connections {
             self.actions.extend(self.strangers.pop_first().map(|(oldest, _)| Action::HangUp(oldest)));
         }
         let call = self.new_call();
-        self.strangers.insert(call, Stranger { deadline: now + PATIENCE, challenged: None });
+        self.strangers.insert(call, Stranger { since: now, challenged: None });
         call
     }
 
     /// A message has arrived on a call that is not up.
     pub fn heard(&mut self, call: Call, bytes: &[u8], now: Instant) {
         let understood = Message::from_bytes(bytes).and_then(|message| match self.dialled.get(&call) {
-            Some(&peer) => self.heard_as_dialler(call, peer, message),
+            Some(&dialled) => self.heard_as_dialler(call, dialled, message),
             None => self.heard_as_listener(call, message),
         });
         if understood.is_none() {
@@ -161,7 +196,7 @@ impl Connections {
     /// A call that is not up has ended.
     pub fn hung_up(&mut self, call: Call, now: Instant) {
         self.strangers.remove(&call);
-        let Some(peer) = self.dialled.remove(&call) else { return };
+        let Some(Dialled { peer, rail: false, .. }) = self.dialled.remove(&call) else { return };
         let Some(State::Connecting(dial)) = self.peers.get_mut(&peer) else { return };
         if dial.attempts < ATTEMPTS {
             dial.stage = Stage::Paused { until: now + FIRST_PAUSE * (1 << dial.attempts) };
@@ -179,7 +214,7 @@ impl Connections {
 
     /// Does what is due.
     pub fn tick(&mut self, now: Instant) {
-        while let Some(oldest) = self.strangers.first_entry().filter(|oldest| oldest.get().deadline <= now) {
+        while let Some(oldest) = self.strangers.first_entry().filter(|oldest| oldest.get().since + PATIENCE <= now) {
             self.actions.push_back(Action::HangUp(oldest.remove_entry().0));
         }
         let mut peers = std::mem::take(&mut self.peers);
@@ -187,14 +222,12 @@ impl Connections {
             let State::Connecting(dial) = state else { continue };
             if dial.complain.take_if(|when| *when <= now).is_some() {
                 // It may be stopped in a debugger, which is no reason to give up.
-                self.actions.push_back(Action::Notice(format!(
-                    "{} has not answered a connection request in {PATIENCE:?}; still waiting. Check that it is \
-                     not stopped, and has descriptors to spare (`ulimit -n`)",
-                    dial.name
-                )));
+                let text =
+                    format!("{} has not answered a connection request in {PATIENCE:?}; still waiting", dial.name);
+                self.actions.push_back(Action::Notice(peer, text));
             }
             if matches!(dial.stage, Stage::Paused { until } if until <= now) {
-                (dial.attempts, dial.stage) = (dial.attempts + 1, self.say_hello(peer));
+                (dial.attempts, dial.stage) = (dial.attempts + 1, Stage::SaidHello(self.say_hello(dial.token, false)));
             }
         }
         self.peers = peers;
@@ -207,7 +240,7 @@ impl Connections {
             State::Connecting(dial) => dial.complain,
             State::Up | State::Failed(_) => None,
         });
-        dials.chain(self.strangers.first_key_value().map(|(_, oldest)| oldest.deadline)).min()
+        dials.chain(self.strangers.first_key_value().map(|(_, oldest)| oldest.since + PATIENCE)).min()
     }
 
     fn new_call(&mut self) -> Call {
@@ -215,43 +248,61 @@ impl Connections {
         Call(self.serial)
     }
 
-    fn say_hello(&mut self, peer: Identity) -> Stage {
-        let call = self.new_call();
+    fn say_hello(&mut self, token: Token, rail: bool) -> Call {
+        let (call, peer) = (self.new_call(), token.identity());
         let nonce = nonce(&self.seed, call.0);
-        self.dialled.insert(call, peer);
-        let hello = Message::Hello { from: self.me, to: peer, nonce };
+        self.dialled.insert(call, Dialled { peer, token, rail, nonce: Some(nonce) });
+        let hello = Message::Hello { from: self.me, to: peer, nonce, rail };
         self.actions.extend([Action::Dial(call, peer), Action::Say(call, hello.to_bytes())]);
-        Stage::SaidHello(call, nonce)
+        call
     }
 
     /// Leaves the connecting state, and drops our own call if it is still under way.
     fn enter(&mut self, peer: Identity, state: State) {
         if let Some(State::Connecting(dial)) = self.peers.insert(peer, state)
-            && let Stage::SaidHello(call, _) | Stage::SentProof(call) = dial.stage
+            && let Stage::SaidHello(call) | Stage::SentProof(call) = dial.stage
             && self.dialled.remove(&call).is_some()
         {
             self.actions.push_back(Action::HangUp(call));
         }
     }
 
+    fn check_challenge(&self, dialled: &Dialled, message: &Message) -> Option<Transcript> {
+        let (&Dialled { peer, token, rail, nonce: ours }, Message::Challenge { nonce, proof }) = (dialled, message)
+        else {
+            return None;
+        };
+        let transcript = Transcript { dialler: self.me, listener: peer, nonces: [ours?, *nonce], rail };
+        transcript.verify(Role::Listener, &token, proof).then_some(transcript)
+    }
+
     /// `None` ends the call.
-    fn heard_as_dialler(&mut self, call: Call, peer: Identity, message: Message) -> Option<()> {
-        let Some(State::Connecting(dial)) = self.peers.get_mut(&peer) else { return None };
-        match (dial.stage, message) {
-            (Stage::SaidHello(_, ours), Message::Challenge { nonce: theirs, proof }) => {
-                let transcript = Transcript { dialler: self.me, listener: peer, nonces: [ours, theirs] };
-                transcript.verify(Role::Listener, &dial.token, &proof).then_some(())?;
-                let proof = transcript.prove(Role::Dialler, &dial.token);
+    fn heard_as_dialler(&mut self, call: Call, dialled: Dialled, message: Message) -> Option<()> {
+        let peer = dialled.peer;
+        if dialled.nonce.is_some() {
+            let proof = self.check_challenge(&dialled, &message)?.prove(Role::Dialler, &dialled.token);
+            self.dialled.insert(call, Dialled { nonce: None, ..dialled });
+            if let Some(State::Connecting(dial)) = self.peers.get_mut(&peer) {
                 dial.stage = Stage::SentProof(call);
-                let answer = Message::Proof { name: self.name.clone(), proof };
-                self.actions.push_back(Action::Offer(call, peer, answer.to_bytes()));
             }
-            (Stage::SentProof(_), Message::Accept) => {
+            self.actions.push_back(Action::Offer(
+                call,
+                peer,
+                Message::Proof { name: self.name.clone(), proof }.to_bytes(),
+            ));
+            return Some(());
+        }
+        match (self.peers.get_mut(&peer)?, message) {
+            (State::Connecting(dial), Message::Accept) => {
                 self.actions.push_back(Action::Up(call, peer, std::mem::take(&mut dial.name)));
                 self.dialled.remove(&call);
                 self.enter(peer, State::Up);
             }
-            (Stage::SentProof(_), Message::Refuse) => {
+            (State::Up, Message::Accept) => {
+                self.dialled.remove(&call);
+                self.actions.push_back(Action::Rail(call, peer));
+            }
+            (State::Connecting(_), Message::Refuse) => {
                 let why = "it has already given up on this rank";
                 self.fail(peer, Failure::unreachable(why, "see that rank's error for the reason"));
             }
@@ -265,9 +316,9 @@ impl Connections {
     fn heard_as_listener(&mut self, call: Call, message: Message) -> Option<()> {
         let stranger = self.strangers.get_mut(&call)?;
         match (stranger.challenged, message) {
-            (None, Message::Hello { from, to, nonce: theirs }) if to == self.me && from != self.me => {
+            (None, Message::Hello { from, to, nonce: theirs, rail }) if to == self.me && from != self.me => {
                 let ours = nonce(&self.seed, call.0);
-                let transcript = Transcript { dialler: from, listener: to, nonces: [theirs, ours] };
+                let transcript = Transcript { dialler: from, listener: to, nonces: [theirs, ours], rail };
                 stranger.challenged = Some(transcript);
                 let challenge =
                     Message::Challenge { nonce: ours, proof: transcript.prove(Role::Listener, &self.token) };
@@ -276,15 +327,20 @@ impl Connections {
             (Some(transcript), Message::Proof { name, proof }) => {
                 transcript.verify(Role::Dialler, &self.token, &proof).then_some(())?;
                 self.strangers.remove(&call);
-                self.admit(call, transcript.dialler, name);
+                self.admit(call, transcript, name);
             }
             _ => return None,
         }
         Some(())
     }
 
-    fn admit(&mut self, call: Call, peer: Identity, name: String) {
+    fn admit(&mut self, call: Call, Transcript { dialler: peer, rail, .. }: Transcript, name: String) {
         let refusal = match self.peers.get(&peer) {
+            Some(State::Up) if rail => {
+                let accept = Action::Offer(call, peer, Message::Accept.to_bytes());
+                return self.actions.extend([accept, Action::Rail(call, peer)]);
+            }
+            _ if rail => Message::Refuse,
             Some(State::Failed(_)) => Message::Refuse,
             Some(State::Up) => Message::Crossed,
             Some(State::Connecting(Dial { stage: Stage::SentProof(_), .. })) if self.me < peer => Message::Crossed,

@@ -174,19 +174,20 @@ pub struct Split {
     pub put: bool,
 }
 
-/// Moves bytes. Every `peer` has been added, or was named by [`Sink::connected`], and is not lost.
+/// Moves bytes. Every `peer` has been dialled, or was named by [`Sink::connected`], and is not lost.
 pub trait Transport {
-    /// Learns how to reach `peer`, or says why it cannot. Nothing is dialled yet.
-    fn add_peer(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure>;
+    /// Dials a peer that is not connected, once. It may be dialling us too. An error stands for [`Sink::lost`].
+    fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure>;
 
-    /// Dials `peer`, unless that has been done or it has dialled us.
-    fn connect(&mut self, peer: PeerId);
-
-    /// Sends a whole frame to a connected peer, or nothing. The payload is within the link's [`Limits`].
+    /// Accepts a whole frame for a connected peer, or nothing. The payload is within the link's [`Limits`].
+    /// The frame may be *staged* until a flush or a poll, or for a few milliseconds.
     fn send(&mut self, peer: PeerId, kind: u8, header: &[u8], payload: Payload<'_>) -> Result<(), Full>;
 
-    /// Hands `sink` a bounded share of what has happened, and sends on what `send` has staged.
-    /// Says whether there was anything.
+    /// Sends on what is staged.
+    #[inline(always)]
+    fn flush(&mut self) {}
+
+    /// Flushes, and hands `sink` a bounded share of what has happened. Says whether there was anything.
     fn poll(&mut self, sink: &mut impl Sink) -> bool;
 
     /// A short cut past `poll`: shows `take` the next frame from `peer`, if all of it is there.
@@ -218,15 +219,16 @@ pub trait Transport {
     /// Undoes `arm`.
     fn disarm(&mut self);
 
-    /// Tells the peers that we leave in good order. Frames that were accepted still arrive.
-    /// Nothing is registered or pending, and later polls find nothing.
-    fn close(&mut self);
+    /// Tells the peers that we leave in good order. Nothing is registered or pending, and later polls
+    /// find nothing. While it returns a peer, frames to that one would be lost with us: call it again.
+    fn close(&mut self) -> Option<PeerId>;
 }
 
 /// Takes what a transport has to report. It cannot call back into the transport.
 pub trait Sink {
-    /// A link is up, perhaps to a peer that was never added. Returns that peer's number.
-    fn connected(&mut self, identity: Identity, name: &str, limits: Limits) -> PeerId;
+    /// A link is up, perhaps to a peer that was never dialled. Returns that peer's number, or `None`
+    /// to have the link dropped: the peer is lost, or another transport serves it.
+    fn connected(&mut self, identity: Identity, name: &str, limits: Limits) -> Option<PeerId>;
 
     /// A frame begins.
     fn frame(&mut self, peer: PeerId, frame: Frame<'_>) -> Flow;

@@ -1,11 +1,13 @@
 //! Why a peer is out of reach, in words for the user.
 
+const UNREACHABLE: &str = "cannot be reached: ";
+
 /// How a peer was lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FailureKind {
     /// It left in good order.
     Closed,
-    /// It ended, or dropped its link, without closing.
+    /// It ended, or its link did, without closing.
     Died,
     /// There never was a link.
     Unreachable,
@@ -61,9 +63,20 @@ impl Failure {
         )
     }
 
+    /// The link has stopped working, because of `why`.
+    pub fn cut_off(why: impl std::fmt::Display, remedy: &str) -> Self {
+        Self::new(FailureKind::Died, &format!("is cut off: {why}"), remedy)
+    }
+
     /// No link could be made, because of `why`.
     pub fn unreachable(why: impl std::fmt::Display, remedy: &str) -> Self {
-        Self::new(FailureKind::Unreachable, &format!("cannot be reached: {why}"), remedy)
+        Self::new(FailureKind::Unreachable, &format!("{UNREACHABLE}{why}"), remedy)
+    }
+
+    /// The same, when another transport has failed to make a link before.
+    pub fn after(self, earlier: &Self) -> Self {
+        let (cause, remedy) = (self.cause.trim_start_matches(UNREACHABLE), &self.remedy);
+        Self::new(self.kind, &format!("{}, and {cause}", earlier.cause), &format!("{}, or {remedy}", earlier.remedy))
     }
 
     /// The peer sent `what`, which breaks the protocol.

@@ -26,6 +26,8 @@ pub(crate) enum Message {
         from: Identity,
         to: Identity,
         nonce: Nonce,
+        /// The call is to be one more rail of a link that is up.
+        rail: bool,
     },
     Challenge {
         nonce: Nonce,
@@ -64,6 +66,7 @@ pub(crate) struct Transcript {
     pub dialler: Identity,
     pub listener: Identity,
     pub nonces: [Nonce; 2],
+    pub rail: bool,
 }
 
 impl Transcript {

@@ -10,11 +10,14 @@
 mod address;
 pub mod connection;
 mod contract;
+pub mod descriptors;
 mod failure;
 mod handshake;
+pub mod post;
 mod region;
 mod registry;
 mod self_btl;
+mod uninherited;
 
 #[cfg(any(test, feature = "testing"))]
 pub mod conformance;
@@ -29,4 +32,6 @@ pub use contract::{
 pub use estafet_progress::Armed;
 pub use failure::{Failure, FailureKind};
 pub use region::{Region, RegionMut};
+pub use registry::Registry;
 pub use self_btl::{SELF_PARAMS, SelfBtl};
+pub use uninherited::Uninherited;

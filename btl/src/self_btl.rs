@@ -73,7 +73,8 @@ impl SelfBtl {
                 return true;
             }
             _ => {
-                self.link = Link::Up(sink.connected(self.own.token.identity(), &self.own.name, self.limits));
+                let peer = sink.connected(self.own.token.identity(), &self.own.name, self.limits);
+                self.link = peer.map_or(Link::Lost, Link::Up);
                 return true;
             }
         };
@@ -91,17 +92,9 @@ impl SelfBtl {
 }
 
 impl Transport for SelfBtl {
-    fn add_peer(&mut self, _: PeerId, address: &Address) -> Result<(), Failure> {
-        if address.token != self.own.token {
-            return Err(Failure::unreachable("the only transport is self", "add sm to the `btl` parameter"));
-        }
+    fn connect(&mut self, _: PeerId, _: &Address) -> Result<(), Failure> {
+        self.link = Link::Connecting;
         Ok(())
-    }
-
-    fn connect(&mut self, _: PeerId) {
-        if matches!(self.link, Link::Idle) {
-            self.link = Link::Connecting;
-        }
     }
 
     fn send(&mut self, _: PeerId, kind: u8, header: &[u8], mut payload: Payload<'_>) -> Result<(), Full> {
@@ -148,9 +141,10 @@ impl Transport for SelfBtl {
 
     fn disarm(&mut self) {}
 
-    fn close(&mut self) {
+    fn close(&mut self) -> Option<PeerId> {
         self.queue.clear();
         self.link = Link::Lost;
+        None
     }
 }
 

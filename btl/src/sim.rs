@@ -36,7 +36,7 @@ struct Flying {
 /// One endpoint's side of a link.
 #[derive(Default)]
 struct End {
-    /// Known once the peer has been added, or reported as connected.
+    /// Known once the peer has been dialled, or reported as connected.
     id: Option<PeerId>,
     dialled: bool,
     connected: bool,
@@ -121,7 +121,7 @@ impl World {
         let Address { token, name, .. } = self.nodes[other].address.clone();
         let end = self.end(me, other);
         if end.dialled && !end.connected {
-            let id = sink.connected(token.identity(), &name, limits);
+            let id = sink.connected(token.identity(), &name, limits).expect("there is one link to each peer");
             assert_eq!(*end.id.get_or_insert(id), id, "a peer keeps its number");
             end.connected = true;
         } else if let Some((operation, ticket)) = end.pending.pop_front_if(|_| finish_rdma || end.inbound.is_empty()) {
@@ -178,21 +178,17 @@ impl SimBtl {
 }
 
 impl Transport for SimBtl {
-    fn add_peer(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
-        let other = u128::from_le_bytes(address.token.0) as usize;
-        self.nodes.insert(peer, other);
-        self.network.0.borrow_mut().end(self.me, other).id = Some(peer);
-        Ok(())
-    }
-
-    fn connect(&mut self, peer: PeerId) {
+    fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
+        assert!(self.nodes.insert(peer, u128::from_le_bytes(address.token.0) as usize).is_none(), "dialled twice");
         let (mut world, other) = self.reach(peer);
+        world.end(self.me, other).id = Some(peer);
         if !world.nodes[other].gone {
             world.end(self.me, other).dialled = true;
             world.end(other, self.me).dialled = true;
         } else if !world.end(self.me, other).dialled {
             world.end(self.me, other).fate = Some(Failure::unreachable("nobody listens", "start it"));
         }
+        Ok(())
     }
 
     fn send(&mut self, peer: PeerId, kind: u8, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
@@ -279,10 +275,11 @@ impl Transport for SimBtl {
 
     fn disarm(&mut self) {}
 
-    fn close(&mut self) {
+    fn close(&mut self) -> Option<PeerId> {
         let mut world = self.network.0.borrow_mut();
         assert_eq!(world.nodes[self.me].registry.len(), 0, "nothing is registered at close");
         world.leave(self.me, &Failure::closed());
+        None
     }
 }
 

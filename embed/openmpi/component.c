@@ -1,57 +1,13 @@
-/* Loading, parameters, start-up and shutdown. */
+/* Loading, start-up and shutdown. */
 #include "pml_estafet.h"
 
 #include <dlfcn.h>
 #include <limits.h>
 
-#include "opal/mca/base/mca_base_var.h"
-
-#define MOST_PARAMS 256
 #define MOST_CONTEXTS (1u << 30)
 
 estafet_endpoint *endpoint;
 bool finalizing;
-
-/* Each of our parameters is also the host's pml_estafet_<name>. The engine checks the values. */
-static struct {
-    const char *name;
-    char *value;
-    int index;
-} params[MOST_PARAMS];
-static size_t param_count;
-
-static int register_params(void)
-{
-    estafet_param param;
-    for (param_count = 0; param_count < MOST_PARAMS && estafet_describe_param(param_count, &param); param_count++) {
-        params[param_count].name = param.name;
-        params[param_count].value = (char *)param.default_value;
-        params[param_count].index = mca_base_component_var_register(
-            &component->pmlm_version, param.name, param.help, MCA_BASE_VAR_TYPE_STRING, NULL, 0, 0, OPAL_INFO_LVL_3,
-            MCA_BASE_VAR_SCOPE_READONLY, &params[param_count].value);
-    }
-    return OMPI_SUCCESS;
-}
-
-/* The values that the host's files give. Its command line reaches the engine through the environment. */
-static size_t collect_settings(estafet_setting *settings)
-{
-    size_t count = 0;
-    mca_base_var_source_t source;
-    const char *file;
-    for (size_t i = 0; i < param_count; i++) {
-        if (mca_base_var_get_value(params[i].index, NULL, &source, &file) != OPAL_SUCCESS) continue;
-        if (source != MCA_BASE_VAR_SOURCE_FILE && source != MCA_BASE_VAR_SOURCE_OVERRIDE) continue;
-        settings[count++] = (estafet_setting){
-            params[i].name, params[i].value ? params[i].value : "", file ? file : "Open MPI's parameter files",
-            source == MCA_BASE_VAR_SOURCE_FILE ? ESTAFET_HOST_FILE : ESTAFET_OVERRIDE};
-    }
-    const bool *yield;
-    int index = mca_base_var_find("ompi", "mpi", NULL, "yield_when_idle");
-    if (mca_base_var_get_value(index, &yield, &source, NULL) == OPAL_SUCCESS && source != MCA_BASE_VAR_SOURCE_DEFAULT)
-        settings[count++] = (estafet_setting){"mpi_yield_when_idle", *yield ? "1" : "0", "Open MPI", ESTAFET_INHERITED};
-    return count;
-}
 
 static bool open_endpoint(void)
 {
@@ -62,8 +18,9 @@ static bool open_endpoint(void)
     if (slash) snprintf(prefix, sizeof prefix, "%.*s/../..", (int)(slash - self.dli_fname), self.dli_fname);
     name_process(OMPI_PROC_MY_NAME, role, sizeof role);
 
-    estafet_setting settings[MOST_PARAMS + 1];
+    estafet_setting settings[MOST_SETTINGS];
     endpoint = estafet_open(&(estafet_options){.role = role,
+                                               .ranks = ompi_process_info.num_procs,
                                                .prefix = prefix,
                                                .variable_prefix = "OMPI_MCA_pml_estafet_",
                                                .settings = settings,

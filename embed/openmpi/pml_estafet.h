@@ -1,6 +1,7 @@
 /* Estafet as an Open MPI PML. This shim translates; all protocol is in the engine.
  *
- *   component.c  loading, parameters, start-up and shutdown
+ *   component.c  loading, start-up and shutdown
+ *   params.c     our parameters among the host's, and those of the host's that we follow
  *   host.c       whether this Open MPI is one that we can live in
  *   peers.c      processes and communicators
  *   buffer.c     datatypes
@@ -37,6 +38,13 @@ extern estafet_endpoint *endpoint;
 extern mca_pml_base_component_t *const component;
 /* Open MPI has begun to free what callbacks would touch. */
 extern bool finalizing;
+
+/* params.c */
+
+#define MOST_SETTINGS 256
+
+int register_params(void);
+size_t collect_settings(estafet_setting settings[MOST_SETTINGS]);
 
 /* host.c */
 

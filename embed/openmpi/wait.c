@@ -35,6 +35,7 @@ static unsigned pending_types(span_t span)
 
 ALWAYS_INLINE void await(bool (*done)(void *), span_t *span)
 {
+    estafet_flush(endpoint);
     give_host_its_turn();
     if (!done(span)) {
         /* Collectives advance only by our messages. Files, windows and generalised requests need more. */
@@ -135,6 +136,31 @@ static int wait_all(size_t count, ompi_request_t **list, ompi_status_public_t *s
     return error;
 }
 
+/* The host's tests make progress only for requests that are pending, and a staged send has none. */
+static int test_one(ompi_request_t **request, int *done, ompi_status_public_t *status)
+{
+    estafet_flush(endpoint);
+    return host.req_test(request, done, status);
+}
+
+static int test_any(size_t count, ompi_request_t **list, int *index, int *done, ompi_status_public_t *status)
+{
+    estafet_flush(endpoint);
+    return host.req_test_any(count, list, index, done, status);
+}
+
+static int test_some(size_t count, ompi_request_t **list, int *done, int *indices, ompi_status_public_t *statuses)
+{
+    estafet_flush(endpoint);
+    return host.req_test_some(count, list, done, indices, statuses);
+}
+
+static int test_all(size_t count, ompi_request_t **list, int *done, ompi_status_public_t *statuses)
+{
+    estafet_flush(endpoint);
+    return host.req_test_all(count, list, done, statuses);
+}
+
 void hook_waits(void)
 {
     host = ompi_request_functions;
@@ -142,6 +168,10 @@ void hook_waits(void)
     ompi_request_functions.req_wait_any = wait_any;
     ompi_request_functions.req_wait_some = wait_some;
     ompi_request_functions.req_wait_all = wait_all;
+    ompi_request_functions.req_test = test_one;
+    ompi_request_functions.req_test_any = test_any;
+    ompi_request_functions.req_test_some = test_some;
+    ompi_request_functions.req_test_all = test_all;
 }
 
 void unhook_waits(void)

@@ -2,6 +2,7 @@
 //!
 //! This is what the front ends in this workspace build on. It is no part of the stable API.
 
+mod routes;
 mod settings;
 mod transports;
 
@@ -10,8 +11,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 pub use estafet_btl::{Address, Pack, PeerId, Region, RegionMut};
-use estafet_btl::{Armed, Failure, Identity};
+use estafet_btl::{Armed, Failure, FailureKind, Identity, Transport};
 use estafet_btl_sm::Presence;
+use estafet_btl_tcp::Staging;
 use estafet_mca::Settings;
 pub use estafet_pml::*;
 pub use estafet_progress::{AbortOnUnwind, Host, NoHost, notice};
@@ -66,17 +68,19 @@ impl<C: Runnable> Source for State<C> {
 pub struct Engine<C> {
     progress: Arc<Progress<State<C>>>,
     presence: Option<Presence>,
+    staging: Option<Staging>,
     address: Address,
     /// The endpoints on this host.
     crowd: Mutex<(HashSet<Identity>, Crowd)>,
     service: Mutex<Option<Service>>,
     show_counters: bool,
+    preconnects: bool,
     transports: String,
     /// A forked child shares our sockets, and has no service thread.
     pid: u32,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -91,24 +95,27 @@ impl From<WaitError> for Error {
 }
 
 impl<C: Runnable> Engine<C> {
-    /// Opens an endpoint that messages call `role`, such as "rank 3". It is its own first peer, [`Transports::SELF`].
-    pub fn open(settings: &Settings, role: &str) -> Result<Self, Error> {
+    /// Opens an endpoint that messages call `role`, such as "rank 3", in a job of that many `ranks`.
+    /// It is its own first peer, [`Transports::SELF`].
+    pub fn open(settings: &Settings, role: &str, ranks: usize) -> Result<Self, Error> {
         let (pid, system) = (std::process::id(), rustix::system::uname());
         let mut address = Address::local(format!("{role} (pid {pid} on {})", system.nodename().to_string_lossy()))?;
         address.add_entry(CPUS, Cpus::current().0);
-        let (transports, duties) = Transports::open(settings, &mut address)?;
-        let (sleeper, names, presence) =
-            (Sleeper::new(transports.descriptors())?, transports.names(), transports.presence());
+        let (transports, duties) = Transports::open(settings, &mut address, ranks)?;
+        let (sleeper, names) = (Sleeper::new(transports.descriptors())?, transports.names());
+        let (presence, staging) = (transports.presence(), transports.staging());
         let progress = Arc::new(Progress::new(State(Pml::new(transports, settings)), sleeper, Policy::new(settings)));
         let (visited, name) = (Arc::clone(&progress), address.name.clone());
         let service = Service::spawn(duties, move |now| visit(&visited, &name, now))?;
         let engine = Self {
             progress,
             presence,
+            staging,
             address,
             crowd: Mutex::new((HashSet::new(), Crowd::under_current_quota())),
             service: Mutex::new(Some(service)),
             show_counters: settings.get(&settings::SHOW_COUNTERS),
+            preconnects: settings.get(&settings::PRECONNECT),
             transports: names,
             pid,
         };
@@ -145,6 +152,39 @@ impl<C: Runnable> Engine<C> {
             self.with(|pml| pml.transport().set_crowded(polite));
         }
         self.with(|pml| pml.add_peer(address))
+    }
+
+    /// Whether the user wants [`connect_all`](Self::connect_all) at start-up.
+    pub fn preconnects(&self) -> bool {
+        self.preconnects
+    }
+
+    /// Makes the links to `peers`, or says why one cannot be made.
+    pub fn connect_all(&self, host: &impl Host, peers: &[PeerId]) -> Result<(), Error> {
+        self.with(|pml| peers.iter().for_each(|&peer| pml.connect(peer)));
+        let mut pending = peers;
+        let unreachable = self.wait(host, None, |pml| {
+            pending = &pending[pending.iter().take_while(|&&peer| !pml.is_connecting(peer)).count()..];
+            // One that has made its links may have finished already.
+            let is_unreachable =
+                |&&peer: &&PeerId| pml.failure(peer).is_some_and(|it| it.kind == FailureKind::Unreachable);
+            pending.is_empty().then(|| peers.iter().find(is_unreachable).copied())
+        })?;
+        unreachable.and_then(|peer| self.error(&Status::empty(Outcome::Failed(peer)), 0)).map_or(Ok(()), Err)
+    }
+
+    /// Sends on the frames that are staged. Every call that may wait, or that asks about a request, does this first.
+    #[inline(always)]
+    pub fn flush(&self) {
+        if self.staging.as_ref().is_some_and(Staging::is_pending) {
+            self.flush_now();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn flush_now(&self) {
+        self.with(|pml| pml.transport().flush());
     }
 
     /// Runs `f` on the PML, under the lock. Completions are left for the next poll or wait.
@@ -206,6 +246,7 @@ impl<C: Runnable> Engine<C> {
         mut done: impl FnMut(&mut Pml<Transports, C>) -> Option<R> + Send,
     ) -> Result<R, WaitError> {
         let mut result = None;
+        self.flush();
         self.set_waiting(true);
         let waited =
             self.progress.wait(host, deadline, |state| done(&mut state.0).map(|value| result = Some(value)).is_some());
@@ -243,6 +284,7 @@ impl<C: Runnable> Engine<C> {
     /// [`receive`](Self::receive).
     #[inline(always)]
     pub fn receive_now(&self, from: PeerId, pattern: Pattern, into: RegionMut) -> Option<Status> {
+        self.flush();
         self.progress.try_alone(
             #[inline(always)]
             |state, spin| state.0.receive_now(from, pattern, into, spin),
@@ -258,7 +300,8 @@ impl<C: Runnable> Engine<C> {
     ) -> Result<Status, WaitError> {
         // Before the peer can hear of the request.
         self.set_waiting(true);
-        let request = self.progress.before_wait(|state| start(&mut state.0))?;
+        let request =
+            self.progress.before_wait(|state| start(&mut state.0)).inspect_err(|_| self.set_waiting(false))?;
         Ok(self.wait(host, None, |pml| pml.take(request)).expect("the wait was allowed, and has no deadline"))
     }
 
@@ -284,6 +327,7 @@ impl<C: Runnable> Engine<C> {
             };
             return self.wait(host, None, look_or_mourn).map(Some);
         }
+        self.flush();
         Ok(self.with(look).or_else(|| {
             // The host polls us in its turn.
             let _ = if host.is_present() { host.progress() } else { self.poll() };
@@ -312,21 +356,22 @@ impl<C: Runnable> Engine<C> {
     }
 
     /// Delivers what is owed, tells the peers that we leave in good order, and ends the service thread.
-    pub fn close(&self, host: &impl Host) -> Result<(), WaitError> {
+    pub fn close(&self) -> Result<(), WaitError> {
         if self.is_forked() || lock(&self.service).is_none() {
             return Ok(());
         }
         self.progress.before_wait(|state| state.0.begin_close())?;
-        let close = |pml: &mut Pml<Transports, C>| pml.is_drained().then(|| pml.close());
-        if self.wait(host, Some(Instant::now() + REPORT_CLOSING_AFTER), close).is_err() {
-            if let Some(peer) = self.with(|pml| pml.awaited_peer().map(|peer| pml.name(peer).to_owned())) {
+        let close = |pml: &mut Pml<Transports, C>| (pml.is_drained() && pml.close().is_none()).then_some(());
+        let awaited = |pml: &mut Pml<Transports, C>| if pml.is_drained() { pml.close() } else { pml.awaited_peer() };
+        if self.wait(&NoHost, Some(Instant::now() + REPORT_CLOSING_AFTER), close).is_err() {
+            if let Some(peer) = self.with(|pml| awaited(pml).map(|peer| pml.name(peer).to_owned())) {
                 let advice = "still waiting. Make sure that it receives all that was sent to it";
                 notice(
                     &self.address.name,
                     format_args!("closing has waited {REPORT_CLOSING_AFTER:?} for {peer}; {advice}"),
                 );
             }
-            self.wait(host, None, close)?;
+            self.wait(&NoHost, None, close)?;
         }
         drop(lock(&self.service).take());
         if self.show_counters {

@@ -70,7 +70,7 @@ pub struct PeerError {
 pub enum PeerErrorKind {
     /// It, or this rank, has closed in good order.
     Closed,
-    /// It ended without closing.
+    /// It ended without closing, or its link was cut.
     Died,
     /// No link to it could be made.
     Unreachable,

@@ -3,9 +3,9 @@
 //! Completions would not do: a program that only starts sends never runs any.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
-use crate::engine::{Engine, RequestId, Runnable};
+use crate::engine::{Engine, RequestId, Runnable, lock};
 use crate::request::Callback;
 
 /// More than one, so that those which have ended go faster than new ones come.
@@ -17,13 +17,13 @@ pub(crate) struct Orphans(Mutex<VecDeque<(RequestId, Callback)>>);
 impl Orphans {
     /// Takes over `request`, and runs `free` some time after it has ended.
     pub fn adopt(&self, engine: &Engine<Callback>, request: RequestId, free: Callback) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push_front((request, free));
+        lock(&self.0).push_front((request, free));
         self.reap(engine, LOOKS_PER_ADOPTION);
     }
 
     /// Looks at that many, in rotation.
     pub fn reap(&self, engine: &Engine<Callback>, looks: usize) {
-        let mut orphans = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut orphans = lock(&self.0);
         for _ in 0..looks.min(orphans.len()) {
             let Some((request, free)) = orphans.pop_front() else { break };
             match engine.with(|pml| pml.take(request)) {

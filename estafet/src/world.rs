@@ -73,13 +73,16 @@ pub fn init_with(params: &[(&str, &str)]) -> Result<World> {
     let settings = load_settings(&sources)?;
     let startup = |error: estafet_bootstrap::Error| Error::Startup(error.to_string());
     let job = Job::join().map_err(startup)?;
-    let (rank, engine) = (job.rank, Engine::open(&settings, &format!("rank {}", job.rank))?);
+    let (rank, engine) = (job.rank, Engine::open(&settings, &format!("rank {}", job.rank), job.size)?);
     if rank == 0 {
         engine.report(&settings);
     }
     let addresses = job.exchange(&engine.address().to_bytes()).map_err(startup)?;
     let peers = addresses.iter().enumerate().map(|(rank, address)| engine.add_peer(&format!("rank {rank}"), address));
-    let peers = peers.collect::<Result<_>>()?;
+    let peers: Vec<_> = peers.collect::<Result<_>>()?;
+    if engine.preconnects() {
+        engine.connect_all(&NoHost, &peers)?;
+    }
     Ok(World(Communicator::new(Arc::new(Endpoint { engine, rank, peers, orphans: Orphans::default() }))))
 }
 
@@ -92,7 +95,7 @@ impl World {
     /// Leaves the job, once every send has been delivered or has failed. Receives that nothing has
     /// matched are cancelled. It does not wait for the other ranks to close.
     pub fn close(self) -> Result<()> {
-        Ok(self.0.endpoint.engine.close(&NoHost)?)
+        Ok(self.0.endpoint.engine.close()?)
     }
 }
 
@@ -108,7 +111,7 @@ impl Drop for World {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             // It fails only inside a callback that may not wait, and the peers then see a death.
-            let _ = self.0.endpoint.engine.close(&NoHost);
+            let _ = self.0.endpoint.engine.close();
         }
     }
 }

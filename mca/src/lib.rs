@@ -13,4 +13,4 @@ mod value;
 pub use param::{Param, Spec};
 pub use settings::{Error, Setting, Settings};
 pub use sources::{Assignment, ENV_PREFIX, Level, PARAM_FILES, PREFIX_VARIABLE, Sources};
-pub use value::{Kind, Selection, Value};
+pub use value::{Interface, Kind, Selection, Value};

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{Kind, Selection, Value};
+use crate::{Interface, Kind, Selection, Value};
 
 /// All that is known about a parameter before anyone sets it.
 #[derive(Debug)]
@@ -88,5 +88,12 @@ impl Param<Vec<PathBuf>> {
     /// Paths with commas between them.
     pub const fn paths(name: Text, help: Text) -> Self {
         param!(name, "", Kind::Paths, help, Paths)
+    }
+}
+
+impl Param<Vec<Interface>> {
+    /// Network interfaces, by name or by subnet.
+    pub const fn interfaces(name: Text, help: Text) -> Self {
+        param!(name, "", Kind::Interfaces, help, Interfaces)
     }
 }

@@ -1,9 +1,12 @@
 //! The syntax of values: Open MPI's, except that garbage is refused and not read as zero.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
+
+use ipnet::IpNet;
 
 const SIZE_UNITS: [(char, u32); 3] = [('g', 30), ('m', 20), ('k', 10)];
 const TIME_UNITS: [(&str, f64); 5] = [("us", 1e-6), ("ms", 1e-3), ("s", 1.0), ("min", 60.0), ("h", 3600.0)];
@@ -27,6 +30,8 @@ pub enum Kind {
     Components(&'static [&'static [&'static str]]),
     /// Paths with commas between them.
     Paths,
+    /// Network interfaces and subnets, with commas between them.
+    Interfaces,
 }
 
 /// A value that has passed its [`Kind`]'s checks. `Display` gives text that parses back to it.
@@ -40,6 +45,16 @@ pub enum Value {
     Choice(&'static str),
     Components(Selection),
     Paths(Vec<PathBuf>),
+    Interfaces(Vec<Interface>),
+}
+
+/// One item of a list of interfaces.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Interface {
+    /// The one of this name, in any letter case.
+    Named(String),
+    /// Those with an address in this subnet. A bare address is a subnet of one.
+    Within(IpNet),
 }
 
 /// A component list: `a,b` allows only those, `^a,b` all but those, and an empty list all.
@@ -74,6 +89,7 @@ impl Kind {
             Self::Choice(choices) => Value::Choice(choices.iter().find(|c| **c == lower)?),
             Self::Components(known) => Value::Components(selection(&lower, known)?),
             Self::Paths => Value::Paths(items(text).map(PathBuf::from).collect()),
+            Self::Interfaces => Value::Interfaces(items(text).map(interface).collect::<Option<_>>()?),
         })
     }
 }
@@ -126,6 +142,22 @@ fn selection(text: &str, known: &[&[&'static str]]) -> Option<Selection> {
     Some(Selection { exclude: list.is_some(), names })
 }
 
+fn interface(text: &str) -> Option<Interface> {
+    let subnet = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+    let is_name =
+        text.contains(char::is_alphabetic) && !text.contains(|c: char| "/^\"'".contains(c) || c.is_whitespace());
+    subnet.ok().map(Interface::Within).or_else(|| is_name.then(|| Interface::Named(text.into())))
+}
+
+impl fmt::Display for Interface {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Named(name) => name.fmt(f),
+            Self::Within(subnet) => subnet.fmt(f),
+        }
+    }
+}
+
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -141,6 +173,9 @@ impl fmt::Display for Kind {
                 write!(f, "a list from {}; a leading ^ excludes them", names.join(", "))
             }
             Self::Paths => write!(f, "paths with commas between them"),
+            Self::Interfaces => {
+                write!(f, "interface names and subnets with commas between them, as in eth0,10.1.0.0/16")
+            }
         }
     }
 }
@@ -164,6 +199,9 @@ impl fmt::Display for Value {
             Self::Paths(paths) => {
                 let paths: Vec<_> = paths.iter().map(|path| path.to_string_lossy()).collect();
                 write!(f, "{}", paths.join(","))
+            }
+            Self::Interfaces(list) => {
+                write!(f, "{}", list.iter().map(Interface::to_string).collect::<Vec<_>>().join(","))
             }
         }
     }
@@ -205,6 +243,15 @@ mod tests {
             &Kind::Duration,
             &[("0", "0s"), ("1.5 s", "1500ms"), ("2min", "120s"), ("7us", "7us")],
             &["5", "-1s", "nans", "1e30s"],
+        );
+    }
+
+    #[test]
+    fn interfaces() {
+        check(
+            &Kind::Interfaces,
+            &[("\"eth0, 10.1.0.0/16\"", "eth0,10.1.0.0/16"), ("10.0.0.1,FD00::/8", "10.0.0.1/32,fd00::/8"), ("", "")],
+            &["eth0 eth1", "10.1.0.0/33", "10.1.0", "^lo"],
         );
     }
 

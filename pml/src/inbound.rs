@@ -18,7 +18,7 @@ pub enum Partial {
 }
 
 impl<C: Completion> Sink for Core<C> {
-    fn connected(&mut self, identity: Identity, name: &str, limits: Limits) -> PeerId {
+    fn connected(&mut self, identity: Identity, name: &str, limits: Limits) -> Option<PeerId> {
         self.link_up(identity, name, limits)
     }
 

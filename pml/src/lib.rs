@@ -82,6 +82,7 @@ struct Core<C> {
     visiting: bool,
     hands_off: bool,
     closing: bool,
+    closed: bool,
     counters: Counters,
 }
 
@@ -107,6 +108,7 @@ impl<T: Transport, C: Completion> Pml<T, C> {
             visiting: false,
             hands_off: false,
             closing: false,
+            closed: false,
             counters: Counters::default(),
         };
         Self { transport, core }

@@ -15,26 +15,26 @@ const DIAL_AFTER: Duration = Duration::from_secs(1);
 const REPORT_STARVATION_AFTER: Duration = Duration::from_secs(10);
 
 impl<T: Transport, C: Completion> Pml<T, C> {
-    /// Numbers the endpoint at `address`, which may have written to us already. If it is out of
-    /// reach, the requests that name it fail.
+    /// Numbers the endpoint at `address`, which may have written to us already. Nothing is dialled yet.
     pub fn add_peer(&mut self, address: &Address) -> PeerId {
-        let id = self.core.identify(address.token.identity(), &address.name);
-        if matches!(self.core.peers[id.index()].state, State::Idle)
-            && let Err(failure) = self.transport.add_peer(id, address)
-        {
-            self.core.lose(id, failure);
-        }
-        id
+        self.core.identify(address.token.identity(), &address.name, || State::Idle(Box::new(address.clone())))
     }
 
-    /// Asks for a link to `peer`, if there is none.
+    /// Asks for a link to `peer`, if there is none. If it is out of reach, the requests that name it fail.
     #[inline]
     pub fn connect(&mut self, peer: PeerId) {
         let state = &mut self.core.peers[peer.index()].state;
-        if matches!(state, State::Idle) {
-            *state = State::Connecting;
-            self.transport.connect(peer);
+        if matches!(state, State::Idle(_))
+            && let State::Idle(address) = std::mem::replace(state, State::Connecting)
+            && let Err(failure) = self.transport.connect(peer, &address)
+        {
+            self.core.lose(peer, failure);
         }
+    }
+
+    /// Whether a link to `peer` has been asked for, and has neither come up nor failed.
+    pub fn is_connecting(&self, peer: PeerId) -> bool {
+        matches!(self.core.peers[peer.index()].state, State::Connecting)
     }
 
     /// What messages call `peer`.
@@ -104,11 +104,14 @@ impl<T: Transport, C: Completion> Pml<T, C> {
         peers.next().or(self.core.busy.first().copied())
     }
 
-    /// Ends the closing of an endpoint that is drained. Later requests fail.
-    pub fn close(&mut self) {
+    /// Ends the closing of an endpoint that is drained. Later requests fail. While it returns a peer,
+    /// messages are still on their way to that one: call it again.
+    pub fn close(&mut self) -> Option<PeerId> {
         assert!(self.is_drained(), "only a drained endpoint is closed");
-        self.transport.close();
-        self.core.peers.iter_mut().for_each(|peer| peer.lose(Failure::closed_here()));
+        if !std::mem::replace(&mut self.core.closed, true) {
+            self.core.peers.iter_mut().for_each(|peer| peer.lose(Failure::closed_here()));
+        }
+        self.transport.close()
     }
 
     /// Whether it holds no request, message or credit at all: for leak checks.
@@ -133,22 +136,23 @@ fn peer_of(work: &Work) -> Option<PeerId> {
 }
 
 impl<C: Completion> Core<C> {
-    fn identify(&mut self, identity: Identity, name: &str) -> PeerId {
+    fn identify(&mut self, identity: Identity, name: &str, state: impl FnOnce() -> State) -> PeerId {
         *self.identities.entry(identity).or_insert_with(|| {
-            self.peers.push(Peer::new(name));
+            self.peers.push(Peer::new(name, state()));
             PeerId(self.peers.len() as u32 - 1)
         })
     }
 
-    pub(crate) fn link_up(&mut self, identity: Identity, name: &str, limits: Limits) -> PeerId {
-        let id = self.identify(identity, name);
+    pub(crate) fn link_up(&mut self, identity: Identity, name: &str, limits: Limits) -> Option<PeerId> {
+        let id = self.identify(identity, name, || State::Connecting);
         let peer = &mut self.peers[id.index()];
+        matches!(peer.state, State::Idle(_) | State::Connecting).then_some(())?;
         (peer.state, peer.eager_limit) = (State::Up, limits.eager);
         let detail = peer.detail();
         (detail.limits, detail.watch) = (limits, None);
         self.counters.links += 1;
         self.grant(id);
-        id
+        Some(id)
     }
 
     /// Fails all that depends on `peer`. Its whole eager messages can still be received.

@@ -78,6 +78,7 @@ impl<T: Transport, C: Completion> Pml<T, C> {
             backlog.listed = !backlog.is_empty();
             backlog.listed
         });
+        self.transport.flush();
         active | self.do_chores()
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use estafet_btl::{Failure, Limits};
+use estafet_btl::{Address, Failure, Limits};
 
 use crate::RequestId;
 use crate::credit::Account;
@@ -10,7 +10,7 @@ use crate::inbound::Partial;
 use crate::outbox::Backlog;
 
 pub enum State {
-    Idle,
+    Idle(Box<Address>),
     Connecting,
     Up,
     Lost(Box<Failure>),
@@ -50,9 +50,9 @@ pub enum Watch {
 }
 
 impl Peer {
-    pub fn new(name: &str) -> Self {
+    pub fn new(name: &str, state: State) -> Self {
         let account = Account::default();
-        Self { eager_limit: 0, credit: 0, held_up: false, account, state: State::Idle, name: name.into(), detail: None }
+        Self { eager_limit: 0, credit: 0, held_up: false, account, state, name: name.into(), detail: None }
     }
 
     #[inline(always)]

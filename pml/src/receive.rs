@@ -195,7 +195,7 @@ impl<C: Completion> Core<C> {
     #[cold]
     fn await_link(&mut self, id: PeerId) -> Option<PeerId> {
         let peer = &mut self.peers[id.index()];
-        if matches!(peer.state, State::Idle) {
+        if matches!(peer.state, State::Idle(_)) {
             peer.detail().watch.get_or_insert((Watch::Awaited, None));
         }
         peer.failure().map(|_| id)

@@ -124,6 +124,43 @@ static void death(void)
     MPI_Abort(WORLD, 42);
 }
 
+/* Rank 0 cuts the link with the command in TEST_CUT, and prints the string of the error that it gets. */
+static void cut(void)
+{
+    char text[MPI_MAX_ERROR_STRING];
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    MPI_Barrier(WORLD);
+    if (rank == 1) pause();
+    CHECK(system(getenv("TEST_CUT")) == 0);
+    MPI_Error_string(MPI_Recv(in, 1, MPI_BYTE, 1, 0, WORLD, MPI_STATUS_IGNORE), text, &(int){0});
+    printf("%s\n", text);
+    fflush(stdout);
+    MPI_Abort(WORLD, 42);
+}
+
+/* A burst of sends, and then rank 0 stays out of MPI until rank 1 has made a file in the current directory. */
+static void burst(void)
+{
+    enum { MANY = 64 };
+    MPI_Request sends[MANY];
+    for (int blocking = 0; blocking < 2; blocking++) {
+        const char *flag = blocking ? "sent" : "isent";
+        MPI_Barrier(WORLD);
+        for (int n = 0; n < MANY; n++) {
+            if (rank == 1) MPI_Recv(in, 8, MPI_BYTE, 0, n, WORLD, MPI_STATUS_IGNORE);
+            else if (blocking) MPI_Send(in, 8, MPI_BYTE, 1, n, WORLD);
+            else MPI_Isend(in, 8, MPI_BYTE, 1, n, WORLD, sends + n);
+        }
+        if (rank == 1) CHECK(fclose(fopen(flag, "w")) == 0);
+        while (access(flag, F_OK) != 0) continue;
+        if (rank == 0 && !blocking) MPI_Waitall(MANY, sends, MPI_STATUSES_IGNORE);
+    }
+}
+
+static void nothing(void)
+{
+}
+
 /* One message of 4 KiB each way round a ring, for tests of the settings. */
 static void ring(void)
 {
@@ -134,7 +171,8 @@ static void ring(void)
 
 int main(int argc, char **argv)
 {
-    const case_t cases[] = {CASE(cold_gather),    CASE(cold_alltoall), CASE(flood), CASE(last_first),
-                            CASE(early_finalize), CASE(spawn),         CASE(death), CASE(ring)};
+    const case_t cases[] = {CASE(cold_gather), CASE(cold_alltoall), CASE(flood), CASE(last_first), CASE(early_finalize),
+                            CASE(spawn),       CASE(death),         CASE(ring),  CASE(cut),        CASE(burst),
+                            CASE(nothing)};
     return run_case(argc, argv, cases, COUNT(cases));
 }

@@ -6,7 +6,7 @@
 use std::ffi::OsString;
 use std::process::Command;
 
-use crate::{Ended, Sandbox, finish, prefix, program};
+use crate::{Ended, Sandbox, finish, hosts, prefix, program};
 
 const CASE: &str = "TEST_CASE";
 
@@ -16,7 +16,7 @@ pub fn case() -> String {
 }
 
 /// How to start a job.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Job<'a> {
     ranks: usize,
     params: Vec<String>,
@@ -24,6 +24,8 @@ pub struct Job<'a> {
     around_job: Vec<OsString>,
     around_rank: Vec<OsString>,
     sandbox: Option<&'a Sandbox>,
+    /// The set-up, and the hosts that the ranks take in turn.
+    hosts: Option<(String, &'a str)>,
 }
 
 impl<'a> Job<'a> {
@@ -53,6 +55,12 @@ impl<'a> Job<'a> {
         Self { around_rank: words.iter().map(Into::into).collect(), ..self }
     }
 
+    /// Runs on the hosts that `setup` makes, with no interface named. `places` has a letter for each
+    /// rank's host, and starts over when it runs out.
+    pub fn on_hosts(self, setup: &str, places: &'a str) -> Self {
+        Self { hosts: Some((setup.into(), places)), ..self }
+    }
+
     /// Runs without privileges.
     pub fn unprivileged(self, sandbox: &'a Sandbox) -> Self {
         Self { sandbox: Some(sandbox), ..self }
@@ -61,6 +69,11 @@ impl<'a> Job<'a> {
     /// Runs `body`, a closure written in the test itself, in every rank.
     pub fn run(self, body: impl FnOnce()) -> Ended {
         finish(&mut self.command(body))
+    }
+
+    /// The same over shared memory and then over TCP. Both must be [quiet](Ended::quiet).
+    pub fn run_on_each(self, body: impl FnOnce() + Copy) {
+        ["self,sm", "self,tcp"].into_iter().for_each(|btl| drop(self.clone().mca("btl", btl).run(body).quiet()));
     }
 
     /// The command that would.
@@ -76,11 +89,20 @@ impl<'a> Job<'a> {
             self.sandbox.map_or((prefix(), own.clone()), |sandbox| (sandbox.path().into(), sandbox.add(&own)));
         let words = [self.around_job, vec![prefix.join("bin/estafet").into()]].concat();
         let mut command = program(&words[0]);
-        command.args(&words[1..]).args(["run", "-n", &self.ranks.to_string()]).args(self.params).args(self.around_rank);
+        command.args(&words[1..]).args(["run", "-n", &self.ranks.to_string()]).args(self.params);
+        if let Some((_, places)) = self.hosts {
+            let host = format!("$(echo {places} | cut -c $((ESTAFET_RANK % {} + 1)))", places.len());
+            command.args(["sh", "-c", &format!("exec sh \"$0\" on {host} \"$@\""), &hosts::script()]);
+        }
+        command.args(self.around_rank);
         // A name that matched no test would pass for a success.
         let listed = finish(program(&own).args(["--list", "--exact", test]));
         assert!(listed.stdout.starts_with(test), "the body of a job must be a closure in its test, not in {test}");
         command.arg(own).args(["--exact", test, "--nocapture", "--quiet"]).env(CASE, self.case);
-        self.sandbox.map(|sandbox| sandbox.unprivileged(&command)).unwrap_or(command)
+        match (self.sandbox, self.hosts) {
+            (Some(sandbox), _) => sandbox.unprivileged(&command),
+            (_, Some((setup, _))) => hosts::on_hosts(&setup, &command),
+            _ => command,
+        }
     }
 }

@@ -1,13 +1,15 @@
 //! What the tests share. They run what `cargo xtask test` has installed.
 
+mod hosts;
 mod job;
 mod mpi;
 mod process;
 
 use std::path::{Path, PathBuf};
 
+pub use hosts::{TWO_HOSTS, on_hosts, rig};
 pub use job::{Job, case};
-pub use mpi::{compile, compile_component, mpirun, mpirun_in};
+pub use mpi::{compile, compile_component, mpirun, mpirun_across, mpirun_in};
 pub use process::{Ended, Running, Sandbox, finish, start};
 
 /// The workspace.

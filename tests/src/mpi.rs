@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::{estafet_in, finish, prefix, program, root};
+use crate::{estafet_in, finish, hosts, prefix, program, root};
 
 fn build(name: &str, into: &Path, flags: &[&str]) {
     let mut compiler = program("mpicc.openmpi");
@@ -26,20 +26,29 @@ pub fn compile_component(name: &str, directory: &Path) -> PathBuf {
     object
 }
 
-/// `estafet exec mpirun -n RANKS` from `prefix`, pinned to loopback, with counters shown.
-pub fn mpirun_in(prefix: &Path, ranks: usize) -> Command {
+/// `estafet exec mpirun` from `prefix`, with counters shown.
+fn launcher(prefix: &Path) -> Command {
     let mut command = estafet_in(prefix);
-    command.args([
-        "exec",
-        "--mca",
-        "pml_show_counters",
-        "1",
-        "mpirun.openmpi",
-        "--allow-run-as-root",
-        "--oversubscribe",
-    ]);
-    command.args(["--bind-to", "none", "--mca", "oob_tcp_if_include", "lo", "--mca", "btl_tcp_if_include", "lo"]);
-    command.args(["-n", &ranks.to_string()]);
+    command.args(
+        "exec --mca pml_show_counters 1 mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none".split(' '),
+    );
+    command
+}
+
+/// That many ranks on each of the hosts `a` and `b` that `setup` makes, with no interface named.
+pub fn mpirun_across(setup: &str, ranks_each: usize) -> Command {
+    let mut command = launcher(&prefix());
+    command.args(["--mca", "plm_rsh_agent", &format!("sh {} shell", hosts::script())]);
+    command.args(["--mca", "if_base_do_not_resolve", "1", "--leave-session-attached"]);
+    command.args(["--host", &format!("a:{ranks_each},b:{ranks_each}"), "-n", &(2 * ranks_each).to_string()]);
+    hosts::on_hosts(setup, &command)
+}
+
+/// That many ranks here, from `prefix`. Estafet follows the host's setting that pins them to loopback.
+pub fn mpirun_in(prefix: &Path, ranks: usize) -> Command {
+    let mut command = launcher(prefix);
+    command.args(["--mca", "oob_tcp_if_include", "lo", "--mca", "btl_tcp_if_include", "lo"]);
+    command.args(["-n", &ranks.to_string()]).env_remove(hosts::INTERFACES);
     command
 }
 

@@ -23,6 +23,7 @@ pub(crate) fn isolated(program: impl AsRef<OsStr>) -> Command {
     }
     // It has no parameter files, and nothing is written there.
     command.env("HOME", env!("CARGO_MANIFEST_DIR"));
+    command.env(crate::hosts::INTERFACES, "lo");
     command
 }
 

@@ -1,5 +1,6 @@
 //! `cargo xtask`: what Cargo alone cannot do.
 
+mod fuzz;
 mod install;
 mod packages;
 mod shell;
@@ -33,6 +34,15 @@ enum Task {
     Suites {
         /// Which of them [default: all]
         suites: Vec<suites::Suite>,
+        /// What joins the ranks [default: each in turn]
+        #[arg(long)]
+        over: Vec<suites::Network>,
+    },
+    /// Fuzz the decoders of the handshake and of frames
+    Fuzz {
+        /// For how long, each
+        #[arg(long, default_value_t = 300)]
+        seconds: u32,
     },
 }
 
@@ -40,6 +50,9 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Install { prefix, mpicc, mpi_source } => install::install(&prefix, mpicc, mpi_source),
         Task::Test => test::test(),
-        Task::Suites { suites } => test::prepare().and_then(|()| suites::suites(&suites, suites::Extent::Whole)),
+        Task::Suites { suites, over } => {
+            test::prepare().and_then(|()| suites::suites(&suites, &over, suites::Extent::Whole))
+        }
+        Task::Fuzz { seconds } => fuzz::fuzz(seconds),
     }
 }

@@ -26,6 +26,17 @@ pub enum Suite {
     ColdStarts,
 }
 
+/// What joins the ranks of a job.
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Network {
+    /// Shared memory
+    Sm,
+    /// TCP on loopback
+    Tcp,
+    /// Two hosts made of namespaces, which take ranks in turn: shared memory within, and TCP between
+    Hosts,
+}
+
 /// How much of each suite to run.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Extent {
@@ -46,26 +57,35 @@ fn directory(name: &str) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// Runs `chosen`, or all, against the tests' installation.
-pub fn suites(chosen: &[Suite], extent: Extent) -> Result<()> {
+/// Runs `chosen`, or all, against the tests' installation, over `networks`, or all.
+pub fn suites(chosen: &[Suite], networks: &[Network], extent: Extent) -> Result<()> {
     let mut failed = Vec::new();
-    for &suite in if chosen.is_empty() { Suite::value_variants() } else { chosen } {
-        let result = match suite {
-            Suite::Mpi4py => python::mpi4py(extent),
-            Suite::H5py => python::h5py(),
-            Suite::Mpich => mpich::suite(extent),
-            Suite::Lammps => applications::lammps(extent),
-            Suite::Coarrays => applications::coarrays(extent),
-            Suite::ColdStarts if extent == Extent::Sample => Ok(()),
-            Suite::ColdStarts => {
-                run(cargo("test --locked -p estafet-tests --test openmpi cold_start").env("COLD_STARTS", "40"))
+    for &network in if networks.is_empty() { Network::value_variants() } else { networks } {
+        println!("over {network:?}:");
+        for &suite in if chosen.is_empty() { Suite::value_variants() } else { chosen } {
+            let result = match suite {
+                Suite::Mpi4py => python::mpi4py(network, extent),
+                Suite::H5py => python::h5py(network),
+                Suite::Mpich => mpich::suite(network, extent),
+                Suite::Lammps => applications::lammps(network, extent),
+                Suite::Coarrays => applications::coarrays(network, extent),
+                Suite::ColdStarts => cold_starts(network, extent),
+            };
+            if let Err(error) = result {
+                eprintln!("{suite:?} failed over {network:?}: {error:#}");
+                failed.push((suite, network));
             }
-        };
-        if let Err(error) = result {
-            eprintln!("{suite:?} failed: {error:#}");
-            failed.push(suite);
         }
     }
     ensure!(failed.is_empty(), "these suites failed: {failed:?}");
     Ok(())
+}
+
+fn cold_starts(network: Network, extent: Extent) -> Result<()> {
+    let test = match (network, extent) {
+        (Network::Sm, Extent::Whole) => "from_a_cold_start",
+        (Network::Hosts, Extent::Whole) => "make_a_cold_start",
+        _ => return Ok(()),
+    };
+    run(cargo("test --locked -p estafet-tests --test openmpi").arg(test).env("COLD_STARTS", "40"))
 }

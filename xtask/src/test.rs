@@ -5,20 +5,25 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use crate::shell::{cargo, run, target};
-use crate::suites::{Extent, suites};
+use crate::suites::{Extent, Network, Suite, suites};
 use crate::{install, packages};
 
 const PACKAGES: &[&str] = &[
     "binutils",
     "environment-modules",
     "hpcc",
+    "iproute2",
     "libopenmpi-dev",
     "mount",
     "mpich",
     "netpipe-openmpi",
+    "nftables",
     "openmpi-bin",
+    "strace",
     "tcsh",
     "util-linux",
+    "vde-wirefilter",
+    "vdeplug",
 ];
 
 /// Where the tests find Estafet installed.
@@ -35,9 +40,11 @@ pub fn prepare() -> Result<()> {
 pub fn test() -> Result<()> {
     run(&mut cargo("fmt --all --check"))?;
     run(&mut cargo("check --locked --workspace"))?;
-    run(&mut cargo("clippy --locked --workspace --all-targets -- -D warnings"))?;
+    run(&mut cargo("clippy --locked --workspace --all-targets --all-features -- -D warnings"))?;
     run(cargo("doc --locked --workspace --no-deps --document-private-items").env("RUSTDOCFLAGS", "-D warnings"))?;
     prepare()?;
-    run(&mut cargo("test --locked --workspace --no-fail-fast"))?;
-    suites(&[], Extent::Sample)
+    // The examples in the docs open endpoints too.
+    run(cargo("test --locked --workspace --no-fail-fast").env("ESTAFET_MCA_btl_tcp_if_include", "lo"))?;
+    suites(&[], &[Network::Sm], Extent::Sample)?;
+    suites(&[Suite::Mpi4py, Suite::H5py], &[Network::Hosts], Extent::Sample)
 }

@@ -18,6 +18,7 @@ struct Exchange {
     dialler: HashMap<(usize, Call), (usize, Call)>,
     closed: Vec<(usize, Call)>,
     offers: [usize; 2],
+    rails: [usize; 2],
     failures: Vec<Failure>,
     notices: Vec<String>,
     now: Instant,
@@ -30,8 +31,19 @@ fn token(n: u8) -> Token {
 impl Exchange {
     fn new() -> Self {
         let end = |n| Connections::new(&Address::new(token(n), format!("rank {n}")), token(100 + n));
-        let (lanes, up, dialler, closed, offers, failures, notices) = Default::default();
-        Self { ends: [end(0), end(1)], lanes, up, dialler, closed, offers, failures, notices, now: Instant::now() }
+        let (lanes, up, dialler, closed, offers, rails, failures, notices) = Default::default();
+        Self {
+            ends: [end(0), end(1)],
+            lanes,
+            up,
+            dialler,
+            closed,
+            offers,
+            rails,
+            failures,
+            notices,
+            now: Instant::now(),
+        }
     }
 
     fn act(&mut self, me: usize) {
@@ -54,7 +66,8 @@ impl Exchange {
                     self.up[me].push(self.dialler[&(me, call)]);
                 }
                 Action::Fail(_, failure) => self.failures.push(failure),
-                Action::Notice(notice) => self.notices.push(notice),
+                Action::Rail(..) => self.rails[me] += 1,
+                Action::Notice(_, notice) => self.notices.push(notice),
             }
         }
     }
@@ -103,6 +116,19 @@ fn crossing_dials_end_with_one_link_whatever_the_order() {
 }
 
 #[test]
+fn a_rail_joins_a_link_that_is_up_and_makes_none() {
+    let (mut exchange, mut rng) = (Exchange::new(), fastrand::Rng::with_seed(0));
+    exchange.ends[0].dial_rail(token(1));
+    while exchange.deliver(&mut rng) {}
+    assert_eq!((exchange.rails, exchange.up[1].len()), ([0, 0], 0));
+    exchange.ends[0].dial(token(1), "rank 1", exchange.now);
+    while exchange.deliver(&mut rng) {}
+    exchange.ends[0].dial_rail(token(1));
+    while exchange.deliver(&mut rng) {}
+    assert_eq!((exchange.rails, exchange.up[1].len(), exchange.failures.len()), ([1, 1], 1, 0));
+}
+
+#[test]
 fn a_listener_without_the_token_is_offered_nothing() {
     let (mut exchange, mut rng) = (Exchange::new(), fastrand::Rng::with_seed(0));
     exchange.ends[1].token = token(7);
@@ -118,7 +144,7 @@ fn a_listener_without_the_token_is_offered_nothing() {
 #[test]
 fn a_caller_without_the_token_is_offered_nothing() {
     let Exchange { ends: [mut listener, _], now, .. } = Exchange::new();
-    let hello = Message::Hello { from: token(5).identity(), to: token(0).identity(), nonce: [0; 16] };
+    let hello = Message::Hello { from: token(5).identity(), to: token(0).identity(), nonce: [0; 16], rail: false };
     let call = listener.accept(now);
     listener.heard(call, &hello.to_bytes(), now);
     let Some(Action::Say(_, challenge)) = listener.next_action() else { panic!("no challenge") };

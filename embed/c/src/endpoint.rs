@@ -4,14 +4,14 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
-use estafet::engine::{Engine, Host, NoHost, Outcome, PeerId, Status, all_params, load_settings, notice};
+use estafet::engine::{Engine, Host, Outcome, PeerId, Status, all_params, load_settings, notice};
 use estafet::{Error, Result};
 use estafet_mca::{Assignment, Level, Sources};
 
 use crate::types::{Callback, estafet_outcome, estafet_status};
 
 /// The room that `error` and `text` arguments must have.
-pub const ESTAFET_TEXT_SIZE: usize = 1024;
+pub const ESTAFET_TEXT_SIZE: usize = 4096;
 
 /// One endpoint.
 pub struct estafet_endpoint {
@@ -76,6 +76,8 @@ pub struct estafet_setting {
 pub struct estafet_options {
     /// What messages call it, such as "rank 3".
     pub role: *const c_char,
+    /// How many its job has.
+    pub ranks: usize,
     /// Where Estafet is installed.
     pub prefix: *const c_char,
     /// Environment variables that start with this count as the command line.
@@ -134,7 +136,7 @@ unsafe fn open(options: &estafet_options) -> Result<estafet_endpoint> {
         text(options.role)
     };
     let settings = load_settings(&sources)?;
-    let engine = Engine::open(&settings, &role)?;
+    let engine = Engine::open(&settings, &role, options.ranks)?;
     if options.speaks_for_job {
         engine.report(&settings);
     }
@@ -155,7 +157,7 @@ pub unsafe extern "C" fn estafet_open(options: &estafet_options, error: *mut c_c
 /// Delivers what is owed, and frees the endpoint. It does not drive the host, nor run inside a wait.
 #[unsafe(no_mangle)]
 pub extern "C" fn estafet_close(endpoint: Box<estafet_endpoint>) {
-    endpoint.engine.close(&NoHost).expect("an endpoint is not closed inside a wait");
+    endpoint.engine.close().expect("an endpoint is not closed inside a wait");
 }
 
 /// The bytes that peers need. They hold a secret, and last as long as the endpoint.
@@ -179,6 +181,27 @@ pub unsafe extern "C" fn estafet_add_peer(
     unsafe {
         let added = endpoint.engine.add_peer(&text(role), std::slice::from_raw_parts(address.cast(), len));
         added.map(|id| *peer = id.0).map_err(|why| write_text(why, error)).is_ok()
+    }
+}
+
+/// Whether the user wants `estafet_connect_all` at start-up.
+#[unsafe(no_mangle)]
+pub extern "C" fn estafet_preconnects(endpoint: &estafet_endpoint) -> bool {
+    endpoint.engine.preconnects()
+}
+
+/// Makes the links to `count` peers, or returns false and says why in `error`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn estafet_connect_all(
+    endpoint: &estafet_endpoint,
+    peers: *const u32,
+    count: usize,
+    error: *mut c_char,
+) -> bool {
+    // SAFETY: by the crate's rules.
+    unsafe {
+        let peers: Vec<_> = std::slice::from_raw_parts(peers, count).iter().map(|&peer| PeerId(peer)).collect();
+        endpoint.engine.connect_all(&endpoint.host, &peers).map_err(|why| write_text(why, error)).is_ok()
     }
 }
 
@@ -207,6 +230,12 @@ pub unsafe extern "C" fn estafet_notice(endpoint: Option<&estafet_endpoint>, lin
 #[unsafe(no_mangle)]
 pub extern "C" fn estafet_poll(endpoint: &estafet_endpoint) -> bool {
     endpoint.engine.poll()
+}
+
+/// Sends on what is staged. A host calls it where it tests or waits for a request that has ended already.
+#[unsafe(no_mangle)]
+pub extern "C" fn estafet_flush(endpoint: &estafet_endpoint) {
+    endpoint.engine.flush();
 }
 
 struct Condition(unsafe extern "C" fn(*mut c_void) -> bool, *mut c_void);

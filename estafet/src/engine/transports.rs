@@ -1,5 +1,6 @@
 //! All transports as one. Dispatch is static, so the fast path inlines down to the ring.
 
+use std::io;
 use std::os::fd::BorrowedFd;
 
 use estafet_btl::{
@@ -7,126 +8,225 @@ use estafet_btl::{
     Transport,
 };
 use estafet_btl_sm::{Presence, SmBtl};
-use estafet_mca::Settings;
-use estafet_progress::Duty;
+use estafet_btl_tcp::{Staging, TcpBtl};
+use estafet_mca::{Selection, Settings};
+use estafet_progress::{Duty, notice};
 
+use super::routes::{Routed, Routes, Search, Via, names};
 use super::settings::BTL;
 use crate::Error;
-
-const BUILT: [&str; 2] = ["self", "sm"];
 
 /// The transports of one endpoint.
 pub struct Transports {
     own: SelfBtl,
     sm: Option<SmBtl>,
+    tcp: Option<TcpBtl>,
+    routes: Routes,
+    address: Address,
 }
 
-/// Evaluates `$call` with `$btl` bound to the transport that serves `$peer`.
-macro_rules! route {
-    ($self:ident, $peer:ident, $btl:ident => $call:expr) => {
-        match &mut $self.sm {
-            Some($btl) if $peer != Self::SELF => $call,
-            _ => {
-                std::hint::cold_path();
-                let $btl = &mut $self.own;
-                $call
-            }
+/// Evaluates `$call` with `$btl` bound to the transport `$via`, which is open.
+macro_rules! on {
+    ($self:ident, $via:expr, $btl:ident => $call:expr) => {
+        match ($via, $self) {
+            (Some(Via::Own), Self { own: $btl, .. }) => $call,
+            (Some(Via::Sm), Self { sm: Some($btl), .. }) => $call,
+            (Some(Via::Tcp), Self { tcp: Some($btl), .. }) => $call,
+            _ => unreachable!("a peer that is dialled or connected has a route"),
         }
     };
+}
+
+/// Evaluates `$call` with `$btl` bound to each transport that is open, and `$via` to its name.
+macro_rules! each {
+    ($self:ident, $via:pat, $btl:ident => $call:expr) => {
+        if let ($via, Some($btl)) = (Via::Sm, &mut $self.sm) {
+            $call;
+        }
+        if let ($via, Some($btl)) = (Via::Tcp, &mut $self.tcp) {
+            $call;
+        }
+        let ($via, $btl) = (Via::Own, &mut $self.own);
+        $call;
+    };
+}
+
+/// Opens one transport, if it is allowed. One that the user has not asked for by name may be missing.
+fn open<T, D: Duty + 'static>(
+    via: Via,
+    selection: &Selection,
+    own: &mut Address,
+    duties: &mut Vec<Box<dyn Duty>>,
+    open: impl FnOnce(&mut Address) -> io::Result<(T, D)>,
+) -> Result<Option<T>, Error> {
+    match selection.allows(via.name()).then(|| open(own)).transpose() {
+        Ok(opened) => Ok(opened.map(|(transport, duty)| {
+            duties.push(Box::new(duty));
+            transport
+        })),
+        Err(error) if selection.required().contains(&via.name()) => Err(error.into()),
+        Err(error) => {
+            let name = via.name();
+            notice(&own.name, format_args!("{name} cannot be used ({error}); btl=^{name} silences this"));
+            Ok(None)
+        }
+    }
 }
 
 impl Transports {
     /// An endpoint's number for itself.
     pub const SELF: PeerId = PeerId(0);
 
-    pub(super) fn open(settings: &Settings, own: &mut Address) -> Result<(Self, Vec<Box<dyn Duty>>), Error> {
-        let selection = settings.get(&BTL);
-        if let Some(missing) = selection.required().iter().find(|name| !BUILT.contains(name)) {
+    pub(super) fn open(
+        settings: &Settings,
+        own: &mut Address,
+        ranks: usize,
+    ) -> Result<(Self, Vec<Box<dyn Duty>>), Error> {
+        let (selection, built, mut duties) = (settings.get(&BTL), Via::ALL.map(Via::name), Vec::new());
+        if let Some(missing) = selection.required().iter().find(|name| !built.contains(name)) {
             return Err(Error::Parameter(format!(
                 "btl asks for {missing}, and this release has only {}",
-                BUILT.join(" and ")
+                built.join(", ")
             )));
         }
-        let (sm, switchboard) = selection.allows("sm").then(|| SmBtl::open(settings, own)).transpose()?.unzip();
-        let duties = switchboard.into_iter().map(|duty| Box::new(duty) as Box<dyn Duty>).collect();
-        Ok((Self { own: SelfBtl::new(settings, own), sm }, duties))
+        let sm = open(Via::Sm, &selection, own, &mut duties, |own| SmBtl::open(settings, own))?;
+        let tcp = open(Via::Tcp, &selection, own, &mut duties, |own| TcpBtl::open(settings, own, ranks))?;
+        Ok((
+            Self { own: SelfBtl::new(settings, own), sm, tcp, routes: Routes::default(), address: own.clone() },
+            duties,
+        ))
     }
 
     pub(super) fn names(&self) -> String {
-        BUILT[..1 + usize::from(self.sm.is_some())].join(",")
+        names(&self.address)
     }
 
     pub(super) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.sm.iter().map(SmBtl::descriptor)
+        self.sm.iter().map(SmBtl::descriptor).chain(self.tcp.iter().map(TcpBtl::descriptor))
     }
 
     pub(super) fn presence(&self) -> Option<Presence> {
         self.sm.as_ref().map(SmBtl::presence)
     }
 
+    pub(super) fn staging(&self) -> Option<Staging> {
+        self.tcp.as_ref().map(TcpBtl::staging)
+    }
+
     pub(super) fn set_crowded(&mut self, crowded: bool) {
         self.sm.iter_mut().for_each(|sm| sm.set_crowded(crowded));
+    }
+
+    fn search(&mut self, peer: PeerId, mut search: Search) -> Result<(), Failure> {
+        loop {
+            let (via, this) = (search.next(&self.address)?, &mut *self);
+            match on!(this, Some(via), btl => btl.connect(peer, &search.address)) {
+                Ok(()) => break self.routes.begin(peer, via, search),
+                Err(failure) => search.failed(via, failure),
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn search_on(&mut self, sink: &mut impl Sink) {
+        for (peer, search) in std::mem::take(&mut self.routes.setbacks) {
+            self.search(peer, search).unwrap_or_else(|failure| sink.lost(peer, failure));
+        }
+    }
+
+    #[inline(never)]
+    fn send_by_route(&mut self, peer: PeerId, kind: u8, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+        on!(self, self.routes.of(peer), btl => btl.send(peer, kind, header, payload))
+    }
+
+    #[inline(always)]
+    fn note_traffic(tcp: &mut Option<TcpBtl>) {
+        tcp.iter_mut().for_each(TcpBtl::stand_back);
     }
 }
 
 impl Transport for Transports {
-    fn add_peer(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
-        route!(self, peer, btl => btl.add_peer(peer, address))
-    }
-
-    fn connect(&mut self, peer: PeerId) {
-        route!(self, peer, btl => btl.connect(peer));
+    fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
+        self.search(peer, Search::new(address))
     }
 
     #[inline(always)]
     fn send(&mut self, peer: PeerId, kind: u8, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
-        route!(self, peer, btl => btl.send(peer, kind, header, payload))
+        match &mut self.sm {
+            Some(sm) if sm.serves(peer) => sm.send(peer, kind, header, payload),
+            _ => {
+                std::hint::cold_path();
+                self.send_by_route(peer, kind, header, payload)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn flush(&mut self) {
+        each!(self, _, btl => btl.flush());
     }
 
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        let local = match &mut self.sm {
-            Some(sm) => sm.poll(sink),
-            None => false,
-        };
-        local | self.own.poll(sink)
+        let mut active = false;
+        each!(self, via, btl => active |= btl.poll(&mut Routed { via, routes: &mut self.routes, sink }));
+        if active {
+            Self::note_traffic(&mut self.tcp);
+            if !self.routes.setbacks.is_empty() {
+                self.search_on(sink);
+            }
+        }
+        active
     }
 
     #[inline(always)]
     fn take_next<T>(&mut self, peer: PeerId, spins: u32, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
-        route!(self, peer, btl => btl.take_next(peer, spins, take))
+        match (&mut self.sm, &mut self.tcp) {
+            (Some(sm), tcp) if sm.serves(peer) => {
+                Self::note_traffic(tcp);
+                sm.take_next(peer, spins, take)
+            }
+            (_, tcp) => {
+                std::hint::cold_path();
+                tcp.as_mut()?.take_next(peer, spins, take)
+            }
+        }
     }
 
     fn split(&mut self, peer: PeerId, len: usize) -> Split {
-        route!(self, peer, btl => btl.split(peer, len))
+        on!(self, self.routes.of(peer), btl => btl.split(peer, len))
     }
 
     fn register(&mut self, peer: PeerId, memory: Exposed) -> Option<RemoteKey> {
-        route!(self, peer, btl => btl.register(peer, memory))
+        on!(self, self.routes.of(peer), btl => btl.register(peer, memory))
     }
 
     fn deregister(&mut self, peer: PeerId, key: RemoteKey) {
-        route!(self, peer, btl => btl.deregister(peer, key));
+        on!(self, self.routes.of(peer), btl => btl.deregister(peer, key));
     }
 
     fn rdma(&mut self, peer: PeerId, operation: Rdma, ticket: usize) -> Started {
-        route!(self, peer, btl => btl.rdma(peer, operation, ticket))
+        on!(self, self.routes.of(peer), btl => btl.rdma(peer, operation, ticket))
     }
 
     fn sever(&mut self, peer: PeerId, failure: Failure) {
-        route!(self, peer, btl => btl.sever(peer, failure));
+        on!(self, self.routes.of(peer), btl => btl.sever(peer, failure));
     }
 
     fn arm(&mut self) -> Armed {
-        self.sm.iter_mut().map(SmBtl::arm).fold(self.own.arm(), Armed::min)
+        let mut armed = Armed::Soundly;
+        each!(self, _, btl => armed = armed.min(btl.arm()));
+        armed
     }
 
     fn disarm(&mut self) {
-        self.sm.iter_mut().for_each(SmBtl::disarm);
+        each!(self, _, btl => btl.disarm());
     }
 
-    fn close(&mut self) {
-        self.sm.iter_mut().for_each(SmBtl::close);
-        self.own.close();
+    fn close(&mut self) -> Option<PeerId> {
+        let mut awaited = None;
+        each!(self, _, btl => awaited = btl.close().or(awaited));
+        awaited
     }
 }

@@ -213,7 +213,7 @@ impl Run {
             }
             Step::Close => pml.begin_close(),
             Step::Leave if !pml.is_drained() => return false,
-            Step::Leave => pml.close(),
+            Step::Leave => assert_eq!(pml.close(), None),
         }
         true
     }

@@ -18,7 +18,7 @@ impl Sink for Eavesdropper {
         Flow::Continue
     }
 
-    fn connected(&mut self, _: Identity, _: &str, _: Limits) -> PeerId {
+    fn connected(&mut self, _: Identity, _: &str, _: Limits) -> Option<PeerId> {
         unreachable!("the link is up")
     }
 

@@ -8,7 +8,7 @@ use estafet_tests::{Job, Sandbox, case};
 use rustix::net::{AddressFamily, RecvFlags, SocketAddrUnix, SocketType};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
-use crate::{SIZES, swap_with_all, until};
+use crate::{SIZES, barrier, descriptors, own_rank, swap_with_all, tcp_sockets, until};
 
 fn forbid(calls: &[libc::c_long]) {
     let (rules, refusal) =
@@ -61,12 +61,20 @@ fn ranks_in_namespaces_of_their_own_find_a_path() {
 }
 
 #[test]
-fn a_rank_in_another_network_namespace_is_named_with_the_remedy() {
-    let job = Job::of(2).around_rank(&["unshare", "-rn"]).run(|| {
+fn ranks_that_seem_local_and_cannot_share_memory_use_tcp() {
+    let body = || {
+        let sabotage = |when| (own_rank() == 1 && case() == when).then(|| forbid(&[libc::SYS_memfd_create]));
+        sabotage("before");
         let world = init().unwrap();
-        world.send(1 - world.rank(), 0, b"hello").unwrap_or_else(|error| panic!("{error}"));
-    });
-    job.failed(&["cannot be reached", "one network namespace"]);
+        sabotage("after");
+        // Not before the sabotage, and then from both sides at once.
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        SIZES.into_iter().for_each(|len| swap_with_all(&world, len));
+        assert_eq!(tcp_sockets("established").len(), [1, 2, 1][world.rank()]);
+        barrier(&world);
+    };
+    Job::of(3).case("before").run(body).ok().saying(&["rank 1 (pid", "sm cannot be used"]);
+    (0..5).for_each(|_| drop(Job::of(3).case("after").run(body).quiet()));
 }
 
 const SMALL_SHM: &str = "mount -t tmpfs -o size=1m none /dev/shm && cd /dev/shm && export TMPDIR=$PWD HOME=$PWD";
@@ -100,11 +108,6 @@ fn nothing_is_left_behind_by_sigkill_at_any_moment() {
         assert_eq!(job.stdout, "");
     }
     Job::of(4).case("briefly").unprivileged(&Sandbox::create()).run(traffic).quiet();
-}
-
-fn descriptors() -> Vec<String> {
-    let links = std::fs::read_dir("/proc/self/fd").unwrap().filter_map(|entry| entry.unwrap().path().read_link().ok());
-    links.map(|link| link.display().to_string()).collect()
 }
 
 /// The name that this very process listens at.
@@ -146,16 +149,14 @@ fn strangers_get_nothing_and_leave_nothing() {
 
 #[test]
 fn closing_gives_back_every_descriptor_and_thread() {
-    Job::of(3)
-        .run(|| {
-            let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
-            // One descriptor is the launcher's socket.
-            let before = (descriptors().len() - 1, threads());
-            let world = init().unwrap();
-            swap_with_all(&world, 100_000);
-            world.close().unwrap();
-            until(|| (descriptors().len(), threads()) == before);
-            assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("memfd:estafet"));
-        })
-        .quiet();
+    Job::of(3).run_on_each(|| {
+        let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
+        // One descriptor is the launcher's socket.
+        let before = (descriptors().len() - 1, threads());
+        let world = init().unwrap();
+        swap_with_all(&world, 100_000);
+        world.close().unwrap();
+        until(|| (descriptors().len(), threads()) == before);
+        assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("memfd:estafet"));
+    });
 }

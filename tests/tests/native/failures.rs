@@ -6,26 +6,17 @@ use estafet::{ANY_SOURCE, Error, PeerErrorKind, Result, init, init_with};
 use estafet_tests::{Job, case, noise};
 use rustix::process::{Pid, Resource, Rlimit, Signal, getpid, kill_process, setrlimit};
 
-use crate::{METHODS, all_threads_are, await_signal, signal, swap_pids, swap_with_all, until};
-
-/// A shell that hides a rank's violent end from the launcher, which would end the job.
-const UNNOTICED: &[&str] = &["sh", "-c", "exec 3>&2 2>/dev/null; (\"$@\" 2>&3); s=$?; [ $s = 137 ] || exit $s", "sh"];
-
-fn die() {
-    kill_process(getpid(), Signal::KILL).unwrap();
-}
-
-#[track_caller]
-fn assert_lost<T>(result: Result<T>, rank: usize, kind: PeerErrorKind) {
-    let Some(Error::Peer(error)) = result.err() else { panic!("it did not fail for its peer") };
-    assert!(error.kind() == kind && error.peer().starts_with(&format!("rank {rank} (pid ")), "{error}");
-}
+use crate::{
+    METHODS, UNNOTICED, all_threads_are, assert_lost, await_signal, die, own_rank, signal, swap_pids, swap_with_all,
+    until,
+};
 
 #[test]
 fn a_death_fails_all_that_depends_on_it_and_nothing_else() {
-    for method in METHODS {
+    for (btl, method) in METHODS {
         Job::of(3)
             .around_rank(UNNOTICED)
+            .mca("btl", btl)
             .mca("pml_rendezvous", method)
             .run(|| {
                 let world = init().unwrap();
@@ -41,7 +32,7 @@ fn a_death_fails_all_that_depends_on_it_and_nothing_else() {
                         signal(&world, 1);
                         pending
                             .into_iter()
-                            .for_each(|request| assert_lost(request.unwrap().wait(), 1, PeerErrorKind::Died));
+                            .for_each(|request| _ = assert_lost(request.unwrap().wait(), 1, PeerErrorKind::Died));
                         assert_eq!(world.recv(1, 2, &mut [0u8; 20]).unwrap().len, 10);
                         assert_lost(world.recv(1, 3, &mut vec![0u8; 1 << 20]), 1, PeerErrorKind::Died);
                         assert_lost(world.send(1, 1, b"late"), 1, PeerErrorKind::Died);
@@ -63,9 +54,10 @@ fn a_death_fails_all_that_depends_on_it_and_nothing_else() {
 
 #[test]
 fn a_death_in_the_middle_of_a_transfer_is_an_error() {
-    for (method, victim) in METHODS.into_iter().flat_map(|method| [(method, 0), (method, 1)]) {
+    for ((btl, method), victim) in METHODS.into_iter().flat_map(|method| [(method, 0), (method, 1)]) {
         Job::of(2)
             .around_rank(UNNOTICED)
+            .mca("btl", btl)
             .mca("pml_rendezvous", method)
             .case(victim)
             .run(|| {
@@ -92,52 +84,46 @@ fn a_death_in_the_middle_of_a_transfer_is_an_error() {
 
 #[test]
 fn a_peer_that_ends_unconnected_or_closes_early_is_noticed_by_a_receive() {
-    Job::of(3)
-        .around_rank(UNNOTICED)
-        .run(|| {
-            let world = init().unwrap();
-            match world.rank() {
-                0 => {
-                    assert_lost(world.recv::<u8>(1, 1, &mut []), 1, PeerErrorKind::Unreachable);
-                    signal(&world, 2);
-                    assert_lost(world.recv::<u8>(2, 1, &mut []), 2, PeerErrorKind::Closed);
-                }
-                1 => die(),
-                _ => world.recv::<u8>(ANY_SOURCE, 99, &mut []).map(drop).unwrap(),
+    Job::of(3).around_rank(UNNOTICED).run_on_each(|| {
+        let world = init().unwrap();
+        match world.rank() {
+            0 => {
+                assert_lost(world.recv::<u8>(1, 1, &mut []), 1, PeerErrorKind::Unreachable);
+                signal(&world, 2);
+                assert_lost(world.recv::<u8>(2, 1, &mut []), 2, PeerErrorKind::Closed);
             }
-        })
-        .quiet();
+            1 => die(),
+            _ => world.recv::<u8>(ANY_SOURCE, 99, &mut []).map(drop).unwrap(),
+        }
+    });
 }
 
 #[test]
 #[expect(unsafe_code)]
 fn a_forked_child_neither_hides_a_death_nor_causes_one() {
-    Job::of(2)
-        .around_rank(UNNOTICED)
-        .run(|| {
-            let world = init().unwrap();
-            swap_with_all(&world, 8);
-            if world.rank() == 0 {
-                let mut child = [0];
-                world.recv(1, 1, &mut child).unwrap();
-                assert_lost(world.recv::<u8>(1, 1, &mut []), 1, PeerErrorKind::Died);
-                return kill_process(Pid::from_raw(child[0]).unwrap(), Signal::KILL).unwrap();
+    Job::of(2).around_rank(UNNOTICED).run_on_each(|| {
+        let world = init().unwrap();
+        swap_with_all(&world, 8);
+        if world.rank() == 0 {
+            let mut child = [0];
+            world.recv(1, 1, &mut child).unwrap();
+            assert_lost(world.recv::<u8>(1, 1, &mut []), 1, PeerErrorKind::Died);
+            return kill_process(Pid::from_raw(child[0]).unwrap(), Signal::KILL).unwrap();
+        }
+        // SAFETY: the children only drop the world, or sleep, and never return.
+        unsafe {
+            if libc::fork() == 0 {
+                drop(world);
+                libc::_exit(0);
             }
-            // SAFETY: the children only drop the world, or sleep, and never return.
-            unsafe {
-                if libc::fork() == 0 {
-                    drop(world);
-                    libc::_exit(0);
-                }
-                assert!(libc::wait(std::ptr::null_mut()) > 0);
-                match libc::fork() {
-                    0 => libc::_exit(libc::sleep(600) as i32),
-                    child => world.ssend(0, 1, &[child]).unwrap(),
-                }
+            assert!(libc::wait(std::ptr::null_mut()) > 0);
+            match libc::fork() {
+                0 => libc::_exit(libc::sleep(600) as i32),
+                child => world.ssend(0, 1, &[child]).unwrap(),
             }
-            die();
-        })
-        .quiet();
+        }
+        die();
+    });
 }
 
 #[test]
@@ -162,25 +148,25 @@ fn a_stopped_rank_is_not_dead() {
 }
 
 #[test]
-fn a_rank_without_shared_memory_is_named() {
-    let job = Job::of(2).run(|| {
-        let world =
-            init_with(&[("btl", if std::env::var("ESTAFET_RANK").unwrap() == "1" { "^sm" } else { "self,vader" })])
-                .unwrap();
-        eprintln!("{}", world.send(1 - world.rank(), 0, b"hello").unwrap_err());
+fn ranks_use_what_transport_they_have_in_common_or_say_that_there_is_none() {
+    let job = Job::of(3).run(|| {
+        let world = init_with(&[("btl", ["self,vader", "^sm", ""][own_rank()])]).unwrap();
+        if world.rank() == 2 {
+            return (0..2).for_each(|from| await_signal(&world, from));
+        }
+        signal(&world, 2);
+        eprintln!(
+            "{}",
+            assert_lost(world.send(1 - world.rank(), 0, b"hello"), 1 - world.rank(), PeerErrorKind::Unreachable)
+        );
     });
-    job.ok().saying(&[
-        "rank 1 (pid",
-        "it has shared memory switched off",
-        "rank 0 (pid",
-        "add sm to the `btl` parameter",
-    ]);
+    job.ok().saying(&["its transports are self,tcp and this rank's are self,sm", "`btl` parameter"]);
 }
 
 #[test]
 fn running_out_of_descriptors_is_an_error_with_the_remedy() {
     for spare in 0..5 {
-        let job = Job::of(2).case(spare).run(|| {
+        let job = Job::of(2).mca("btl", "sm").case(spare).run(|| {
             let world = init().unwrap();
             if world.rank() == 1 {
                 return assert!(world.recv::<u8>(0, 1, &mut []).is_err());
@@ -211,61 +197,77 @@ fn ranks_that_never_start_are_named() {
 
 #[test]
 fn a_death_ends_a_waiting_wildcard_probe_as_well_as_the_receives() {
-    Job::of(2)
-        .around_rank(UNNOTICED)
-        .run(|| {
-            let world = init().unwrap();
-            let pid = swap_pids(&world);
-            if world.rank() == 1 {
-                await_signal(&world, 0);
-                until(|| all_threads_are(pid, 'S'));
-                die();
-            }
-            let receive = world.irecv(ANY_SOURCE, 1, vec![0u8]).unwrap();
-            signal(&world, 1);
-            assert_lost(world.mprobe(ANY_SOURCE, 2), 1, PeerErrorKind::Died);
-            assert_lost(receive.wait(), 1, PeerErrorKind::Died);
-        })
-        .quiet();
+    Job::of(2).around_rank(UNNOTICED).run_on_each(|| {
+        let world = init().unwrap();
+        let pid = swap_pids(&world);
+        if world.rank() == 1 {
+            await_signal(&world, 0);
+            until(|| all_threads_are(pid, 'S'));
+            die();
+        }
+        let receive = world.irecv(ANY_SOURCE, 1, vec![0u8]).unwrap();
+        signal(&world, 1);
+        assert_lost(world.mprobe(ANY_SOURCE, 2), 1, PeerErrorKind::Died);
+        assert_lost(receive.wait(), 1, PeerErrorKind::Died);
+    });
 }
 
 #[test]
 #[expect(unsafe_code)]
 fn a_forked_child_neither_answers_for_its_parent_nor_keeps_it_listening() {
-    Job::of(3)
-        .run(|| {
-            let (world, mut child) = (init().unwrap(), [0]);
-            match world.rank() {
-                0 => {
-                    let message = world.mprobe(1, 1).unwrap();
-                    // SAFETY: the children only drop a message, or sleep, and never return.
-                    unsafe {
-                        if libc::fork() == 0 {
-                            drop(message);
-                            libc::_exit(0);
-                        }
-                        assert!(libc::wait(std::ptr::null_mut()) > 0);
-                        child[0] = libc::fork();
-                        if child == [0] {
-                            libc::_exit(libc::sleep(600) as i32);
-                        }
+    Job::of(3).run_on_each(|| {
+        let (world, mut child) = (init().unwrap(), [0]);
+        match world.rank() {
+            0 => {
+                let message = world.mprobe(1, 1).unwrap();
+                // SAFETY: the children only drop a message, or sleep, and never return.
+                unsafe {
+                    if libc::fork() == 0 {
+                        drop(message);
+                        libc::_exit(0);
                     }
-                    world.send(1, 2, &[child[0], std::process::id() as i32]).unwrap();
-                    message.recv(&mut [0u8]).unwrap();
+                    assert!(libc::wait(std::ptr::null_mut()) > 0);
+                    child[0] = libc::fork();
+                    if child == [0] {
+                        libc::_exit(libc::sleep(600) as i32);
+                    }
                 }
-                1 => {
-                    let (send, mut pids) = (world.issend(0, 1, vec![0u8]).unwrap(), [0; 2]);
-                    world.recv(0, 2, &mut pids).unwrap();
-                    send.wait().unwrap();
-                    until(|| !std::path::Path::new(&format!("/proc/{}", pids[1])).exists());
-                    world.send(2, 2, &pids[..1]).unwrap();
-                }
-                _ => {
-                    world.recv(ANY_SOURCE, 2, &mut child).unwrap();
-                    assert_lost(world.send(0, 1, b"late"), 0, PeerErrorKind::Unreachable);
-                    kill_process(Pid::from_raw(child[0]).unwrap(), Signal::KILL).unwrap();
-                }
+                world.send(1, 2, &[child[0], std::process::id() as i32]).unwrap();
+                message.recv(&mut [0u8]).unwrap();
             }
-        })
-        .quiet();
+            1 => {
+                let (send, mut pids) = (world.issend(0, 1, vec![0u8]).unwrap(), [0; 2]);
+                world.recv(0, 2, &mut pids).unwrap();
+                send.wait().unwrap();
+                until(|| !std::path::Path::new(&format!("/proc/{}", pids[1])).exists());
+                world.send(2, 2, &pids[..1]).unwrap();
+            }
+            _ => {
+                world.recv(ANY_SOURCE, 2, &mut child).unwrap();
+                assert_lost(world.send(0, 1, b"late"), 0, PeerErrorKind::Unreachable);
+                kill_process(Pid::from_raw(child[0]).unwrap(), Signal::KILL).unwrap();
+            }
+        }
+    });
+}
+
+#[test]
+#[expect(unsafe_code)]
+fn a_forked_child_does_not_listen_for_a_parent_that_was_killed() {
+    let scratch = tempfile::tempdir().unwrap();
+    Job::of(2).around_rank(UNNOTICED).case(scratch.path().join("child").display()).run_on_each(|| {
+        let world = init().unwrap();
+        if world.rank() == 1 {
+            // SAFETY: the child only sleeps, and never returns.
+            match unsafe { libc::fork() } {
+                // SAFETY: as above.
+                0 => unsafe { libc::_exit(libc::sleep(600) as i32) },
+                child => std::fs::write(case(), child.to_string()).unwrap(),
+            }
+            die();
+        }
+        assert_lost(world.recv::<u8>(1, 1, &mut []), 1, PeerErrorKind::Unreachable);
+        let child = std::fs::read_to_string(case()).unwrap().parse().unwrap();
+        kill_process(Pid::from_raw(child).unwrap(), Signal::KILL).unwrap();
+    });
 }

@@ -16,47 +16,40 @@ fn peak_memory() -> usize {
 /// Field case 29.
 #[test]
 fn a_flood_that_nobody_receives_yet_takes_bounded_memory() {
-    Job::of(2)
-        .around_rank(&["prlimit", "--data=268435456"])
-        .run(|| {
-            let (world, before, began) = (init().unwrap(), peak_memory(), Instant::now());
-            while world.rank() == 1 && began.elapsed() < Duration::from_secs(5) {
-                assert_eq!(world.iprobe(0, 2).unwrap(), None);
+    Job::of(2).around_rank(&["prlimit", "--data=268435456"]).run_on_each(|| {
+        let (world, before, began) = (init().unwrap(), peak_memory(), Instant::now());
+        while world.rank() == 1 && began.elapsed() < Duration::from_secs(5) {
+            assert_eq!(world.iprobe(0, 2).unwrap(), None);
+        }
+        let mut words = [0u64; 128];
+        for n in 0..2_000_000 {
+            if world.rank() == 0 {
+                world.send(1, 1, &[n; 128]).unwrap();
+            } else {
+                world.recv(0, 1, &mut words).unwrap();
+                assert_eq!(words, [n; 128]);
             }
-            let mut words = [0u64; 128];
-            for n in 0..2_000_000 {
-                if world.rank() == 0 {
-                    world.send(1, 1, &[n; 128]).unwrap();
-                } else {
-                    world.recv(0, 1, &mut words).unwrap();
-                    assert_eq!(words, [n; 128]);
-                }
-            }
-            assert!(peak_memory() - before < 16 << 20, "memory grew by {}", peak_memory() - before);
-            assert!(world.rank() == 1 || world.counters().starved_sends > 0);
-        })
-        .quiet();
+        }
+        assert!(peak_memory() - before < 16 << 20, "memory grew by {}", peak_memory() - before);
+        assert!(world.rank() == 1 || world.counters().starved_sends > 0);
+    });
 }
 
 /// Field case 30.
 #[test]
 fn with_a_tiny_budget_the_last_of_many_sends_can_be_received_first() {
-    Job::of(2)
-        .mca("pml_peer_credit", "1k")
-        .run(|| {
-            let world = init().unwrap();
-            if world.rank() == 0 {
-                let sends: Vec<_> =
-                    (0..10_000).map(|tag| world.isend(1, tag, noise(tag as usize, 200)).unwrap()).collect();
-                return wait_all(&sends, None).unwrap();
-            }
-            for tag in (0..10_000).rev() {
-                let mut bytes = [0; 200];
-                world.recv(0, tag, &mut bytes).unwrap();
-                assert!(bytes[..] == noise(tag as usize, 200));
-            }
-        })
-        .quiet();
+    Job::of(2).mca("pml_peer_credit", "1k").run_on_each(|| {
+        let world = init().unwrap();
+        if world.rank() == 0 {
+            let sends: Vec<_> = (0..10_000).map(|tag| world.isend(1, tag, noise(tag as usize, 200)).unwrap()).collect();
+            return wait_all(&sends, None).unwrap();
+        }
+        for tag in (0..10_000).rev() {
+            let mut bytes = [0; 200];
+            world.recv(0, tag, &mut bytes).unwrap();
+            assert!(bytes[..] == noise(tag as usize, 200));
+        }
+    });
 }
 
 /// Field case 31.
@@ -94,36 +87,34 @@ fn deferred_work_finishes_with_the_smallest_pools() {
 #[test]
 fn a_hundred_thousand_tags_match_in_reverse_and_the_oldest_eligible_receive_wins() {
     const DEPTH: u32 = 100_000;
-    Job::of(2)
-        .run(|| {
-            let world = init().unwrap();
-            for unexpected in [false, true] {
-                if world.rank() == 0 {
-                    await_signal(&world, 1);
-                    let send = |(tag, value)| world.isend(1, 100 + tag, vec![value]).unwrap();
-                    let repeats = (0..DEPTH).step_by(1000).map(|tag| (tag, !tag));
-                    let sends: Vec<_> = (0..DEPTH).rev().map(|tag| (tag, tag)).chain(repeats).map(send).collect();
-                    signal(&world, 1);
-                    wait_all(&sends, None).unwrap();
-                    continue;
-                }
-                let let_them_come = || {
-                    signal(&world, 0);
-                    await_signal(&world, 0);
-                };
-                let early = unexpected.then(let_them_come);
-                let post = |from: Option<usize>, tag: u32| world.irecv(from, 100 + tag, vec![0u32]).unwrap();
-                let first: Vec<_> =
-                    (0..DEPTH).map(|tag| post(if tag % 2000 == 0 { ANY_SOURCE } else { Some(0) }, tag)).collect();
-                let second: Vec<_> =
-                    (0..DEPTH).step_by(1000).map(|tag| post((tag % 2000 == 0).then_some(0), tag)).collect();
-                early.unwrap_or_else(let_them_come);
-                let value = |receive: Request<u32>| receive.wait().unwrap().0[0];
-                assert!(first.into_iter().map(value).eq(0..DEPTH));
-                assert!(second.into_iter().map(value).eq((0..DEPTH).step_by(1000).map(|tag| !tag)));
+    Job::of(2).run_on_each(|| {
+        let world = init().unwrap();
+        for unexpected in [false, true] {
+            if world.rank() == 0 {
+                await_signal(&world, 1);
+                let send = |(tag, value)| world.isend(1, 100 + tag, vec![value]).unwrap();
+                let repeats = (0..DEPTH).step_by(1000).map(|tag| (tag, !tag));
+                let sends: Vec<_> = (0..DEPTH).rev().map(|tag| (tag, tag)).chain(repeats).map(send).collect();
+                signal(&world, 1);
+                wait_all(&sends, None).unwrap();
+                continue;
             }
-        })
-        .quiet();
+            let let_them_come = || {
+                signal(&world, 0);
+                await_signal(&world, 0);
+            };
+            let early = unexpected.then(let_them_come);
+            let post = |from: Option<usize>, tag: u32| world.irecv(from, 100 + tag, vec![0u32]).unwrap();
+            let first: Vec<_> =
+                (0..DEPTH).map(|tag| post(if tag % 2000 == 0 { ANY_SOURCE } else { Some(0) }, tag)).collect();
+            let second: Vec<_> =
+                (0..DEPTH).step_by(1000).map(|tag| post((tag % 2000 == 0).then_some(0), tag)).collect();
+            early.unwrap_or_else(let_them_come);
+            let value = |receive: Request<u32>| receive.wait().unwrap().0[0];
+            assert!(first.into_iter().map(value).eq(0..DEPTH));
+            assert!(second.into_iter().map(value).eq((0..DEPTH).step_by(1000).map(|tag| !tag)));
+        }
+    });
 }
 
 #[test]
@@ -148,25 +139,22 @@ fn eager_sends_complete_while_the_receiver_computes() {
 #[test]
 fn all_that_is_owed_arrives_after_an_immediate_close() {
     for longest in [8, 1 << 20] {
-        Job::of(2)
-            .case(longest)
-            .run(|| {
-                let (world, longest) = (init().unwrap(), estafet_tests::case().parse().unwrap());
-                if world.rank() == 0 {
-                    world.send(1, 1, &noise(0, 8)).unwrap();
-                    drop(world.isend(1, 1, noise(1, longest)).unwrap());
-                    return world.close().unwrap();
-                }
-                drop(world.isend(0, 5, b"never read".to_vec()).unwrap());
-                drop(world.isend(0, 5, vec![0u8; 1 << 20]).unwrap());
-                std::thread::sleep(Duration::from_secs(2));
-                for (seed, len) in [8, longest].into_iter().enumerate() {
-                    let mut bytes = vec![0; len];
-                    world.recv(0, 1, &mut bytes).unwrap();
-                    assert!(bytes == noise(seed, len));
-                }
-            })
-            .quiet();
+        Job::of(2).case(longest).run_on_each(|| {
+            let (world, longest) = (init().unwrap(), estafet_tests::case().parse().unwrap());
+            if world.rank() == 0 {
+                world.send(1, 1, &noise(0, 8)).unwrap();
+                drop(world.isend(1, 1, noise(1, longest)).unwrap());
+                return world.close().unwrap();
+            }
+            drop(world.isend(0, 5, b"never read".to_vec()).unwrap());
+            drop(world.isend(0, 5, vec![0u8; 1 << 20]).unwrap());
+            std::thread::sleep(Duration::from_secs(2));
+            for (seed, len) in [8, longest].into_iter().enumerate() {
+                let mut bytes = vec![0; len];
+                world.recv(0, 1, &mut bytes).unwrap();
+                assert!(bytes == noise(seed, len));
+            }
+        });
     }
 }
 

@@ -42,25 +42,23 @@ fn crowded_ranks_give_way_without_being_told() {
 /// Field case 6.
 #[test]
 fn an_idle_rank_sleeps_in_receive_and_in_probe_and_wakes() {
-    Job::of(2)
-        .run(|| {
-            let world = init().unwrap();
-            let pid = swap_pids(&world);
-            for round in 0..20 {
-                if world.rank() == 0 {
-                    until(|| all_threads_are(pid, 'S'));
-                    signal(&world, 1);
-                    await_signal(&world, 1);
-                    continue;
-                }
-                if round % 2 == 1 {
-                    world.probe(0, 99).unwrap();
-                }
-                await_signal(&world, 0);
-                signal(&world, 0);
+    Job::of(2).run_on_each(|| {
+        let world = init().unwrap();
+        let pid = swap_pids(&world);
+        for round in 0..20 {
+            if world.rank() == 0 {
+                until(|| all_threads_are(pid, 'S'));
+                signal(&world, 1);
+                await_signal(&world, 1);
+                continue;
             }
-        })
-        .quiet();
+            if round % 2 == 1 {
+                world.probe(0, 99).unwrap();
+            }
+            await_signal(&world, 0);
+            signal(&world, 0);
+        }
+    });
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Estafet inside Debian's Open MPI. Every run that should work shows by its counters that Estafet carried it.
 
+mod network;
 mod packaged;
 mod programs;
 mod switching;

@@ -2,6 +2,8 @@
 
 use estafet_tests::{Ended, Sandbox, compile, compile_component, finish, mpirun, mpirun_in};
 
+/// With a limit that the programs' longer messages pass.
+const TCP: [&str; 6] = ["--mca", "pml_estafet_btl", "tcp", "--mca", "pml_estafet_btl_tcp_eager_limit", "16k"];
 const THREADS: &str = "with-threads";
 
 /// `words` are the program, its case and maybe `THREADS`.
@@ -17,6 +19,7 @@ macro_rules! entry_points {
             run(2, &[], &["entry_points", stringify!($case)]).quiet().carried_by_estafet(2);
             let copying = ["--mca", "pml_estafet_pml_rendezvous", "copy"];
             run(2, &copying, &["entry_points", stringify!($case), THREADS]).quiet().carried_by_estafet(2);
+            run(2, &TCP, &["entry_points", stringify!($case)]).quiet().carried_by_estafet(2);
         }
     )*};
 }
@@ -38,7 +41,10 @@ fn with_a_tiny_budget_the_last_send_can_be_received_first() {
 
 #[test]
 fn all_that_is_owed_arrives_after_an_immediate_finalize() {
-    run(2, &[], &["jobs", "early_finalize"]).quiet().carried_by_estafet(2);
+    // The send that nobody receives may be reported.
+    for options in [&[][..], &TCP] {
+        run(2, options, &["jobs", "early_finalize"]).carried_by_estafet(2);
+    }
 }
 
 #[test]
@@ -70,10 +76,14 @@ fn sixty_four_unprivileged_ranks_gather_from_a_cold_start() {
 
 #[test]
 fn threads_return_from_all_four_kinds_of_wait() {
-    for spin_time in ["5ms", "0us"] {
-        run(2, &["--mca", "pml_estafet_progress_spin_time", spin_time], &["waits", "threads", THREADS])
-            .quiet()
-            .carried_by_estafet(2);
+    for (transport, spin_time) in [(&[][..], "5ms"), (&[], "0us"), (&TCP, "5ms"), (&TCP, "0us")] {
+        run(
+            2,
+            &[transport, &["--mca", "pml_estafet_progress_spin_time", spin_time]].concat(),
+            &["waits", "threads", THREADS],
+        )
+        .quiet()
+        .carried_by_estafet(2);
     }
 }
 
@@ -96,6 +106,7 @@ fn a_waiting_thread_holds_its_communicator() {
 fn every_kind_of_wait_sleeps() {
     run(2, &[], &["waits", "sleeping"]).quiet().carried_by_estafet(2);
     run(2, &[], &["waits", "sleeping", THREADS]).quiet().carried_by_estafet(2);
+    run(2, &TCP, &["waits", "sleeping"]).quiet().carried_by_estafet(2);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use estafet_tests::{
 
 const MPIRUN: &str =
     "mpirun.openmpi --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo --mca btl_tcp_if_include lo -n 2";
-const ONE_LINE: &str = concat!("estafet: version ", env!("CARGO_PKG_VERSION"), ": transports self,sm\n");
+const ONE_LINE: &str = concat!("estafet: version ", env!("CARGO_PKG_VERSION"), ": transports self,sm,tcp\n");
 
 fn write(path: &Path, text: &str) {
     fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();

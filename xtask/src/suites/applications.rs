@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use super::launch::{Job, Pml, compare};
-use super::{Extent, directory};
+use super::{Extent, Network, directory};
 use crate::packages::require;
 use crate::shell::output;
 
@@ -23,14 +23,14 @@ fn melt(job: &Job, pml: Pml) -> Result<(Vec<String>, f64)> {
 }
 
 /// The numbers must be equal. The times are only shown.
-pub fn lammps(extent: Extent) -> Result<()> {
+pub fn lammps(network: Network, extent: Extent) -> Result<()> {
     require(&["lammps", "lammps-examples"])?;
     let directory = directory("lammps")?;
     std::fs::write(directory.join("melt"), MELT)?;
     for ranks in [2, 8] {
         let words = ["-x", "OMP_NUM_THREADS=1", "lmp", "-log", "none", "-in", "melt"].map(Into::into).into();
         let (job, mut times) =
-            (Job { ranks, words, directory: directory.clone(), seconds: 300 }, [Vec::new(), Vec::new()]);
+            (Job { network, ranks, words, directory: directory.clone(), seconds: 300 }, [Vec::new(), Vec::new()]);
         for _ in extent.pick(0..9) {
             let (theirs, ours) = (melt(&job, Pml::Ob1)?, melt(&job, Pml::Estafet)?);
             ensure!(ours.0.len() > 20 && ours.0 == theirs.0, "the numbers differ:\n{:#?}\n{:#?}", theirs.0, ours.0);
@@ -45,11 +45,17 @@ pub fn lammps(extent: Extent) -> Result<()> {
     Ok(())
 }
 
-pub fn coarrays(extent: Extent) -> Result<()> {
+pub fn coarrays(network: Network, extent: Extent) -> Result<()> {
     const PACKAGE: &str = "libcoarrays-openmpi-dev";
     require(&[PACKAGE])?;
     let (files, directory) = (output(Command::new("dpkg-query").args(["-L", PACKAGE]))?, directory("coarrays")?);
     let tests = extent.pick(files.lines().filter(|file| file.contains("-tests/")));
-    let jobs = tests.map(|test| Job { ranks: 4, words: vec![test.into()], directory: directory.clone(), seconds: 20 });
+    let jobs = tests.map(|test| Job {
+        network,
+        ranks: 4,
+        words: vec![test.into()],
+        directory: directory.clone(),
+        seconds: 20,
+    });
     compare("OpenCoarrays", jobs, "test passed")
 }

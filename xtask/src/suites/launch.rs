@@ -6,6 +6,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
 
+use super::Network;
+use crate::shell::root;
 use crate::test::prefix;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -15,6 +17,7 @@ pub enum Pml {
 }
 
 pub struct Job {
+    pub network: Network,
     pub ranks: usize,
     pub words: Vec<OsString>,
     pub directory: PathBuf,
@@ -40,6 +43,10 @@ impl Job {
     pub fn run(&self, pml: Pml) -> Result<Output> {
         let mut command = Command::new("timeout");
         command.args(["-k", "5", &self.seconds.to_string()]);
+        let hosts = root().join("tests/hosts.sh").display().to_string();
+        if self.network == Network::Hosts {
+            command.args(["sh", &hosts, "run", "host a b; wire a b e0 10.0.0.x/24", "sh", &hosts, "on", "a"]);
+        }
         match pml {
             Pml::Ob1 => command.args(["mpirun.openmpi", "--mca", "pml", "ob1"]),
             Pml::Estafet => command.arg(prefix().join("bin/estafet")).args([
@@ -51,7 +58,15 @@ impl Job {
             ]),
         };
         command.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
-        command.args(["--mca", "oob_tcp_if_include", "lo", "--mca", "btl_tcp_if_include", "lo"]);
+        if self.network == Network::Hosts {
+            command.args(["--mca", "plm_rsh_agent", &format!("sh {hosts} shell"), "--leave-session-attached"]);
+            command.args(["--mca", "if_base_do_not_resolve", "1", "--host", "a:2,b:2", "--map-by", "node"]);
+        } else {
+            command.args(["--mca", "oob_tcp_if_include", "lo", "--mca", "btl_tcp_if_include", "lo"]);
+        }
+        if self.network == Network::Tcp {
+            command.args(["--mca", if pml == Pml::Ob1 { "btl" } else { "pml_estafet_btl" }, "self,tcp"]);
+        }
         command.args(["--path", ".", "-n", &self.ranks.to_string()]).args(&self.words);
         let output = command.current_dir(&self.directory).stdin(Stdio::null()).output()?;
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());

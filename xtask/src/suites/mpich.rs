@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use super::launch::{Job, compare};
-use super::{Extent, directory};
+use super::{Extent, Network, directory};
 use crate::packages::require;
 use crate::shell::output;
 
@@ -85,7 +85,7 @@ fn configured() -> Result<PathBuf> {
 }
 
 /// Each distinct `program ranks arg=…` of a list. Its other settings speak to MPICH alone.
-fn jobs(directory: &Path) -> Result<Vec<Job>> {
+fn jobs(network: Network, directory: &Path) -> Result<Vec<Job>> {
     let mut jobs = Vec::<Job>::new();
     // Lines with `mem=` need many gigabytes.
     for line in fs::read_to_string(directory.join("testlist"))?
@@ -100,17 +100,17 @@ fn jobs(directory: &Path) -> Result<Vec<Job>> {
             .map(Into::into)
             .collect();
         if !jobs.iter().any(|job| job.ranks == ranks && job.words == words) {
-            jobs.push(Job { ranks, words, directory: directory.into(), seconds: SECONDS });
+            jobs.push(Job { network, ranks, words, directory: directory.into(), seconds: SECONDS });
         }
     }
     Ok(jobs)
 }
 
-pub fn suite(extent: Extent) -> Result<()> {
+pub fn suite(network: Network, extent: Extent) -> Result<()> {
     let tests = configured()?;
     let results = LISTS.map(|list| {
         let directory = tests.join(list);
-        let jobs: Vec<_> = extent.pick(jobs(&directory)?).collect();
+        let jobs: Vec<_> = extent.pick(jobs(network, &directory)?).collect();
         // Programs that call MPI-4 do not build, and are left out.
         let programs = jobs.iter().filter(|_| extent == Extent::Sample).map(|job| &job.words[0]);
         let _ = output(make(&directory).args(programs));

@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use super::launch::{Job, Pml};
-use super::{Extent, directory};
+use super::{Extent, Network, directory};
 use crate::packages::require;
 use crate::shell::{output, root, run};
 
@@ -37,15 +37,15 @@ fn environment() -> Result<PathBuf> {
     Ok(home)
 }
 
-pub fn mpi4py(extent: Extent) -> Result<()> {
+pub fn mpi4py(network: Network, extent: Extent) -> Result<()> {
     let home = environment()?;
     // Its spawn tests hang on ob1 as well.
     let selection: &[_] =
         if extent == Extent::Sample { &["-i", "p2p", "-i", "request", "-i", "threads"] } else { &["-e", "spawn"] };
     let mut words = vec![home.join("bin/python").into(), "test/main.py".into()];
     words.extend(selection.iter().map(Into::into));
-    let output =
-        Job { ranks: 2, words, directory: home.join(format!("mpi4py-{MPI4PY}")), seconds: 900 }.expect(Pml::Estafet)?;
+    let output = Job { network, ranks: 2, words, directory: home.join(format!("mpi4py-{MPI4PY}")), seconds: 900 }
+        .expect(Pml::Estafet)?;
     let numbers_after = |mark| -> Vec<usize> {
         let starts = output.stderr.split(mark).skip(1);
         starts.filter_map(|text| text.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()).collect()
@@ -60,14 +60,14 @@ pub fn mpi4py(extent: Extent) -> Result<()> {
     Ok(())
 }
 
-pub fn h5py() -> Result<()> {
+pub fn h5py(network: Network) -> Result<()> {
     require(&["python3-h5py-mpi"])?;
     let script = root().join("tests/python/collective_io.py");
     for check in [&["check"][..], &["format", "--check"]] {
         run(Command::new(environment()?.join("bin/ruff")).args(check).args(["-q", "--no-cache"]).arg(&script))?;
     }
     let words = vec![SYSTEM_PYTHON.into(), script.into(), "grid.h5".into()];
-    let output = Job { ranks: 4, words, directory: directory("h5py")?, seconds: 120 }.expect(Pml::Estafet)?;
+    let output = Job { network, ranks: 4, words, directory: directory("h5py")?, seconds: 120 }.expect(Pml::Estafet)?;
     println!("h5py: written and read back, with {} messages through Estafet", output.traffic().1);
     Ok(())
 }

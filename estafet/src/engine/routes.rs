@@ -1,0 +1,165 @@
+//! Which transport serves which peer: the best that both ranks have, or the next if that makes no link.
+//!
+//! Both ends choose by the same rule. A transport in which a dial has failed also refuses that peer's
+//! own dials, so the two never settle on different ones. Once either end has had a link, its loss is final.
+
+use std::collections::HashMap;
+
+use estafet_btl::{Address, Failure, Flow, Frame, Identity, Limits, PeerId, RegionMut, Sink};
+
+/// A transport.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Via {
+    Own,
+    Sm,
+    Tcp,
+}
+
+impl Via {
+    /// Best first.
+    pub const ALL: [Self; 3] = [Self::Own, Self::Sm, Self::Tcp];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Own => "self",
+            Self::Sm => estafet_btl_sm::NAME,
+            Self::Tcp => estafet_btl_tcp::NAME,
+        }
+    }
+
+    fn is_offered_by(self, address: &Address) -> bool {
+        self == Self::Own || address.entry(self.name()).is_some()
+    }
+
+    fn joins(self, own: &Address, other: &Address) -> bool {
+        let in_range = match self {
+            Self::Own => own.token == other.token,
+            Self::Sm => own.is_beside(other),
+            Self::Tcp => true,
+        };
+        in_range && self.is_offered_by(own) && self.is_offered_by(other)
+    }
+}
+
+/// The transports that the endpoint at `address` has, as the `btl` parameter would list them.
+pub fn names(address: &Address) -> String {
+    Via::ALL.into_iter().filter(|via| via.is_offered_by(address)).map(Via::name).collect::<Vec<_>>().join(",")
+}
+
+/// The search for a link to one peer.
+pub struct Search {
+    pub address: Address,
+    /// The last transport that has failed, and why they all have.
+    tried: Option<(Via, Failure)>,
+}
+
+impl Search {
+    pub fn new(address: &Address) -> Self {
+        Self { address: address.clone(), tried: None }
+    }
+
+    /// The transport to try next, or else the end of the search.
+    pub fn next(&self, own: &Address) -> Result<Via, Failure> {
+        let mut untried = Via::ALL.into_iter().filter(|via| self.tried.as_ref().is_none_or(|(last, _)| via > last));
+        untried.find(|via| via.joins(own, &self.address)).ok_or_else(|| match &self.tried {
+            Some((_, failure)) => failure.clone(),
+            None => self.nothing_in_common(own),
+        })
+    }
+
+    pub fn failed(&mut self, via: Via, failure: Failure) {
+        let all = match self.tried.take() {
+            Some((_, earlier)) => failure.after(&earlier),
+            None => failure,
+        };
+        self.tried = Some((via, all));
+    }
+
+    fn nothing_in_common(&self, own: &Address) -> Failure {
+        let place = match (own.host == self.address.host, own.is_beside(&self.address)) {
+            (_, true) => "",
+            (true, _) => "it is in another network namespace, ",
+            _ => "it is on another host, ",
+        };
+        let why = format!("{place}its transports are {} and this rank's are {}", names(&self.address), names(own));
+        Failure::unreachable(why, "give the `btl` parameter a value that allows tcp on every rank")
+    }
+}
+
+/// Every peer's transport.
+#[derive(Default)]
+pub struct Routes {
+    /// By peer.
+    via: Vec<Option<Via>>,
+    searches: HashMap<PeerId, Search>,
+    /// Searches whose transport has failed in this poll.
+    pub setbacks: Vec<(PeerId, Search)>,
+}
+
+impl Routes {
+    #[inline(always)]
+    pub fn of(&self, peer: PeerId) -> Option<Via> {
+        *self.via.get(peer.index())?
+    }
+
+    pub fn begin(&mut self, peer: PeerId, via: Via, search: Search) {
+        self.set(peer, via);
+        self.searches.insert(peer, search);
+    }
+
+    fn set(&mut self, peer: PeerId, via: Via) {
+        self.via.resize(self.via.len().max(peer.index() + 1), None);
+        self.via[peer.index()] = Some(via);
+    }
+}
+
+/// The sink of one transport. It keeps the routes, and holds back a failure that ends no search.
+pub struct Routed<'a, S> {
+    pub via: Via,
+    pub routes: &'a mut Routes,
+    pub sink: &'a mut S,
+}
+
+impl<S: Sink> Sink for Routed<'_, S> {
+    fn connected(&mut self, identity: Identity, name: &str, limits: Limits) -> Option<PeerId> {
+        let peer = self.sink.connected(identity, name, limits)?;
+        self.routes.set(peer, self.via);
+        self.routes.searches.remove(&peer);
+        self.routes.setbacks.retain(|(other, _)| *other != peer);
+        Some(peer)
+    }
+
+    fn lost(&mut self, peer: PeerId, failure: Failure) {
+        match self.routes.searches.remove(&peer) {
+            Some(mut search) => {
+                search.failed(self.via, failure);
+                self.routes.setbacks.push((peer, search));
+            }
+            None if self.routes.of(peer) == Some(self.via) => self.sink.lost(peer, failure),
+            // Its own dial, in another transport, has overtaken ours.
+            None => {}
+        }
+    }
+
+    #[inline(always)]
+    fn frame(&mut self, peer: PeerId, frame: Frame<'_>) -> Flow {
+        self.sink.frame(peer, frame)
+    }
+
+    #[inline(always)]
+    fn more(&mut self, peer: PeerId, bytes: &[u8]) -> Flow {
+        self.sink.more(peer, bytes)
+    }
+
+    fn landing(&mut self, peer: PeerId) -> Option<RegionMut> {
+        self.sink.landing(peer)
+    }
+
+    fn landed(&mut self, peer: PeerId, len: usize) {
+        self.sink.landed(peer, len);
+    }
+
+    fn rdma_done(&mut self, ticket: usize, succeeded: bool) {
+        self.sink.rdma_done(ticket, succeeded);
+    }
+}

@@ -1,0 +1,31 @@
+//! Hosts made of network namespaces. `tests/hosts.sh` has the words in which to describe them.
+
+use std::process::Command;
+
+use crate::{finish, program, root};
+
+/// Hosts `a` and `b`, joined by `e0`.
+pub const TWO_HOSTS: &str = "host a b; wire a b e0 10.0.0.x/24";
+
+/// Keeps a job that is not on such hosts to loopback.
+pub(crate) const INTERFACES: &str = "ESTAFET_MCA_btl_tcp_if_include";
+
+pub(crate) fn script() -> String {
+    root().join("tests/hosts.sh").display().to_string()
+}
+
+/// Has `command` run on host `a` of those that `setup` makes.
+pub fn on_hosts(setup: &str, command: &Command) -> Command {
+    let mut inside = program("sh");
+    inside
+        .args([&script(), "run", setup, "sh", &script(), "on", "a"])
+        .arg(command.get_program())
+        .args(command.get_args());
+    inside.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?)))).env_remove(INTERFACES);
+    inside
+}
+
+/// In a rank on such a host: runs one of the script's functions, and returns what it prints.
+pub fn rig(words: &[&str]) -> String {
+    finish(program("sh").arg(script()).args(words)).ok().stdout
+}
