@@ -1,6 +1,6 @@
 /* What waiting costs. Plain MPI, so that it runs on any stack.
  *
- *   mpirun -n 2 ./waiting one-sided iallreduce wake-up
+ *   mpirun -n 2 ./waiting one-sided iallreduce wake-up send-burst isend-burst
  *   mpirun -n 8 --oversubscribe ./waiting token pipes
  *
  * Each case prints its name and the median of its samples, in microseconds. */
@@ -65,6 +65,33 @@ static double wake_up(void)
     return now() - sent;
 }
 
+/* From the last of 64 small sends to its receive, while the sender computes for 2 s. */
+static double burst(int blocking)
+{
+    enum { MANY = 64 };
+    MPI_Request sends[MANY];
+    double sent[MANY] = {0};
+    for (int n = 0; n < MANY; n++) {
+        sent[n] = now(), sends[n] = MPI_REQUEST_NULL;
+        if (rank == 0) MPI_Recv(sent + n, 1, MPI_DOUBLE, 1, 0, WORLD, MPI_STATUS_IGNORE);
+        else if (blocking) MPI_Send(sent + n, 1, MPI_DOUBLE, 0, 0, WORLD);
+        else MPI_Isend(sent + n, 1, MPI_DOUBLE, 0, 0, WORLD, sends + n);
+    }
+    while (rank == 1 && now() < sent[0] + 2e6) continue;
+    MPI_Waitall(MANY, sends, MPI_STATUSES_IGNORE);
+    return now() - sent[MANY - 1];
+}
+
+static double send_burst(void)
+{
+    return burst(1);
+}
+
+static double isend_burst(void)
+{
+    return burst(0);
+}
+
 /* One hop of a token round all ranks. */
 static double token(void)
 {
@@ -108,7 +135,8 @@ int main(int argc, char **argv)
         const char *name;
         double (*sample)(void);
     } cases[] = {
-        {"one-sided", one_sided}, {"iallreduce", iallreduce}, {"wake-up", wake_up}, {"token", token}, {"pipes", pipes}};
+        {"one-sided", one_sided},     {"iallreduce", iallreduce}, {"wake-up", wake_up}, {"send-burst", send_burst},
+        {"isend-burst", isend_burst}, {"token", token},           {"pipes", pipes}};
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &size);

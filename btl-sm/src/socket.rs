@@ -4,7 +4,8 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use estafet_btl::{Identity, Uninherited, descriptors};
+use estafet_btl::{Identity, descriptors};
+use estafet_sys::Uninherited;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::{

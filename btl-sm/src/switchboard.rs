@@ -11,8 +11,9 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use estafet_btl::connection::{Action, Call, Connections, LONGEST_MESSAGE};
-use estafet_btl::{Address, Failure, Identity, Token, Uninherited};
+use estafet_btl::{Address, Failure, Identity, Token};
 use estafet_progress::{Attended, Duty, Waker, notice};
+use estafet_sys::Uninherited;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;

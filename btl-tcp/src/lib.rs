@@ -360,9 +360,3 @@ impl Transport for TcpBtl {
         self.farewells.advance(&mut self.buffers)
     }
 }
-
-impl Drop for TcpBtl {
-    fn drop(&mut self) {
-        self.flush();
-    }
-}

@@ -3,8 +3,9 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use estafet_btl::{Uninherited, descriptors};
+use estafet_btl::descriptors;
 use estafet_mca::Settings;
+use estafet_sys::Uninherited;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, sockopt};

@@ -7,8 +7,9 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use estafet_btl::{Failure, RegionMut, Uninherited, descriptors};
+use estafet_btl::{Failure, RegionMut, descriptors};
 use estafet_mca::Settings;
+use estafet_sys::Uninherited;
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};

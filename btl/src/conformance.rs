@@ -262,8 +262,11 @@ pub fn a_waiting_frame_forbids_sleep<T: Transport>(mut pair: Pair<T>) {
         sent.push(frame(n, 8));
         pair.send(&sent[n]);
         pair.sender().transport.flush();
-        assert_eq!(pair.receiver().transport.arm(), Armed::Busy);
-        pair.receiver().transport.disarm();
+        let began = Instant::now();
+        // It may be on its way at first.
+        while (pair.receiver().transport.arm(), pair.receiver().transport.disarm()).0 != Armed::Busy {
+            assert!(began.elapsed() < WATCHDOG, "it would sleep on a frame");
+        }
         pair.expect(&sent);
     }
 }
@@ -304,6 +307,27 @@ pub fn rdma_moves_exactly_the_bytes_named<T: Transport>(mut pair: Pair<T>) {
     }
 }
 
+/// For a transport whose keys confine a peer: RDMA in the wrong direction, or one byte beyond either
+/// end, moves nothing. Returns how the trespasser's link ends each time.
+#[expect(unsafe_code)]
+pub fn trespasses<T: Transport>(pair: impl Fn() -> Pair<T>) -> [Failure; 4] {
+    const LEN: usize = 100;
+    [(true, false, 0), (false, true, 0), (true, true, 1), (false, false, usize::MAX)].map(|(writable, put, offset)| {
+        let (mut ours, mut theirs, mut pair) = (noise(1, LEN), noise(2, 3 * LEN), pair());
+        pair.connect();
+        let (near, far) = (ours.as_mut_ptr(), theirs[LEN..].as_mut_ptr());
+        // SAFETY: both vectors are left alone until the link has ended.
+        let [near, far] = [near, far].map(|start| unsafe { (Region::new(start, LEN), RegionMut::new(start, LEN)) });
+        let exposed = if writable { Exposed::Writable(far.1) } else { Exposed::Readable(far.0) };
+        let key = pair.receiver().transport.register(PEER, exposed).expect("it has RDMA").at(offset);
+        let operation = if put { Rdma::Put(near.0, key) } else { Rdma::Get(near.1, key) };
+        assert_eq!(pair.sender().transport.rdma(PEER, operation, 5), Started::Pending);
+        let [failure, _] = [0, 1].map(|end| pair.loss(end));
+        assert!(pair.sender().record.rdma_done.is_none() && ours == noise(1, LEN) && theirs == noise(2, 3 * LEN));
+        failure
+    })
+}
+
 /// Both ends learn of it.
 pub fn a_severed_peer_is_lost_with_the_reason_given<T: Transport>(mut pair: Pair<T>) {
     pair.connect();
@@ -331,6 +355,10 @@ fn last_words<T: Transport>(mut pair: Pair<T>, close: bool) -> FailureKind {
     frames.iter().for_each(|frame| pair.send(frame));
     if close {
         pair.until(|pair| pair.sender().transport.close().is_none());
+    } else {
+        // What has not left by then dies with its sender.
+        let began = Instant::now();
+        pair.until(|_| began.elapsed() > Duration::from_millis(300));
     }
     pair.0.remove(0);
     pair.receiver().record.leave = false;

@@ -35,7 +35,7 @@ pub struct Limits {
     pub eager: usize,
     /// The payload of each frame of a long message. At least 1.
     pub fragment: usize,
-    /// The most that one RDMA operation should move. At least 1.
+    /// The most that one RDMA operation should move, and that is registered for one PUT. At least 1.
     pub rdma: usize,
 }
 
@@ -174,6 +174,21 @@ pub struct Split {
     pub put: bool,
 }
 
+/// What a transport has pinned, and how its registration cache has fared.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pinning {
+    /// Registrations that the cache had.
+    pub hits: u64,
+    /// Those that it had not.
+    pub misses: u64,
+    /// Those that it has ended to make room.
+    pub evictions: u64,
+    /// Those that could not be made.
+    pub refusals: u64,
+    /// What is pinned now, the transport's own queues included.
+    pub bytes: u64,
+}
+
 /// Moves bytes. Every `peer` has been dialled, or was named by [`Sink::connected`], and is not lost.
 pub trait Transport {
     /// Dials a peer that is not connected, once. It may be dialling us too. An error stands for [`Sink::lost`].
@@ -198,6 +213,12 @@ pub trait Transport {
         None
     }
 
+    /// Whether a message of `len` contiguous bytes should be registered before it is matched, for `peer` to GET.
+    fn is_worth_offering(&mut self, peer: PeerId, len: usize) -> bool {
+        let _ = (peer, len);
+        true
+    }
+
     /// How best to move `len` contiguous bytes from `peer` to here.
     fn split(&mut self, peer: PeerId, len: usize) -> Split;
 
@@ -209,6 +230,11 @@ pub trait Transport {
 
     /// Starts `operation`. `ticket` comes back if it completes later.
     fn rdma(&mut self, peer: PeerId, operation: Rdma, ticket: usize) -> Started;
+
+    /// For the counters.
+    fn pinning(&self) -> Pinning {
+        Pinning::default()
+    }
 
     /// Gives up on a connected peer. It delivers no more frames, and is `lost` with `failure` in due course.
     fn sever(&mut self, peer: PeerId, failure: Failure);

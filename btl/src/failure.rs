@@ -1,5 +1,6 @@
 //! Why a peer is out of reach, in words for the user.
 
+const CUT_OFF: &str = "is cut off: ";
 const UNREACHABLE: &str = "cannot be reached: ";
 
 /// How a peer was lost.
@@ -65,7 +66,7 @@ impl Failure {
 
     /// The link has stopped working, because of `why`.
     pub fn cut_off(why: impl std::fmt::Display, remedy: &str) -> Self {
-        Self::new(FailureKind::Died, &format!("is cut off: {why}"), remedy)
+        Self::new(FailureKind::Died, &format!("{CUT_OFF}{why}"), remedy)
     }
 
     /// No link could be made, because of `why`.
@@ -73,7 +74,12 @@ impl Failure {
         Self::new(FailureKind::Unreachable, &format!("{UNREACHABLE}{why}"), remedy)
     }
 
-    /// The same, when another transport has failed to make a link before.
+    /// This failure, of a link that never carried anything.
+    pub fn before_any_link(self) -> Self {
+        Self::unreachable(self.cause.trim_start_matches(CUT_OFF), &self.remedy)
+    }
+
+    /// That of [`unreachable`](Self::unreachable), when another transport has failed to make a link before.
     pub fn after(self, earlier: &Self) -> Self {
         let (cause, remedy) = (self.cause.trim_start_matches(UNREACHABLE), &self.remedy);
         Self::new(self.kind, &format!("{}, and {cause}", earlier.cause), &format!("{}, or {remedy}", earlier.remedy))

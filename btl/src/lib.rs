@@ -17,7 +17,6 @@ pub mod post;
 mod region;
 mod registry;
 mod self_btl;
-mod uninherited;
 
 #[cfg(any(test, feature = "testing"))]
 pub mod conformance;
@@ -26,12 +25,11 @@ pub mod sim;
 
 pub use address::{Address, AddressError, Identity, Token, WIRE_VERSION};
 pub use contract::{
-    Exposed, Flow, Frame, Full, KINDS, Limits, MAX_HEADER, Pack, Payload, PeerId, Rdma, RemoteKey, Sink, Split,
-    Started, Transport,
+    Exposed, Flow, Frame, Full, KINDS, Limits, MAX_HEADER, Pack, Payload, PeerId, Pinning, Rdma, RemoteKey, Sink,
+    Split, Started, Transport,
 };
 pub use estafet_progress::Armed;
 pub use failure::{Failure, FailureKind};
 pub use region::{Region, RegionMut};
 pub use registry::Registry;
 pub use self_btl::{SELF_PARAMS, SelfBtl};
-pub use uninherited::Uninherited;

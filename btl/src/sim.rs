@@ -4,6 +4,7 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::rc::Rc;
 
 use crate::registry::Registry;
@@ -58,6 +59,9 @@ struct World {
     rng: fastrand::Rng,
     conditions: Conditions,
     nodes: Vec<Node>,
+    /// The registrations and RDMA operations so far, and those of them that are refused for certain.
+    pinnings: usize,
+    refused: Range<usize>,
 }
 
 /// A set of endpoints that can all reach each other, and themselves.
@@ -67,7 +71,18 @@ pub struct Network(Rc<RefCell<World>>);
 impl Network {
     /// An empty network.
     pub fn new(seed: u64, conditions: Conditions) -> Self {
-        Self(Rc::new(RefCell::new(World { rng: fastrand::Rng::with_seed(seed), conditions, nodes: Vec::new() })))
+        let rng = fastrand::Rng::with_seed(seed);
+        Self(Rc::new(RefCell::new(World { rng, conditions, nodes: Vec::new(), pinnings: 0, refused: 0..0 })))
+    }
+
+    /// Refuses these registrations and RDMA operations, counted together over all endpoints.
+    pub fn refuse(&self, steps: Range<usize>) {
+        self.0.borrow_mut().refused = steps;
+    }
+
+    /// How many of them there have been.
+    pub fn pinnings(&self) -> usize {
+        self.0.borrow().pinnings
     }
 
     /// Adds an endpoint. The `n`th is called "node n".
@@ -91,12 +106,13 @@ impl World {
         self.nodes[me].ends.entry(other).or_default()
     }
 
-    fn chance(&mut self, of: fn(&Conditions) -> f32) -> bool {
-        self.rng.f32() < of(&self.conditions)
+    fn refuses(&mut self) -> bool {
+        self.pinnings += 1;
+        self.rng.f32() < self.conditions.refusal || self.refused.contains(&(self.pinnings - 1))
     }
 
     fn put_off(&mut self) -> bool {
-        self.chance(|conditions| conditions.delay)
+        self.rng.f32() < self.conditions.delay
     }
 
     fn leave(&mut self, me: usize, failure: &Failure) {
@@ -108,7 +124,7 @@ impl World {
     }
 
     fn perform(&mut self, me: usize, other: usize, operation: Rdma) -> bool {
-        if self.end(me, other).fate.is_some() || self.chance(|conditions| conditions.refusal) {
+        if self.end(me, other).fate.is_some() || self.refuses() {
             return false;
         }
         self.nodes[other].registry.perform(operation).expect("RDMA stays within live registrations");
@@ -239,7 +255,7 @@ impl Transport for SimBtl {
 
     fn register(&mut self, peer: PeerId, memory: Exposed) -> Option<RemoteKey> {
         let (mut world, _) = self.reach(peer);
-        (!world.chance(|conditions| conditions.refusal)).then(|| world.nodes[self.me].registry.register(memory))
+        (!world.refuses()).then(|| world.nodes[self.me].registry.register(memory))
     }
 
     fn deregister(&mut self, _: PeerId, key: RemoteKey) {

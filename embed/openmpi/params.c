@@ -14,6 +14,7 @@ static struct {
 #define TCP(name, kind) {"opal", "btl", "tcp", name, "btl_tcp_" name, .type = MCA_BASE_VAR_TYPE_##kind}
     {"ompi", "mpi", NULL, "yield_when_idle", "mpi_yield_when_idle", .type = MCA_BASE_VAR_TYPE_BOOL},
     {"ompi", "mpi", NULL, "preconnect_mpi", "mpi_preconnect_all", .type = MCA_BASE_VAR_TYPE_BOOL},
+    {"ompi", "mpi", NULL, "leave_pinned", "mpi_leave_pinned", .type = MCA_BASE_VAR_TYPE_INT},
     TCP("if_include", STRING),
     TCP("if_exclude", STRING),
     TCP("disable_family", INT),

@@ -100,14 +100,15 @@ int del_procs(ompi_proc_t **procs, size_t count)
     return OMPI_SUCCESS;
 }
 
-static int preconnect(ompi_communicator_t *comm)
+static int meet_everybody(ompi_communicator_t *comm)
 {
     char why[ESTAFET_TEXT_SIZE];
     const int size = ompi_comm_size(comm);
     uint32_t *all = calloc((size_t)size, sizeof *all);
     int error = all ? OMPI_SUCCESS : OMPI_ERR_OUT_OF_RESOURCE;
     for (int rank = 0; rank < size && error == OMPI_SUCCESS; rank++) error = find_peer(comm, rank, all + rank);
-    if (error == OMPI_SUCCESS && !estafet_connect_all(endpoint, all, (size_t)size, why)) {
+    if (error == OMPI_SUCCESS && estafet_preconnects(endpoint) &&
+        !estafet_connect_all(endpoint, all, (size_t)size, why)) {
         complain("%s", why);
         error = OMPI_ERR_UNREACH;
     }
@@ -119,7 +120,8 @@ int add_comm(ompi_communicator_t *comm)
 {
     comm->c_pml_comm = calloc((size_t)comm->c_remote_group->grp_proc_count + 1, sizeof(uint32_t));
     if (comm->c_pml_comm == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
-    return comm == MPI_COMM_WORLD && estafet_preconnects(endpoint) ? preconnect(comm) : OMPI_SUCCESS;
+    const bool meets = comm == MPI_COMM_WORLD && (estafet_preconnects(endpoint) || estafet_surveys(endpoint));
+    return meets ? meet_everybody(comm) : OMPI_SUCCESS;
 }
 
 int del_comm(ompi_communicator_t *comm)

@@ -2,6 +2,7 @@
 //!
 //! This is what the front ends in this workspace build on. It is no part of the stable API.
 
+mod fallback;
 mod routes;
 mod settings;
 mod transports;
@@ -128,12 +129,14 @@ impl<C: Runnable> Engine<C> {
         &self.address
     }
 
-    /// Says what the user should hear once per job. One rank calls it.
-    pub fn report(&self, settings: &Settings) {
+    /// Says what the user should hear once per job. One rank calls it, before it adds peers. If it
+    /// returns true, there may be more to say of any of them, so that rank should add them all.
+    pub fn report(&self, settings: &Settings) -> bool {
         settings.warnings().iter().for_each(|warning| notice("warning", warning));
         if settings.get(&settings::SHOW_TRANSPORTS) {
             notice(concat!("version ", env!("CARGO_PKG_VERSION")), format_args!("transports {}", self.transports));
         }
+        self.with(|pml| pml.transport().speak_for_job())
     }
 
     /// Adds the endpoint that published `address`, and that the caller knows as `role`. Add local
@@ -151,6 +154,7 @@ impl<C: Runnable> Engine<C> {
             let polite = self.progress.set_crowded(crowd.is_crowded());
             self.with(|pml| pml.transport().set_crowded(polite));
         }
+        self.with(|pml| pml.transport().survey(address));
         self.with(|pml| pml.add_peer(address))
     }
 

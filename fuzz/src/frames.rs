@@ -86,7 +86,7 @@ pub fn sample(seed: u64) -> Vec<u8> {
         records.push(match rng.u8(..8) {
             0..3 => (rng.u8(..2), 16, vec![rng.u64(1..3), a], len),
             3 => (0, 5, vec![request, a], len),
-            4 => (0, 6, vec![request, a], 0),
+            4 => (0, 6, vec![request, a, b], 0),
             5 => (0, 4, vec![request, 9, 0, a, b, 0, 1], 0),
             6 => (0, 1, vec![0, 0], len),
             _ => (rng.u8(..2), rng.u8(17..19), Vec::new(), 0),

@@ -63,6 +63,13 @@ impl Param<usize> {
     }
 }
 
+impl Param<Option<usize>> {
+    /// A number, or `auto`, which is the default and reads as `None`.
+    pub const fn number_or_auto(name: Text, range: RangeInclusive<usize>, help: Text) -> Self {
+        param!(name, "auto", Kind::NumberOrAuto(range), help, NumberOrAuto)
+    }
+}
+
 impl Param<Duration> {
     /// A length of time.
     pub const fn duration(name: Text, default: Text, help: Text) -> Self {

@@ -22,6 +22,8 @@ pub enum Kind {
     Switch,
     /// A decimal, octal or hexadecimal integer, with an optional binary `k`, `m` or `g`.
     Number(RangeInclusive<usize>),
+    /// The same, or `auto`.
+    NumberOrAuto(RangeInclusive<usize>),
     /// A number and a unit of time.
     Duration,
     /// One of these words.
@@ -41,6 +43,7 @@ pub enum Value {
     Flag(bool),
     Switch(Option<bool>),
     Number(usize),
+    NumberOrAuto(Option<usize>),
     Duration(Duration),
     Choice(&'static str),
     Components(Selection),
@@ -85,6 +88,8 @@ impl Kind {
             Self::Switch if lower == "auto" || lower == "-1" => Value::Switch(None),
             Self::Switch => Value::Switch(Some(flag(&lower)?)),
             Self::Number(range) => Value::Number(number(&lower).filter(|n| range.contains(n))?),
+            Self::NumberOrAuto(_) if lower == "auto" || lower == "-1" => Value::NumberOrAuto(None),
+            Self::NumberOrAuto(range) => Value::NumberOrAuto(Some(number(&lower).filter(|n| range.contains(n))?)),
             Self::Duration => Value::Duration(duration(&lower)?),
             Self::Choice(choices) => Value::Choice(choices.iter().find(|c| **c == lower)?),
             Self::Components(known) => Value::Components(selection(&lower, known)?),
@@ -166,6 +171,7 @@ impl fmt::Display for Kind {
             Self::Number(range) => {
                 write!(f, "a number from {} to {}", Value::Number(*range.start()), Value::Number(*range.end()))
             }
+            Self::NumberOrAuto(range) => write!(f, "auto, or {}", Self::Number(range.clone())),
             Self::Duration => write!(f, "a time with its unit (us, ms, s, min or h)"),
             Self::Choice(choices) => write!(f, "one of {}", choices.join(", ")),
             Self::Components(known) => {
@@ -184,11 +190,13 @@ impl fmt::Display for Value {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Flag(on) | Self::Switch(Some(on)) => write!(f, "{on}"),
-            Self::Switch(None) => write!(f, "auto"),
-            Self::Number(n) => match SIZE_UNITS.iter().find(|(_, shift)| *n > 0 && n.trailing_zeros() >= *shift) {
-                Some((unit, shift)) => write!(f, "{}{unit}", n >> shift),
-                None => write!(f, "{n}"),
-            },
+            Self::Switch(None) | Self::NumberOrAuto(None) => write!(f, "auto"),
+            Self::Number(n) | Self::NumberOrAuto(Some(n)) => {
+                match SIZE_UNITS.iter().find(|(_, shift)| *n > 0 && n.trailing_zeros() >= *shift) {
+                    Some((unit, shift)) => write!(f, "{}{unit}", n >> shift),
+                    None => write!(f, "{n}"),
+                }
+            }
             Self::Duration(time) => match time.as_micros() {
                 us if us % 1_000_000 == 0 => write!(f, "{}s", us / 1_000_000),
                 us if us % 1000 == 0 => write!(f, "{}ms", us / 1000),
@@ -235,6 +243,7 @@ mod tests {
     fn flags() {
         check(&Kind::Flag, &[("YES", "true"), ("-1", "true"), ("disabled", "false")], &["", "auto"]);
         check(&Kind::Switch, &[("-1", "auto"), ("0", "false"), ("y", "true")], &["maybe"]);
+        check(&Kind::NumberOrAuto(0..=9), &[("Auto", "auto"), ("-1", "auto"), ("0", "0")], &["10", "yes"]);
     }
 
     #[test]

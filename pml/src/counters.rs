@@ -36,4 +36,14 @@ counters! {
     get_bytes,
     /// Links that have come up.
     links,
+    /// Buffers that were registered with the adapter already.
+    rcache_hits,
+    /// Buffers that were not.
+    rcache_misses,
+    /// Registrations that were ended to make room.
+    rcache_evictions,
+    /// Buffers that could not be registered, so that their bytes moved in smaller pieces or by copy.
+    rcache_fallbacks,
+    /// The memory that is pinned now, the adapter's queues included.
+    pinned_bytes,
 }

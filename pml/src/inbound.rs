@@ -65,8 +65,7 @@ impl<C: Completion> Sink for Core<C> {
     }
 
     fn rdma_done(&mut self, ticket: usize, succeeded: bool) {
-        let (peer, transfer, len) = self.in_flight.remove(ticket);
-        self.moved(peer, transfer, len, succeeded);
+        self.rdma_ended(ticket, succeeded);
     }
 
     fn lost(&mut self, peer: PeerId, failure: Failure) {
@@ -97,7 +96,7 @@ impl<C: Completion> Core<C> {
                 Some(())
             }
             Header::Ack(ack) => self.acked(peer, ack),
-            Header::Fin { receive, bytes } => self.finned(peer, receive, bytes),
+            Header::Fin { receive, offset, bytes } => self.finned(peer, receive, offset, bytes),
             Header::Cancel(send) => {
                 self.revoke(peer, send);
                 Some(())

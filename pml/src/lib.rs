@@ -5,7 +5,7 @@
 //! | Module | Its job |
 //! |---|---|
 //! | `send`, `receive`, `cancel` | What callers ask for |
-//! | `eager`, `rendezvous` | Both halves of each protocol |
+//! | `eager`, `rendezvous`, `windows` | Both halves of each protocol, and the pipeline of a long PUT |
 //! | `inbound`, `outbox` | Frames in, and deferred work out |
 //! | `matching`, `posted`, `unexpected`, `request`, `peer`, `credit` | The state |
 //! | `lifecycle` | Peers that come and go, the passing of time, and closing |
@@ -33,11 +33,12 @@ mod rendezvous;
 mod request;
 mod send;
 mod unexpected;
+mod windows;
 mod wire;
 
 use std::collections::{HashMap, VecDeque};
 
-use estafet_btl::{Armed, Identity, PeerId, Transport};
+use estafet_btl::{Armed, Identity, PeerId, Pinning, Transport};
 use estafet_mca::Settings;
 use slab::Slab;
 
@@ -68,8 +69,8 @@ struct Core<C> {
     chores: VecDeque<outbox::Chore>,
     /// The peers whose backlog is not empty.
     busy: Vec<PeerId>,
-    /// RDMA that completes later, by ticket, with the length of the piece under way.
-    in_flight: Slab<(PeerId, rendezvous::Transfer, usize)>,
+    /// RDMA that completes later, by ticket.
+    in_flight: Slab<(PeerId, rendezvous::Transfer)>,
     identities: HashMap<Identity, PeerId>,
     pool: credit::Pool,
     forced: Option<rendezvous::Method>,
@@ -164,7 +165,15 @@ impl<T: Transport, C: Completion> Pml<T, C> {
 
     /// What this endpoint has done so far.
     pub fn counters(&self) -> Counters {
-        self.core.counters
+        let Pinning { hits, misses, evictions, refusals, bytes } = self.transport.pinning();
+        Counters {
+            rcache_hits: hits,
+            rcache_misses: misses,
+            rcache_evictions: evictions,
+            rcache_fallbacks: refusals,
+            pinned_bytes: bytes,
+            ..self.core.counters
+        }
     }
 
     /// The transport, for what lies outside the contract.

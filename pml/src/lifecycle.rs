@@ -178,11 +178,8 @@ impl<C: Completion> Core<C> {
         }
         let doomed = self.requests.active().filter(|(_, work)| peer_of(work) == Some(peer));
         for id in doomed.map(|(id, _)| id).collect::<Vec<_>>() {
-            match self.requests.complete(id, Status::empty(failed)) {
-                Work::Receiving(receiving) => self.retire(peer, receiving.key),
-                Work::Sending(sending) => self.retire(peer, sending.key),
-                _ => {}
-            }
+            let work = self.requests.complete(id, Status::empty(failed));
+            self.retire_all(peer, work);
         }
     }
 }

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use estafet_btl::{Failure, Payload, PeerId, RemoteKey, Transport};
 
 use crate::rendezvous::Transfer;
+use crate::request::Work;
 use crate::wire::{Header, Offer};
 use crate::{Completion, Core, Pml, RequestId};
 
@@ -14,6 +15,8 @@ const BYTES_PER_TURN: usize = 64 << 10;
 /// What a sink needs the transport for. It never meets back-pressure.
 pub enum Chore {
     Answer(PeerId, RequestId, Offer),
+    /// A receive has room for another window.
+    Ask(PeerId, RequestId),
     Deregister(PeerId, RemoteKey),
     Sever(PeerId, &'static str),
 }
@@ -56,6 +59,15 @@ impl<C: Completion> Core<C> {
     pub(crate) fn retire(&mut self, peer: PeerId, key: Option<RemoteKey>) {
         self.chores.extend(key.map(|key| Chore::Deregister(peer, key)));
     }
+
+    /// Ends the registrations of a request that has ended.
+    pub(crate) fn retire_all(&mut self, peer: PeerId, work: Work) {
+        match work {
+            Work::Receiving(receiving) => receiving.windows.keys().for_each(|key| self.retire(peer, Some(key))),
+            Work::Sending(sending) => self.retire(peer, sending.key),
+            _ => {}
+        }
+    }
 }
 
 impl<T: Transport, C: Completion> Pml<T, C> {
@@ -87,6 +99,7 @@ impl<T: Transport, C: Completion> Pml<T, C> {
         while let Some(chore) = self.core.chores.pop_front() {
             match chore {
                 Chore::Answer(peer, receive, offer) => self.answer(peer, receive, offer),
+                Chore::Ask(peer, receive) => self.ask(peer, receive),
                 Chore::Deregister(peer, key) => self.transport.deregister(peer, key),
                 Chore::Sever(peer, _) if self.failure(peer).is_some() => {}
                 Chore::Sever(peer, what) => self.transport.sever(peer, Failure::protocol(what)),

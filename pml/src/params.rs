@@ -5,7 +5,7 @@ use estafet_mca::{Param, Spec};
 pub(crate) static RENDEZVOUS: Param<&str> = Param::choice(
     "pml_rendezvous",
     &["auto", "copy", "put", "get"],
-    "How this rank receives messages above the eager limit: copied through the transport, written \
+    "How messages above the eager limit move: copied through the transport, written \
      by the sender (RDMA PUT) or read by the receiver (RDMA GET). With `auto` the transport chooses. \
      Where RDMA cannot be used, the bytes are copied.",
 );

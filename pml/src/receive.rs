@@ -1,11 +1,12 @@
 //! Posting receives, and probing.
 
-use estafet_btl::{FailureKind, PeerId, RegionMut, RemoteKey, Transport};
+use estafet_btl::{FailureKind, PeerId, RegionMut, Transport};
 
 use crate::matching::Slot;
 use crate::peer::{State, Watch};
 use crate::request::Work;
 use crate::unexpected::{Arrival, Body, Kept};
+use crate::windows::Windows;
 use crate::wire::Offer;
 use crate::{Completion, Core, Label, Outcome, Pattern, Pml, ReceiveBuffer, RequestId, Status};
 
@@ -19,12 +20,19 @@ pub struct Receiving {
     /// so that nothing a peer sends can end the request under a GET.
     pub expected: usize,
     pub fetching: usize,
-    pub key: Option<RemoteKey>,
+    pub windows: Windows,
 }
 
 impl Receiving {
     pub fn new(peer: PeerId, label: Label, len: usize, buffer: ReceiveBuffer) -> Self {
-        Self { peer, status: Status::of(label, len, buffer.capacity()), buffer, expected: 0, fetching: 0, key: None }
+        Self {
+            peer,
+            status: Status::of(label, len, buffer.capacity()),
+            buffer,
+            expected: 0,
+            fetching: 0,
+            windows: Windows::default(),
+        }
     }
 
     /// How many bytes the buffer takes.
@@ -203,9 +211,9 @@ impl<C: Completion> Core<C> {
 
     /// Ends a matched receive if its bytes add up.
     pub(crate) fn settle_receive(&mut self, peer: PeerId, id: RequestId) {
-        if let Some(&mut Receiving { expected: 0, fetching: 0, status, key, .. }) = self.requests.receiving(peer, id) {
-            self.requests.complete(id, status);
-            self.retire(peer, key);
+        if let Some(&mut Receiving { expected: 0, fetching: 0, status, .. }) = self.requests.receiving(peer, id) {
+            let work = self.requests.complete(id, status);
+            self.retire_all(peer, work);
         }
     }
 }

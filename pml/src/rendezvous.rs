@@ -5,8 +5,8 @@
 //! ```text
 //!   sender                           receiver
 //!     RNDV {length, key?}       ──►    matched: split the message
-//!                               ◄──    ACK {range, key?}       the sender moves this range
-//!     PUT, then FIN {bytes}     ──►      … with a key,
+//!                               ◄──    ACK {range, key?}       the sender moves this range (see `windows`)
+//!     PUT, then FIN {range}     ──►      … with a key,
 //!     FRAG + payload, …         ──►      … without one, or when PUT is refused
 //!                               ◄──    GET                     the receiver moves the other
 //!                               ◄──    ACK {settled}             … and says so,
@@ -15,7 +15,7 @@
 
 use std::ops::Range;
 
-use estafet_btl::{Exposed, Flow, Frame, Full, PeerId, Rdma, RemoteKey, Split, Started, Transport};
+use estafet_btl::{Flow, Frame, Full, PeerId, Rdma, RemoteKey, Split, Started, Transport};
 use estafet_mca::Settings;
 
 use crate::outbox::Chore;
@@ -23,6 +23,7 @@ use crate::params::RENDEZVOUS;
 use crate::receive::Receiving;
 use crate::send::Stage;
 use crate::unexpected::{Arrival, Body};
+use crate::windows::Windows;
 use crate::wire::{Ack, Header, Offer};
 use crate::{Completion, Core, Label, Outcome, Pml, RequestId};
 
@@ -75,13 +76,14 @@ impl<C: Completion> Core<C> {
     pub(crate) fn acked(&mut self, peer: PeerId, Ack { send, receive, settled, start, end, key }: Ack) -> Option<()> {
         let sending = self.requests.sending(peer, send).filter(|sending| sending.stage != Stage::Queued)?;
         let (len, packed) = (end.checked_sub(start)?, sending.buffer.region().is_none());
-        // A packer can serve one range, from its start.
-        let in_order = !packed || len == 0 || (start == 0 && sending.stage != Stage::Matched);
+        // A packer serves its bytes in order.
+        let in_order = !packed || len == 0 || start == sending.asked_through;
         (in_order && end <= sending.buffer.len()).then_some(())?;
         sending.unasked = sending.unasked.checked_sub(settled + len)?;
         (sending.moving, sending.stage) = (sending.moving + len, Stage::Matched);
         if len > 0 {
-            let way = key.filter(|_| !packed).map_or(Way::Copy, Way::Put);
+            sending.asked_through = end;
+            let way = key.filter(|_| !packed).map_or(Way::Copy, |key| Way::Put(key.at(start.wrapping_neg())));
             self.backlog(peer).transfers.push_back(Transfer { send, receive, range: start..end, way });
         }
         self.sent(peer, send, 0);
@@ -93,13 +95,15 @@ impl<C: Completion> Core<C> {
         let (receiving, len) = (self.requests.receiving(peer, id)?, frame.payload.len() + frame.rest);
         let in_order = receiving.buffer.region().is_some() || offset + receiving.expected == receiving.wanted();
         (in_order && len <= receiving.expected && offset + len <= receiving.wanted()).then_some(())?;
+        self.count_in_window(peer, id, offset, len);
         Some(self.fill(peer, id, offset..offset + len, frame.payload))
     }
 
     /// Takes in a `Fin`. `None` if it does not fit the receive.
-    pub(crate) fn finned(&mut self, peer: PeerId, id: RequestId, bytes: usize) -> Option<()> {
-        let receiving = self.requests.receiving(peer, id).filter(|receiving| receiving.key.is_some())?;
+    pub(crate) fn finned(&mut self, peer: PeerId, id: RequestId, offset: usize, bytes: usize) -> Option<()> {
+        let receiving = self.requests.receiving(peer, id).filter(|receiving| receiving.windows.is_open_at(offset))?;
         receiving.expected = receiving.expected.checked_sub(bytes)?;
+        self.count_in_window(peer, id, offset, bytes);
         self.settle_receive(peer, id);
         Some(())
     }
@@ -113,8 +117,15 @@ impl<C: Completion> Core<C> {
         }
     }
 
+    /// Books the end of an operation that was pending.
+    pub(crate) fn rdma_ended(&mut self, ticket: usize, succeeded: bool) {
+        let (peer, transfer) = self.in_flight.remove(ticket);
+        let len = transfer.range.len();
+        self.moved(peer, transfer, len, succeeded);
+    }
+
     /// Books an attempt to move the first `len` bytes of `transfer`, and queues what is left of it.
-    pub(crate) fn moved(&mut self, peer: PeerId, mut transfer: Transfer, len: usize, succeeded: bool) {
+    fn moved(&mut self, peer: PeerId, mut transfer: Transfer, len: usize, succeeded: bool) {
         let Transfer { send, receive, range: Range { start, end }, way } = transfer;
         match (way, succeeded) {
             (Way::Copy, _) => {
@@ -123,7 +134,7 @@ impl<C: Completion> Core<C> {
             }
             (Way::Put(_), true) => {
                 self.counters.put_bytes += len as u64;
-                self.defer(peer, Header::Fin { receive, bytes: len });
+                self.defer(peer, Header::Fin { receive, offset: start, bytes: len });
                 self.sent(peer, send, len);
             }
             (Way::Get(_), true) => {
@@ -163,13 +174,13 @@ impl<T: Transport, C: Completion> Pml<T, C> {
         };
         let get = offer.key.filter(|_| split.get > 0);
         let end = if get.is_some() { wanted - split.get } else { wanted };
-        if let Some(region) = region.filter(|_| split.put && end > 0) {
-            receiving.key = self.transport.register(peer, Exposed::Writable(region.part(0..end)));
-        }
         (receiving.expected, receiving.fetching) = (end, wanted - end);
-        let ack = Ack { send: offer.send, receive, settled: offer.len - wanted, start: 0, end, key: receiving.key };
+        let ack = Ack { send: offer.send, receive, settled: offer.len - wanted, start: 0, end, key: None };
+        if split.put && end > 0 {
+            receiving.windows = Windows::new(ack);
+            self.ask(peer, receive);
         // The ack that follows a GET tells of the match as well.
-        if get.is_none() || end > 0 || ack.settled > 0 {
+        } else if get.is_none() || end > 0 || ack.settled > 0 {
             self.core.defer(peer, Header::Ack(ack));
         }
         if let Some(key) = get {
@@ -188,7 +199,14 @@ impl<T: Transport, C: Completion> Pml<T, C> {
         match self.start(peer, &transfer, transfer.range.start..transfer.range.start + len) {
             Started::Done => self.core.moved(peer, transfer, len, true),
             Started::Refused => self.core.moved(peer, transfer, len, false),
-            Started::Pending => _ = self.core.in_flight.insert((peer, transfer, len)),
+            Started::Pending => {
+                // The next piece is registered and started while this one is on its way.
+                let Range { start, end } = transfer.range;
+                self.core.in_flight.insert((peer, Transfer { range: start..start + len, ..transfer }));
+                if start + len < end {
+                    self.core.backlog(peer).transfers.push_front(Transfer { range: start + len..end, ..transfer });
+                }
+            }
             Started::Full => {
                 self.core.backlog(peer).transfers.push_front(transfer);
                 return None;

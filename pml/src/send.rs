@@ -4,6 +4,7 @@ use estafet_btl::{Exposed, Full, Payload, PeerId, RemoteKey, Transport};
 
 use crate::credit::cost;
 use crate::peer::Watch;
+use crate::rendezvous::Method;
 use crate::request::Work;
 use crate::wire::{Header, Offer};
 use crate::{Completion, Core, Label, Outcome, Pml, RequestId, SendBuffer, Status};
@@ -37,6 +38,8 @@ pub struct Sending {
     pub stage: Stage,
     /// Bytes that no `Ack` has spoken of yet.
     pub unasked: usize,
+    /// Where the last range that was asked for ends.
+    pub asked_through: usize,
     /// Bytes that were asked for and have not left.
     pub moving: usize,
     pub key: Option<RemoteKey>,
@@ -64,8 +67,17 @@ impl<T: Transport, C: Completion> Pml<T, C> {
             self.poll();
         }
         self.connect(to);
-        let sending =
-            Sending { peer: to, label, buffer, mode, stage: Stage::Queued, unasked: len, moving: 0, key: None };
+        let sending = Sending {
+            peer: to,
+            label,
+            buffer,
+            mode,
+            stage: Stage::Queued,
+            unasked: len,
+            asked_through: 0,
+            moving: 0,
+            key: None,
+        };
         if self.failure(to).is_some() {
             return self.core.requests.completed(completion, sending.status(Outcome::Failed(to)));
         }
@@ -78,7 +90,7 @@ impl<T: Transport, C: Completion> Pml<T, C> {
 
     /// Sends the first frame of the oldest queued send, unless that has been cancelled.
     pub(crate) fn open(&mut self, to: PeerId, id: RequestId) -> Result<(), Full> {
-        let Core { peers, requests, counters, .. } = &mut self.core;
+        let Core { peers, requests, counters, forced, .. } = &mut self.core;
         let (peer, Some(sending)) = (&mut peers[to.index()], requests.sending(to, id)) else { return Ok(()) };
         if !peer.detail().granted {
             return Err(Full);
@@ -96,7 +108,9 @@ impl<T: Transport, C: Completion> Pml<T, C> {
             }
             return Ok(());
         }
-        if let Some(region) = sending.buffer.region().filter(|_| sending.key.is_none() && len > 0) {
+        if let Some(region) = sending.buffer.region().filter(|_| sending.key.is_none() && len > 0)
+            && forced.map_or_else(|| self.transport.is_worth_offering(to, len), |method| method == Method::Get)
+        {
             sending.key = self.transport.register(to, Exposed::Readable(region));
         }
         let header = Header::Rendezvous(label, Offer { send: id, len, key: sending.key }).encode();
@@ -115,8 +129,8 @@ impl<C: Completion> Core<C> {
     /// Ends an active send whose buffer the peer has done with.
     pub(crate) fn finish_send(&mut self, peer: PeerId, id: RequestId, outcome: Outcome) {
         let sending = self.requests.sending(peer, id).expect("the send is active");
-        let (status, key) = (sending.status(outcome), sending.key);
-        self.requests.complete(id, status);
-        self.retire(peer, key);
+        let status = sending.status(outcome);
+        let work = self.requests.complete(id, status);
+        self.retire_all(peer, work);
     }
 }

@@ -9,7 +9,7 @@
 //! | `RNDV` | send, length, context and source, tag, \[data\], \[address, key\] | |
 //! | `ACK` | send, receive, settled, start, end, \[address, key\] | |
 //! | `FRAG` | receive, offset | part of the message |
-//! | `FIN` | receive, bytes | |
+//! | `FIN` | receive, offset, bytes | |
 //! | `CANCEL`, `CANCELLED`, `DECLINED` | send | |
 //! | `CREDIT` | bytes | |
 
@@ -45,9 +45,10 @@ pub enum Header {
         receive: RequestId,
         offset: usize,
     },
-    /// The sender has PUT this many bytes.
+    /// The sender has PUT this many bytes at this offset.
     Fin {
         receive: RequestId,
+        offset: usize,
         bytes: usize,
     },
     Cancel(RequestId),
@@ -74,7 +75,7 @@ pub struct Ack {
     pub settled: usize,
     pub start: usize,
     pub end: usize,
-    /// For PUT, to the start of the whole buffer.
+    /// For PUT, to the bytes from `start` on.
     pub key: Option<RemoteKey>,
 }
 
@@ -183,7 +184,9 @@ impl Header {
                     .key(key)
             }
             Self::Fragment { receive, offset } => Encoded::new(FRAG, &[receive.to_bits(), offset as u64]),
-            Self::Fin { receive, bytes } => Encoded::new(FIN, &[receive.to_bits(), bytes as u64]),
+            Self::Fin { receive, offset, bytes } => {
+                Encoded::new(FIN, &[receive.to_bits(), offset as u64, bytes as u64])
+            }
             Self::Cancel(send) => Encoded::new(CANCEL, &[send.to_bits()]),
             Self::Cancelled(send) => Encoded::new(CANCELLED, &[send.to_bits()]),
             Self::Declined(send) => Encoded::new(DECLINED, &[send.to_bits()]),
@@ -206,7 +209,7 @@ impl Header {
                 Self::Ack(Ack { send, receive, settled: r.size()?, start: r.size()?, end: r.size()?, key: r.key() })
             }
             FRAG => Self::Fragment { receive: r.request()?, offset: r.size()? },
-            FIN => Self::Fin { receive: r.request()?, bytes: r.size()? },
+            FIN => Self::Fin { receive: r.request()?, offset: r.size()?, bytes: r.size()? },
             CANCEL => Self::Cancel(r.request()?),
             CANCELLED => Self::Cancelled(r.request()?),
             DECLINED => Self::Declined(r.request()?),

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -42,8 +42,7 @@ impl Service {
     pub fn spawn(duties: Vec<Box<dyn Duty>>, visit: impl FnMut(Instant) + Send + 'static) -> io::Result<Self> {
         let stop = Arc::new(Waker::new()?);
         let stopped = Arc::clone(&stop);
-        let builder = thread::Builder::new().name("estafet-service".into());
-        let thread = with_signals_blocked(|| builder.spawn(move || serve(duties, &stopped, visit)))?;
+        let thread = estafet_sys::spawn_deaf("estafet-service", move || serve(duties, &stopped, visit))?;
         Ok(Self { stop, thread: Some(thread) })
     }
 }
@@ -76,19 +75,4 @@ fn serve(mut duties: Vec<Box<dyn Duty>>, stop: &Waker, mut visit: impl FnMut(Ins
             return no_unwinding.defuse();
         }
     }
-}
-
-/// A new thread inherits the mask, so no signal meant for the program can land on it even briefly.
-#[expect(unsafe_code)]
-fn with_signals_blocked<R>(f: impl FnOnce() -> R) -> R {
-    let (mut all, mut before) = (std::mem::MaybeUninit::uninit(), std::mem::MaybeUninit::uninit());
-    // SAFETY: each set is filled in before it is read.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-    }
-    let result = f();
-    // SAFETY: the first call filled in `before`.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    result
 }

@@ -4,12 +4,13 @@ mod hosts;
 mod job;
 mod mpi;
 mod process;
+pub mod ranks;
 
 use std::path::{Path, PathBuf};
 
 pub use hosts::{TWO_HOSTS, on_hosts, rig};
 pub use job::{Job, case};
-pub use mpi::{compile, compile_component, mpirun, mpirun_across, mpirun_in};
+pub use mpi::{compile, compile_component, compile_with, mpirun, mpirun_across, mpirun_in};
 pub use process::{Ended, Running, Sandbox, finish, start};
 
 /// The workspace.

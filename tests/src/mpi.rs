@@ -15,7 +15,12 @@ fn build(name: &str, into: &Path, flags: &[&str]) {
 
 /// Compiles `tests/mpi/NAME.c` into `directory`.
 pub fn compile(name: &str, directory: &Path) -> PathBuf {
-    build(name, &directory.join(name), &[]);
+    compile_with(name, directory, &[])
+}
+
+/// The same with more flags.
+pub fn compile_with(name: &str, directory: &Path, flags: &[&str]) -> PathBuf {
+    build(name, &directory.join(name), flags);
     directory.join(name)
 }
 

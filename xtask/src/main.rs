@@ -1,11 +1,13 @@
 //! `cargo xtask`: what Cargo alone cannot do.
 
+mod bindings;
 mod fuzz;
 mod install;
 mod packages;
 mod shell;
 mod suites;
 mod test;
+mod verbs;
 
 use std::path::PathBuf;
 
@@ -38,6 +40,16 @@ enum Task {
         #[arg(long)]
         over: Vec<suites::Network>,
     },
+    /// Run all tests of verbs, in a guest with Soft-RoCE
+    Verbs {
+        /// Only those whose names contain one of these
+        filters: Vec<String>,
+        /// The guest's kernel
+        #[arg(long, default_values = verbs::KERNELS, value_parser = verbs::KERNELS)]
+        kernel: Vec<String>,
+    },
+    /// Make the bindings to system libraries anew
+    Bindings,
     /// Fuzz the decoders of the handshake and of frames
     Fuzz {
         /// For how long, each
@@ -53,6 +65,10 @@ fn main() -> Result<()> {
         Task::Suites { suites, over } => {
             test::prepare().and_then(|()| suites::suites(&suites, &over, suites::Extent::Whole))
         }
+        Task::Verbs { filters, kernel } => {
+            test::prepare().and_then(|()| kernel.iter().try_for_each(|kernel| verbs::verbs(kernel, &filters)))
+        }
+        Task::Bindings => bindings::bindings(),
         Task::Fuzz { seconds } => fuzz::fuzz(seconds),
     }
 }

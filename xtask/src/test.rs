@@ -6,13 +6,14 @@ use anyhow::Result;
 
 use crate::shell::{cargo, run, target};
 use crate::suites::{Extent, Network, Suite, suites};
-use crate::{install, packages};
+use crate::{install, packages, verbs};
 
 const PACKAGES: &[&str] = &[
     "binutils",
     "environment-modules",
     "hpcc",
     "iproute2",
+    "libfabric-dev",
     "libopenmpi-dev",
     "mount",
     "mpich",
@@ -45,6 +46,7 @@ pub fn test() -> Result<()> {
     prepare()?;
     // The examples in the docs open endpoints too.
     run(cargo("test --locked --workspace --no-fail-fast").env("ESTAFET_MCA_btl_tcp_if_include", "lo"))?;
+    verbs::quick()?;
     suites(&[], &[Network::Sm], Extent::Sample)?;
     suites(&[Suite::Mpi4py, Suite::H5py], &[Network::Hosts], Extent::Sample)
 }

@@ -18,6 +18,7 @@ pub struct estafet_endpoint {
     pub(crate) engine: Engine<Callback>,
     pub(crate) host: Runtime,
     address: Vec<u8>,
+    surveys: bool,
 }
 
 pub(crate) struct Runtime {
@@ -137,10 +138,8 @@ unsafe fn open(options: &estafet_options) -> Result<estafet_endpoint> {
     };
     let settings = load_settings(&sources)?;
     let engine = Engine::open(&settings, &role, options.ranks)?;
-    if options.speaks_for_job {
-        engine.report(&settings);
-    }
     Ok(estafet_endpoint {
+        surveys: options.speaks_for_job && engine.report(&settings),
         address: engine.address().to_bytes(),
         engine,
         host: Runtime { progress: options.host_progress, awaited: false },
@@ -182,6 +181,12 @@ pub unsafe extern "C" fn estafet_add_peer(
         let added = endpoint.engine.add_peer(&text(role), std::slice::from_raw_parts(address.cast(), len));
         added.map(|id| *peer = id.0).map_err(|why| write_text(why, error)).is_ok()
     }
+}
+
+/// Whether this endpoint should add all of its job at start-up, to tell the user what it finds.
+#[unsafe(no_mangle)]
+pub extern "C" fn estafet_surveys(endpoint: &estafet_endpoint) -> bool {
+    endpoint.surveys
 }
 
 /// Whether the user wants `estafet_connect_all` at start-up.

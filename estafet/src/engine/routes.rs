@@ -7,27 +7,31 @@ use std::collections::HashMap;
 
 use estafet_btl::{Address, Failure, Flow, Frame, Identity, Limits, PeerId, RegionMut, Sink};
 
+use super::fallback::{self, Fallback};
+
 /// A transport.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Via {
     Own,
     Sm,
+    Verbs,
     Tcp,
 }
 
 impl Via {
     /// Best first.
-    pub const ALL: [Self; 3] = [Self::Own, Self::Sm, Self::Tcp];
+    pub const ALL: [Self; 4] = [Self::Own, Self::Sm, Self::Verbs, Self::Tcp];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Own => "self",
             Self::Sm => estafet_btl_sm::NAME,
+            Self::Verbs => estafet_btl_verbs::NAME,
             Self::Tcp => estafet_btl_tcp::NAME,
         }
     }
 
-    fn is_offered_by(self, address: &Address) -> bool {
+    pub fn is_offered_by(self, address: &Address) -> bool {
         self == Self::Own || address.entry(self.name()).is_some()
     }
 
@@ -35,10 +39,15 @@ impl Via {
         let in_range = match self {
             Self::Own => own.token == other.token,
             Self::Sm => own.is_beside(other),
-            Self::Tcp => true,
+            Self::Verbs | Self::Tcp => true,
         };
         in_range && self.is_offered_by(own) && self.is_offered_by(other)
     }
+}
+
+/// The first transport to try.
+pub fn best(own: &Address, other: &Address) -> Option<Via> {
+    Via::ALL.into_iter().find(|via| via.joins(own, other))
 }
 
 /// The transports that the endpoint at `address` has, as the `btl` parameter would list them.
@@ -67,6 +76,11 @@ impl Search {
         })
     }
 
+    /// Why verbs has made no link, if it was the last to be tried.
+    pub fn failure_of_verbs(&self) -> Option<&Failure> {
+        self.tried.as_ref().filter(|(via, _)| *via == Via::Verbs).map(|(_, failure)| failure)
+    }
+
     pub fn failed(&mut self, via: Via, failure: Failure) {
         let all = match self.tried.take() {
             Some((_, earlier)) => failure.after(&earlier),
@@ -81,14 +95,15 @@ impl Search {
             (true, _) => "it is in another network namespace, ",
             _ => "it is on another host, ",
         };
-        let why = format!("{place}its transports are {} and this rank's are {}", names(&self.address), names(own));
+        let mut why = format!("{place}its transports are {} and this rank's are {}", names(&self.address), names(own));
+        why.extend(fallback::excuse(own, &self.address).map(|excuse| format!(" ({excuse})")));
         Failure::unreachable(why, "give the `btl` parameter a value that allows tcp on every rank")
     }
 }
 
 /// Every peer's transport.
-#[derive(Default)]
 pub struct Routes {
+    pub fallback: Fallback,
     /// By peer.
     via: Vec<Option<Via>>,
     searches: HashMap<PeerId, Search>,
@@ -97,6 +112,10 @@ pub struct Routes {
 }
 
 impl Routes {
+    pub fn new(fallback: Fallback) -> Self {
+        Self { fallback, via: Vec::new(), searches: HashMap::new(), setbacks: Vec::new() }
+    }
+
     #[inline(always)]
     pub fn of(&self, peer: PeerId) -> Option<Via> {
         *self.via.get(peer.index())?
@@ -124,7 +143,9 @@ impl<S: Sink> Sink for Routed<'_, S> {
     fn connected(&mut self, identity: Identity, name: &str, limits: Limits) -> Option<PeerId> {
         let peer = self.sink.connected(identity, name, limits)?;
         self.routes.set(peer, self.via);
-        self.routes.searches.remove(&peer);
+        if let Some(failure) = self.routes.searches.remove(&peer).as_ref().and_then(Search::failure_of_verbs) {
+            self.routes.fallback.tell(format_args!("{name} {failure}"));
+        }
         self.routes.setbacks.retain(|(other, _)| *other != peer);
         Some(peer)
     }

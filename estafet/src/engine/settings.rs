@@ -8,7 +8,13 @@ pub(super) static BTL: Param<Selection> = Param::components(
     "btl",
     &[&["self"], &["sm", "vader"], &["tcp"], &["verbs", "openib"], &["ofi"]],
     "The transports to use, such as `self,sm`, or to leave out, such as `^sm`. A rank can always \
-     reach itself. This release has self, sm and tcp.",
+     reach itself. This release has self, sm, verbs and tcp.",
+);
+
+pub(super) static FALLBACK: Param<&str> = Param::choice(
+    "btl_verbs_fallback",
+    &["warn", "quiet", "error"],
+    "What happens when two ranks would use TCP although one of them has an active RDMA port.",
 );
 
 pub(super) static PRECONNECT: Param<bool> = Param::flag(
@@ -28,12 +34,21 @@ pub(super) static SHOW_TRANSPORTS: Param<bool> = Param::flag(
 
 /// Every parameter that there is.
 pub fn all_params() -> Vec<&'static Spec> {
-    let own = [&BTL.spec, &PRECONNECT.spec, &SHOW_COUNTERS.spec, &SHOW_TRANSPORTS.spec, &estafet_mca::PARAM_FILES.spec];
+    let own = [
+        &BTL.spec,
+        &FALLBACK.spec,
+        &PRECONNECT.spec,
+        &SHOW_COUNTERS.spec,
+        &SHOW_TRANSPORTS.spec,
+        &estafet_mca::PARAM_FILES.spec,
+    ];
     let layers = [
         estafet_bootstrap::PARAMS,
         estafet_btl::SELF_PARAMS,
         estafet_btl_sm::params::ALL,
         estafet_btl_tcp::params::ALL,
+        estafet_btl_verbs::params::ALL,
+        estafet_rcache::params::ALL,
         estafet_pml::params::ALL,
         estafet_progress::params::ALL,
     ];

@@ -4,14 +4,16 @@ use std::io;
 use std::os::fd::BorrowedFd;
 
 use estafet_btl::{
-    Address, Armed, Exposed, Failure, Frame, Full, Payload, PeerId, Rdma, RemoteKey, SelfBtl, Sink, Split, Started,
-    Transport,
+    Address, Armed, Exposed, Failure, Frame, Full, Payload, PeerId, Pinning, Rdma, RemoteKey, SelfBtl, Sink, Split,
+    Started, Transport,
 };
 use estafet_btl_sm::{Presence, SmBtl};
 use estafet_btl_tcp::{Staging, TcpBtl};
+use estafet_btl_verbs::{Absence, VerbsBtl};
 use estafet_mca::{Selection, Settings};
 use estafet_progress::{Duty, notice};
 
+use super::fallback::{EXCUSE, Fallback, has_port};
 use super::routes::{Routed, Routes, Search, Via, names};
 use super::settings::BTL;
 use crate::Error;
@@ -20,6 +22,7 @@ use crate::Error;
 pub struct Transports {
     own: SelfBtl,
     sm: Option<SmBtl>,
+    verbs: Option<Box<VerbsBtl>>,
     tcp: Option<TcpBtl>,
     routes: Routes,
     address: Address,
@@ -31,6 +34,7 @@ macro_rules! on {
         match ($via, $self) {
             (Some(Via::Own), Self { own: $btl, .. }) => $call,
             (Some(Via::Sm), Self { sm: Some($btl), .. }) => $call,
+            (Some(Via::Verbs), Self { verbs: Some($btl), .. }) => $call,
             (Some(Via::Tcp), Self { tcp: Some($btl), .. }) => $call,
             _ => unreachable!("a peer that is dialled or connected has a route"),
         }
@@ -41,6 +45,9 @@ macro_rules! on {
 macro_rules! each {
     ($self:ident, $via:pat, $btl:ident => $call:expr) => {
         if let ($via, Some($btl)) = (Via::Sm, &mut $self.sm) {
+            $call;
+        }
+        if let ($via, Some($btl)) = (Via::Verbs, &mut $self.verbs) {
             $call;
         }
         if let ($via, Some($btl)) = (Via::Tcp, &mut $self.tcp) {
@@ -73,6 +80,30 @@ fn open<T, D: Duty + 'static>(
     }
 }
 
+/// The same for verbs, whose absence is news only where it makes a rank use TCP.
+fn open_verbs(
+    settings: &Settings,
+    own: &mut Address,
+    duties: &mut Vec<Box<dyn Duty>>,
+) -> Result<Option<Box<VerbsBtl>>, Error> {
+    let selection = settings.get(&BTL);
+    let is_required = selection.required().contains(&Via::Verbs.name());
+    match selection.allows(Via::Verbs.name()).then(|| VerbsBtl::open(settings, own)) {
+        Some(Ok((transport, duty))) => {
+            duties.push(Box::new(duty));
+            return Ok(Some(Box::new(transport)));
+        }
+        Some(Err(Absence::Unusable(why))) if !is_required || selection.allows(Via::Tcp.name()) => {
+            own.add_entry(EXCUSE, why.into())
+        }
+        Some(Err(Absence::NoDevice(why) | Absence::Unusable(why))) if is_required => {
+            return Err(Error::Parameter(format!("btl asks for verbs, and {why}")));
+        }
+        _ => {}
+    }
+    Ok(None)
+}
+
 impl Transports {
     /// An endpoint's number for itself.
     pub const SELF: PeerId = PeerId(0);
@@ -90,9 +121,17 @@ impl Transports {
             )));
         }
         let sm = open(Via::Sm, &selection, own, &mut duties, |own| SmBtl::open(settings, own))?;
+        let verbs = open_verbs(settings, own, &mut duties)?;
         let tcp = open(Via::Tcp, &selection, own, &mut duties, |own| TcpBtl::open(settings, own, ranks))?;
         Ok((
-            Self { own: SelfBtl::new(settings, own), sm, tcp, routes: Routes::default(), address: own.clone() },
+            Self {
+                own: SelfBtl::new(settings, own),
+                sm,
+                verbs,
+                tcp,
+                routes: Routes::new(Fallback::new(settings, own)),
+                address: own.clone(),
+            },
             duties,
         ))
     }
@@ -102,7 +141,8 @@ impl Transports {
     }
 
     pub(super) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.sm.iter().map(SmBtl::descriptor).chain(self.tcp.iter().map(TcpBtl::descriptor))
+        let verbs = self.verbs.as_deref().map(VerbsBtl::descriptor);
+        self.sm.iter().map(SmBtl::descriptor).chain(verbs).chain(self.tcp.iter().map(TcpBtl::descriptor))
     }
 
     pub(super) fn presence(&self) -> Option<Presence> {
@@ -117,9 +157,23 @@ impl Transports {
         self.sm.iter_mut().for_each(|sm| sm.set_crowded(crowded));
     }
 
+    /// Makes this the endpoint that tells of a fallback. Returns whether it should then add every peer, to see it.
+    pub(super) fn speak_for_job(&mut self) -> bool {
+        self.routes.fallback.speaks_for_job = true;
+        has_port(&self.address)
+    }
+
+    pub(super) fn survey(&mut self, address: &Address) {
+        self.routes.fallback.survey(&self.address, address);
+    }
+
     fn search(&mut self, peer: PeerId, mut search: Search) -> Result<(), Failure> {
         loop {
-            let (via, this) = (search.next(&self.address)?, &mut *self);
+            let via = search.next(&self.address)?;
+            if via == Via::Tcp {
+                self.routes.fallback.allow(&self.address, &search)?;
+            }
+            let this = &mut *self;
             match on!(this, Some(via), btl => btl.connect(peer, &search.address)) {
                 Ok(()) => break self.routes.begin(peer, via, search),
                 Err(failure) => search.failed(via, failure),
@@ -187,11 +241,19 @@ impl Transport for Transports {
                 Self::note_traffic(tcp);
                 sm.take_next(peer, spins, take)
             }
-            (_, tcp) => {
+            _ => {
                 std::hint::cold_path();
-                tcp.as_mut()?.take_next(peer, spins, take)
+                on!(self, self.routes.of(peer), btl => btl.take_next(peer, spins, take))
             }
         }
+    }
+
+    fn is_worth_offering(&mut self, peer: PeerId, len: usize) -> bool {
+        on!(self, self.routes.of(peer), btl => btl.is_worth_offering(peer, len))
+    }
+
+    fn pinning(&self) -> Pinning {
+        self.verbs.as_ref().map(|verbs| verbs.pinning()).unwrap_or_default()
     }
 
     fn split(&mut self, peer: PeerId, len: usize) -> Split {

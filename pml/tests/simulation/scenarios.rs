@@ -24,6 +24,29 @@ fn a_parameter_forces_each_way_and_a_counter_shows_it() {
     }
 }
 
+/// That one alone, and all from that one on.
+#[test]
+fn a_message_arrives_whichever_registration_is_refused() {
+    for (method, seed, run) in ["put", "get", "auto"]
+        .into_iter()
+        .flat_map(|method| (0..16).map(move |n| (method, n / 2, [1, 1000][n as usize % 2])))
+    {
+        for step in 0.. {
+            let mut cluster = Cluster::new(seed, 2, CALM, || settings(&[("pml_rendezvous", method)]));
+            cluster.network.refuse(step..step + run);
+            let (source, mut target) = (Memory::holding(noise(1, LONG)), Memory::empty(LONG));
+            let requests =
+                [cluster.send(0, 1, 1, &source, Mode::Standard), cluster.receive(1, Some(0), 1, &mut target)];
+            (0..2).for_each(|rank| assert_eq!(cluster.result(rank, requests[rank]).unwrap().outcome, Outcome::Done));
+            assert_eq!((target.reclaim(), cluster.network.registrations()), (noise(1, LONG), 0));
+            if cluster.network.pinnings() <= step {
+                assert!(method == "auto" || (step > LONG / CALM.limits.rdma && cluster[0].counters().copy_bytes == 0));
+                break;
+            }
+        }
+    }
+}
+
 #[test]
 fn without_credit_envelopes_still_flow_and_the_last_can_be_received_first() {
     let mut cluster = Cluster::calm(2, &[("pml_peer_credit", "1000")]);

@@ -72,7 +72,7 @@ fn nonsense_never_reaches_outside_a_buffer_and_ends_in_an_error() {
                     (4, 7),
                     (5, 2),
                     (5, 2),
-                    (6, 2),
+                    (6, 3),
                     (7, 1),
                     (8, 1),
                     (9, 1),

@@ -1,0 +1,138 @@
+//! One peer's queue pair, and the books of its send queue.
+//!
+//! ```text
+//!              READY both ways              GOODBYE
+//!   greeting ──────────────────► up ─────────────────────────────► gone
+//!       └─────────────────────────┴──► draining ───────────────────┘
+//!          an error, or we give up               the last request is flushed
+//! ```
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+use estafet_btl::{Failure, Identity, PeerId};
+use estafet_rcache::Lease;
+
+use crate::ibv::{Operation, Qp};
+
+/// In the id of a work request: it is not a receive, and the rest is its number on its link.
+pub const SEND: u64 = 1 << 63;
+/// Requests that hold nothing are signalled only this often. That retires those before them too.
+const SIGNAL_EVERY: u32 = 16;
+
+pub enum Phase {
+    Greeting,
+    Up,
+    /// With whether the frames that have arrived still count.
+    Draining(Failure, bool),
+    Gone,
+}
+
+/// What a signalled request holds until it completes.
+pub enum Held {
+    Nothing,
+    Slot(u32),
+    Rdma { ticket: usize, lease: Lease },
+}
+
+pub struct Link {
+    pub qp: Arc<Qp>,
+    pub identity: Identity,
+    pub has_dialled: bool,
+    /// Known once it has been up.
+    pub peer: Option<PeerId>,
+    pub phase: Phase,
+    /// The heartbeats since it entered that phase, or, while it is up, since its last frame.
+    pub beats: u32,
+    pub has_spoken: bool,
+    pub said_goodbye: bool,
+    /// The numbers of the last request that was posted, that was signalled, and that has completed.
+    posted: u32,
+    signalled: u32,
+    retired: u32,
+    depth: u32,
+    held: VecDeque<(u32, Held)>,
+    /// How many of those are slots, and RDMA.
+    pub slots: usize,
+    pub transfers: usize,
+}
+
+impl Link {
+    pub fn new(identity: Identity, qp: Arc<Qp>, has_dialled: bool, depth: usize) -> Self {
+        let (peer, beats, has_spoken, said_goodbye, posted, signalled, retired, held, slots, transfers) =
+            Default::default();
+        let (phase, depth) = (Phase::Greeting, depth as u32);
+        Self {
+            qp,
+            identity,
+            has_dialled,
+            peer,
+            phase,
+            beats,
+            has_spoken,
+            said_goodbye,
+            posted,
+            signalled,
+            retired,
+            depth,
+            held,
+            slots,
+            transfers,
+        }
+    }
+
+    pub fn enter(&mut self, phase: Phase) -> Phase {
+        self.beats = 0;
+        std::mem::replace(&mut self.phase, phase)
+    }
+
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.posted.wrapping_sub(self.retired) < self.depth
+    }
+
+    /// Whether the next request must be signalled, so that a full queue always has one that is.
+    #[inline(always)]
+    pub fn is_signal_due(&self) -> bool {
+        self.posted.wrapping_sub(self.signalled) + 1 >= SIGNAL_EVERY.min(self.depth / 2)
+    }
+
+    /// Whether no completion is to come.
+    pub fn is_settled(&self) -> bool {
+        self.held.is_empty()
+    }
+
+    /// Posts a request, which is signalled if it holds something. After an error, that comes back.
+    #[inline(always)]
+    pub fn post(&mut self, operation: Operation<'_>, held: Option<Held>) -> Result<(), (io::Error, Option<Held>)> {
+        let number = self.posted.wrapping_add(1);
+        if let Err(error) = self.qp.post(SEND | u64::from(number), operation, held.is_some()) {
+            return Err((error, held));
+        }
+        self.posted = number;
+        if let Some(held) = held {
+            self.slots += usize::from(matches!(held, Held::Slot(_)));
+            self.transfers += usize::from(matches!(held, Held::Rdma { .. }));
+            self.held.push_back((number, held));
+            self.signalled = number;
+        }
+        Ok(())
+    }
+
+    /// Request `number` has completed, and so have all before it. Returns what the oldest of them held.
+    #[inline]
+    pub fn retire(&mut self, number: u32) -> Option<Held> {
+        self.retired = number;
+        let (_, held) = self.held.pop_front_if(|(oldest, _)| number.wrapping_sub(*oldest) as i32 >= 0)?;
+        self.slots -= usize::from(matches!(held, Held::Slot(_)));
+        self.transfers -= usize::from(matches!(held, Held::Rdma { .. }));
+        Some(held)
+    }
+
+    /// Destroys the queue pair, and returns all that its requests held.
+    pub fn abandon(self) -> impl Iterator<Item = Held> {
+        drop(self.qp);
+        self.held.into_iter().map(|(_, held)| held)
+    }
+}

@@ -1,0 +1,224 @@
+//! The handshake through librdmacm, which finds each path by IP, as the fabric's manager would have it.
+//!
+//! A connection request has room for one question. So the listener rejects the first with its
+//! challenge, and accepts the second, which brings the proof.
+
+use std::cmp::Reverse;
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use estafet_btl::Token;
+use estafet_btl::connection::{Call, Connections};
+use estafet_sys::verbs::ibv_qp_attr;
+
+use crate::adapter::Adapter;
+use crate::card::{Card, Door, closeness};
+use crate::courier::Courier;
+use crate::ibv::Qp;
+use crate::ibv::cm::{Channel, Event, Id, Terms};
+
+const PAUSE: Duration = Duration::from_millis(250);
+const MOST_LISTENERS: usize = 8;
+
+/// Names a call across its two requests. It goes before each question.
+type Tag = [u8; 4];
+
+#[derive(Default)]
+struct Line {
+    tag: Tag,
+    /// The request under way. That of a link stays, since dropping it would tell the peer that we have gone.
+    id: Option<Id>,
+    /// For a call of ours. The first is the one in use.
+    ways: VecDeque<[SocketAddr; 2]>,
+    question: Vec<u8>,
+    qp_number: Option<u32>,
+    is_joined: bool,
+    retry: Option<Instant>,
+    trouble: Option<String>,
+}
+
+pub struct Rdmacm {
+    lines: HashMap<Call, Line>,
+    by_id: HashMap<usize, Call>,
+    by_tag: HashMap<Tag, Call>,
+    first_tag: u32,
+    listeners: Vec<(Id, SocketAddr)>,
+    channel: Arc<Channel>,
+    adapter: Arc<Adapter>,
+}
+
+/// Link-local addresses are left out: only their own host knows their scope.
+fn local_addresses() -> io::Result<Vec<IpAddr>> {
+    let addresses = nix::ifaddrs::getifaddrs()?.filter_map(|found| found.address);
+    let ips = addresses.filter_map(|at| {
+        at.as_sockaddr_in().map(|v4| v4.ip().into()).or(at.as_sockaddr_in6().map(|v6| v6.ip().into()))
+    });
+    Ok(ips
+        .filter(|ip: &IpAddr| !ip.is_loopback() && !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()))
+        .collect())
+}
+
+impl Rdmacm {
+    /// Listens at the addresses of our port, and says so in `card`.
+    pub fn open(adapter: &Arc<Adapter>, card: &mut Card) -> io::Result<Self> {
+        let (channel, mut listeners) = (Channel::open()?, Vec::new());
+        let is_allowed = |ip: &IpAddr| card.lid.is_some() || card.gids.iter().any(|gid| gid.ip() == *ip);
+        for ip in local_addresses()?.into_iter().filter(is_allowed) {
+            let id = Id::new(&channel)?;
+            let is_ours =
+                id.bind(SocketAddr::new(ip, 0)).is_ok_and(|at| at == Some((adapter.device.name.clone(), adapter.port)));
+            if is_ours && listeners.len() < MOST_LISTENERS {
+                let at = SocketAddr::new(ip, id.listen()?);
+                listeners.push((id, at));
+            }
+        }
+        if listeners.is_empty() {
+            return Err(io::Error::other(format!(
+                "rdmacm finds no IP address on {card}; try btl_verbs_cpc_include=udcm"
+            )));
+        }
+        card.door = Door::Listeners(listeners.iter().map(|(_, at)| *at).collect());
+        let (first_tag, (lines, by_id, by_tag)) = (u128::from_ne_bytes(Token::random()?.0) as u32, Default::default());
+        Ok(Self { lines, by_id, by_tag, first_tag, listeners, channel, adapter: Arc::clone(adapter) })
+    }
+
+    fn set_id(&mut self, call: Call, id: Option<Id>) {
+        let Some(line) = self.lines.get_mut(&call) else { return };
+        line.id.as_ref().map(|old| self.by_id.remove(&old.name()));
+        self.by_id.extend(id.as_ref().map(|new| (new.name(), call)));
+        line.id = id;
+    }
+
+    fn request(&mut self, call: Call, now: Instant) {
+        let [from, to] = self.lines[&call].ways[0];
+        match Id::new(&self.channel).and_then(|id| id.resolve_address(from, to).map(|()| id)) {
+            Ok(id) => self.set_id(call, Some(id)),
+            Err(error) => self.stumble(call, error.to_string(), now),
+        }
+    }
+
+    /// A call of ours is tried again, by its next way. For the rest, the queue pair will tell.
+    fn stumble(&mut self, call: Call, why: String, now: Instant) {
+        self.set_id(call, None);
+        match self.lines.get_mut(&call) {
+            Some(line) if line.is_joined => self.hang_up(call),
+            Some(line) if !line.ways.is_empty() => {
+                (line.trouble, line.retry) = (Some(format!("{}: {why}", line.ways[0][1])), Some(now + PAUSE));
+                line.ways.rotate_left(1);
+            }
+            _ => {}
+        }
+    }
+
+    fn terms(&self, line: &Line) -> Terms {
+        Terms { qp_number: line.qp_number.expect("it is dialled or joined"), reads: self.adapter.reads }
+    }
+
+    fn take_request(
+        &mut self,
+        id: Id,
+        data: &[u8],
+        connections: &mut Connections,
+        now: Instant,
+    ) -> Option<(Call, Vec<u8>)> {
+        let (&tag, question) = data.split_first_chunk()?;
+        let call = *self.by_tag.entry(tag).or_insert_with(|| connections.accept(now));
+        (!self.lines.entry(call).or_insert_with(|| Line { tag, ..Line::default() }).is_joined).then_some(())?;
+        self.set_id(call, Some(id));
+        Some((call, question.to_vec()))
+    }
+}
+
+impl Courier for Rdmacm {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+
+    fn dial(&mut self, call: Call, card: &Card, qp_number: u32) -> bool {
+        let Door::Listeners(doors) = &card.door else { return false };
+        let sources = self.listeners.iter().map(|(_, at)| SocketAddr::new(at.ip(), 0));
+        let pairs = sources.flat_map(|from| doors.iter().take(MOST_LISTENERS).map(move |&to| [from, to]));
+        let mut ways: Vec<_> = pairs.filter(|[from, to]| from.is_ipv4() == to.is_ipv4()).collect();
+        let as_v6 = |at: SocketAddr| match at.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        ways.sort_by_key(|&[from, to]| (from.is_ipv6(), Reverse(closeness(as_v6(from), as_v6(to)))));
+        let (tag, has_way) = (self.first_tag.wrapping_add(call.0 as u32).to_le_bytes(), !ways.is_empty());
+        self.lines.extend(
+            has_way.then(|| (call, Line { tag, ways: ways.into(), qp_number: Some(qp_number), ..Line::default() })),
+        );
+        has_way
+    }
+
+    fn say(&mut self, call: Call, message: Vec<u8>, now: Instant) {
+        let Some(line) = self.lines.get_mut(&call) else { return };
+        if !line.ways.is_empty() {
+            line.question = [&line.tag[..], &message].concat();
+            return self.request(call, now);
+        }
+        let line = &self.lines[&call];
+        // An answer that cannot be given is one that the dialler does not get.
+        let _ = line
+            .id
+            .as_ref()
+            .map(|id| if line.is_joined { id.accept(self.terms(line), &message) } else { id.reject(&message) });
+        if !line.is_joined {
+            self.set_id(call, None);
+        }
+    }
+
+    fn join(&mut self, call: Call, qp: &Qp) -> io::Result<()> {
+        let line = self.lines.get_mut(&call).expect("it has just been heard");
+        let id = line.id.as_ref().expect("what was heard came by an id");
+        self.adapter.connect(qp, |state| {
+            let attr = id.attributes(state)?;
+            let [max_rd_atomic, max_dest_rd_atomic] =
+                [attr.max_rd_atomic, attr.max_dest_rd_atomic].map(|n| n.min(self.adapter.reads));
+            Ok(ibv_qp_attr { max_rd_atomic, max_dest_rd_atomic, ..attr })
+        })?;
+        (line.qp_number, line.is_joined) = (Some(qp.number), true);
+        if line.ways.is_empty() { Ok(()) } else { id.establish() }
+    }
+
+    fn hang_up(&mut self, call: Call) {
+        self.set_id(call, None);
+        self.lines.remove(&call).filter(|line| line.ways.is_empty()).map(|line| self.by_tag.remove(&line.tag));
+    }
+
+    fn collect(&mut self, connections: &mut Connections, now: Instant) -> Option<(Call, Vec<u8>)> {
+        loop {
+            let (name, event) = self.channel.next_event()?;
+            if let Event::Request(id, data) = event {
+                match self.take_request(id, &data, connections, now) {
+                    None => continue,
+                    heard => return heard,
+                }
+            }
+            let Some((&call, line)) = self.by_id.get(&name).map(|call| (call, &self.lines[call])) else { continue };
+            let id = line.id.as_ref().expect("it is found by its id");
+            let result = match event {
+                Event::AddressResolved => id.resolve_route(),
+                Event::RouteResolved => id.connect(self.terms(line), &line.question),
+                Event::Answer(data) if !line.ways.is_empty() && !line.is_joined => return Some((call, data)),
+                Event::Ended(why) => Err(io::Error::other(why)),
+                _ => Ok(()),
+            };
+            result.unwrap_or_else(|error| self.stumble(call, error.to_string(), now));
+        }
+    }
+
+    fn tick(&mut self, now: Instant) -> Option<Instant> {
+        let due = self.lines.iter_mut().filter_map(|(&call, line)| line.retry.take_if(|due| *due <= now).map(|_| call));
+        due.collect::<Vec<_>>().into_iter().for_each(|call| self.request(call, now));
+        self.lines.values().filter_map(|line| line.retry).min()
+    }
+
+    fn trouble(&self, call: Call) -> Option<&str> {
+        self.lines.get(&call)?.trouble.as_deref()
+    }
+}

@@ -1,0 +1,108 @@
+//! The kernel's userfaultfd, in write-protect mode with no page protected: it brings no faults, and
+//! tells of every unmapping. The thread that unmaps sleeps until that has been read.
+#![expect(unsafe_code)]
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use estafet_sys::Uninherited;
+
+/// From `linux/userfaultfd.h`. The requests are encoded alike on x86-64 and Arm.
+const USER_MODE_ONLY: libc::c_int = 1;
+const API: u64 = 0xaa;
+const FEATURES_REMAP_REMOVE_UNMAP: u64 = 1 << 2 | 1 << 3 | 1 << 6;
+const MODE_WRITE_PROTECT: u64 = 1 << 1;
+const IOCTL_API: libc::c_ulong = 0xc018_aa3f;
+const IOCTL_REGISTER: libc::c_ulong = 0xc020_aa00;
+const IOCTL_WRITEPROTECT: libc::c_ulong = 0xc018_aa06;
+const EVENT_REMAP: u8 = 0x14;
+const EVENT_REMOVE: u8 = 0x15;
+const EVENT_UNMAP: u8 = 0x16;
+
+/// Addresses that have lost their pages.
+pub struct Change {
+    pub range: Range<usize>,
+    /// Whatever is mapped there next is not watched.
+    pub is_unmapped: bool,
+}
+
+pub struct Userfault(Uninherited);
+
+impl Userfault {
+    pub fn open() -> io::Result<Self> {
+        // SAFETY: it takes flags, and returns a new descriptor.
+        let open = |flags: libc::c_int| unsafe {
+            libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | libc::O_NONBLOCK | flags)
+        };
+        // Kernels before 5.11 do not know the flag, and need no privilege without it.
+        let number = [USER_MODE_ONLY, 0]
+            .into_iter()
+            .map(open)
+            .find(|&number| number >= 0)
+            .ok_or_else(io::Error::last_os_error)?;
+        // SAFETY: it is ours alone.
+        let opened = Self(unsafe { OwnedFd::from_raw_fd(number as _) }.into());
+        opened.control(IOCTL_API, Some(&mut [API, FEATURES_REMAP_REMOVE_UNMAP, 0, 0])).map(|()| opened)
+    }
+
+    /// `range` is whole pages.
+    pub fn watch(&self, range: &Range<usize>) -> io::Result<()> {
+        self.control(IOCTL_REGISTER, Some(&mut [range.start as u64, range.len() as u64, MODE_WRITE_PROTECT, 0]))
+    }
+
+    /// Whether some thread has begun to unmap watched memory, and has not been let go. Its addresses
+    /// may be in use again before its event can be read, and nothing cheaper shows that: the
+    /// kernel then refuses this request before it looks at the argument.
+    #[inline]
+    pub fn is_changing(&self) -> bool {
+        self.control(IOCTL_WRITEPROTECT, None).is_err_and(|error| error.raw_os_error() == Some(libc::EAGAIN))
+    }
+
+    /// Takes the next event, and lets its thread go on. It allocates nothing.
+    pub fn next(&self) -> Option<Change> {
+        let mut message = [0; 32];
+        rustix::io::read(self, &mut message).ok()?;
+        let [start, second, third] =
+            [8, 16, 24].map(|at| usize::from_ne_bytes(std::array::from_fn(|n| message[at + n])));
+        Some(match message[0] {
+            EVENT_REMAP => Change { range: start..start + third, is_unmapped: true },
+            kind @ (EVENT_REMOVE | EVENT_UNMAP) => Change { range: start..second, is_unmapped: kind == EVENT_UNMAP },
+            _ => Change { range: 0..usize::MAX, is_unmapped: true },
+        })
+    }
+
+    #[inline]
+    fn control(&self, request: libc::c_ulong, argument: Option<&mut [u64; 4]>) -> io::Result<()> {
+        let argument = argument.map_or(std::ptr::null_mut(), |words| words.as_mut_ptr());
+        // SAFETY: none of our requests has an argument of more than four words, and the kernel refuses null.
+        let result = unsafe { libc::ioctl(self.as_fd().as_raw_fd(), request as _, argument) };
+        if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    }
+}
+
+impl AsFd for Userfault {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unmapping_shows_before_its_event_is_read() {
+        let (userfault, map) = (Userfault::open().unwrap(), memmap2::MmapMut::map_anon(1 << 16).unwrap());
+        let range = map.as_ptr().addr()..map.as_ptr().addr() + map.len();
+        userfault.watch(&range).unwrap();
+        assert!(!userfault.is_changing());
+        let unmapping = std::thread::spawn(|| drop(map));
+        let mut ready = [rustix::event::PollFd::new(&userfault, rustix::event::PollFlags::IN)];
+        assert_eq!(rustix::event::poll(&mut ready, Some(&rustix::event::Timespec { tv_sec: 30, tv_nsec: 0 })), Ok(1));
+        assert!(userfault.is_changing());
+        assert_eq!(userfault.next().map(|change| change.range), Some(range));
+        unmapping.join().unwrap();
+        assert!(!userfault.is_changing());
+    }
+}

@@ -1,0 +1,166 @@
+//! The real [`Monitor`]: a thread that reads userfaultfd.
+//!
+//! Whoever unmaps watched memory waits for that thread, perhaps with malloc's lock or the engine's.
+//! So it takes no lock, and neither allocates nor frees. It only queues addresses for the cache.
+//!
+//! Mappings are watched whole, and for good. Watching a part would split the mapping, which uses up
+//! the process's quota of them and makes a later `mremap` of the whole fail.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Barrier};
+use std::thread::JoinHandle;
+
+use crossbeam_queue::ArrayQueue;
+use estafet_mca::Settings;
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+
+use crate::Monitor;
+use crate::maps::{Spans, around};
+use crate::params::LEAVE_PINNED;
+use crate::userfault::{Change, Userfault};
+
+/// When more changes than this wait, all addresses count as changed.
+const QUEUED_CHANGES: usize = 1024;
+/// Memory that cannot be watched is looked up again after this many requests for such memory.
+const REFUSALS_PER_LOOK: u32 = 256;
+
+/// SeqCst throughout, between `read_events` and `catch_up`.
+struct Shared {
+    changes: ArrayQueue<Change>,
+    overflowed: AtomicBool,
+    /// Up from before an event is read until it is queued: its thread goes on in between.
+    reading: AtomicBool,
+    stop: OwnedFd,
+}
+
+struct Running {
+    userfault: Option<Arc<Userfault>>,
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+    watched: Spans,
+    unwatchable: Spans,
+    refusals: u32,
+    forks: u64,
+}
+
+/// Watches private anonymous memory, or nothing at all.
+pub struct Watcher(Option<Running>);
+
+impl Watcher {
+    /// One that watches nothing, so that nothing is cached.
+    pub const BLIND: Self = Self(None);
+
+    /// As `mpi_leave_pinned` says. It is an error only if the user has asked for what cannot be had.
+    pub fn new(settings: &Settings) -> io::Result<Self> {
+        match settings.get(&LEAVE_PINNED) {
+            Some(false) => Ok(Self::BLIND),
+            Some(true) => Self::start(),
+            None => Self::start().or(Ok(Self::BLIND)),
+        }
+    }
+
+    /// Whether it can watch anything.
+    pub fn is_watching(&self) -> bool {
+        self.0.is_some()
+    }
+
+    /// Starts the thread.
+    pub fn start() -> io::Result<Self> {
+        let (userfault, started) = (Arc::new(Userfault::open()?), Arc::new(Barrier::new(2)));
+        let (changes, stop) = (ArrayQueue::new(QUEUED_CHANGES), eventfd(0, EventfdFlags::CLOEXEC)?);
+        let shared = Arc::new(Shared { changes, overflowed: false.into(), reading: false.into(), stop });
+        let theirs = (Arc::clone(&userfault), Arc::clone(&shared), Arc::clone(&started));
+        let thread = estafet_sys::spawn_deaf("estafet-rcache", move || read_events(theirs.0, &theirs.1, &theirs.2))?;
+        // A thread allocates as it starts.
+        started.wait();
+        let (watched, unwatchable, refusals) = Default::default();
+        let (userfault, thread, forks) = (Some(userfault), Some(thread), estafet_sys::forks());
+        Ok(Self(Some(Running { userfault, shared, thread, watched, unwatchable, refusals, forks })))
+    }
+}
+
+fn read_events(userfault: Arc<Userfault>, shared: &Shared, started: &Barrier) {
+    started.wait();
+    loop {
+        let mut ready = [PollFd::new(&*userfault, PollFlags::IN), PollFd::new(&shared.stop, PollFlags::IN)];
+        // An interruption is an early return like any other.
+        let _ = poll(&mut ready, None);
+        if !ready[1].revents().is_empty() {
+            return;
+        }
+        shared.reading.store(true, SeqCst);
+        while let Some(change) = userfault.next() {
+            if shared.changes.push(change).is_err() {
+                shared.overflowed.store(true, SeqCst);
+            }
+        }
+        shared.reading.store(false, SeqCst);
+    }
+}
+
+impl Running {
+    fn userfault(&self) -> &Userfault {
+        self.userfault.as_ref().expect("it is there until the end")
+    }
+
+    fn watch_anew(&mut self, range: &Range<usize>) -> Option<()> {
+        let (mappings, is_anonymous) = around(range)?;
+        if !is_anonymous || self.userfault().watch(&mappings).is_err() {
+            self.unwatchable.add(mappings);
+            return None;
+        }
+        // Another thread may have replaced a part of them meanwhile, though not `range` itself.
+        self.watched.add(around(range)?.0);
+        Some(())
+    }
+}
+
+impl Monitor for Watcher {
+    fn watch(&mut self, range: Range<usize>) -> bool {
+        let Some(running) = &mut self.0 else { return false };
+        if running.watched.covers(&range) {
+            return true;
+        }
+        if running.unwatchable.covers(&range) {
+            running.refusals += 1;
+            if running.refusals < REFUSALS_PER_LOOK {
+                return false;
+            }
+            (running.unwatchable, running.refusals) = Default::default();
+        }
+        running.watch_anew(&range).is_some()
+    }
+
+    #[inline]
+    fn catch_up(&mut self, mut changed: impl FnMut(Range<usize>)) -> bool {
+        let Some(running) = &mut self.0 else { return true };
+        // In the order in which a change passes them, so that none slips through.
+        let is_settled = !running.userfault().is_changing() && !running.shared.reading.load(SeqCst);
+        while let Some(Change { range, is_unmapped }) = running.shared.changes.pop() {
+            if is_unmapped {
+                running.watched.remove(&range);
+            }
+            changed(range);
+        }
+        // Before Linux 5.12, a write after a fork moves the parent off its pinned page.
+        let has_forked = std::mem::replace(&mut running.forks, estafet_sys::forks()) != running.forks;
+        if has_forked || (running.shared.overflowed.load(SeqCst) && running.shared.overflowed.swap(false, SeqCst)) {
+            running.watched = Spans::default();
+            changed(0..usize::MAX);
+        }
+        is_settled
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        // The thread closes the descriptor, which lets go whoever waits for it, before it frees anything.
+        self.userfault = None;
+        let _ = rustix::io::write(&self.shared.stop, &1u64.to_ne_bytes());
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}

@@ -1,0 +1,84 @@
+//! Finding a GID that works (field case 24), on a second device that the test makes.
+
+use estafet::{PeerErrorKind, init, init_with};
+use estafet_tests::ranks::{assert_lost, own_rank, swap_with_all};
+
+use crate::{IMPATIENT, WAYS_TO_CONNECT, job, shell};
+
+/// The device `rxe1`, whose GID table has these addresses after its link-local one.
+struct Second;
+
+impl Second {
+    fn with(addresses: &str) -> Option<Self> {
+        std::env::var_os("ESTAFET_RANK").is_none().then(|| {
+            shell(&format!(
+                "ip link add dummy1 up type dummy; rdma link add rxe1 type rxe netdev dummy1
+                 for address in {addresses}; do ip address add $address dev dummy1; done
+                 chmod 666 /dev/infiniband/*"
+            ));
+            Self
+        })
+    }
+}
+
+impl Drop for Second {
+    fn drop(&mut self) {
+        shell("rdma link delete rxe1; ip link delete dummy1");
+    }
+}
+
+#[test]
+fn a_working_gid_is_found_whatever_the_order_of_the_table() {
+    for addresses in
+        ["fe80::5/64 198.51.100.1/24", "198.51.100.1/24 fe80::5/64 2001:db8::1/64", "fe80::5/64 2001:db8::1/64"]
+    {
+        let _device = Second::with(addresses);
+        for way in WAYS_TO_CONNECT {
+            let job = job(2).mca("btl_verbs_if_include", "rxe1:1").mca("btl_verbs_cpc_include", way);
+            job.run(|| swap_with_all(&init().unwrap(), 100_000)).quiet();
+        }
+    }
+}
+
+#[test]
+fn a_forced_gid_that_cannot_work_gives_the_choices_of_both_ends() {
+    job(2)
+        .run(|| {
+            let world = init_with(&[("btl_verbs_gid_index", ["0", "1"][own_rank()])]).unwrap();
+            let text = assert_lost(world.send(1 - world.rank(), 1, &[1]), 1 - world.rank(), PeerErrorKind::Unreachable);
+            let parts = ["(GID 0 = fe80::", "(GID 1 = 192.0.2.1, RoCE v2, as forced)", "btl_verbs_gid_index"];
+            assert!(parts.iter().all(|part| text.contains(part)), "{text}");
+        })
+        .quiet();
+}
+
+#[test]
+fn the_fabrics_parameters_are_accepted_by_the_device_and_a_foreign_partition_is_refused() {
+    let settings =
+        [("mtu", "512"), ("ib_service_level", "3"), ("traffic_class", "106"), ("pkey", "0xffff"), ("gid_index", "0")];
+    let job = settings.iter().fold(job(2), |job, (name, value)| job.mca(&format!("btl_verbs_{name}"), value));
+    let run = |job: estafet_tests::Job| job.run(|| swap_with_all(&init().unwrap(), 100_000));
+    // Eight times as many packets as with the port's own MTU.
+    crate::carrying(8 * 200_000, || run(job.clone())).quiet();
+    run(job.mca("btl_verbs_pkey", "0x8123")).failed(&["rxe0:1 cannot be used: it is not in the partition 0x123"]);
+}
+
+/// The ranks run as root, so that they can take their own port down.
+#[test]
+fn a_port_that_goes_down_is_named_in_the_error() {
+    let _device = Second::with("198.51.100.1/24");
+    let job = IMPATIENT.iter().fold(estafet_tests::Job::of(2), |job, (name, value)| job.mca(name, value));
+    job.mca("btl", "self,verbs")
+        .mca("btl_verbs_if_include", "rxe1")
+        .run(|| {
+            let world = init().unwrap();
+            swap_with_all(&world, 8);
+            if world.rank() == 0 {
+                shell("sleep 1; ip link set dummy1 down; ip address flush dev dummy1");
+            }
+            let other = 1 - world.rank();
+            let text = assert_lost(world.recv::<u8>(other, 1, &mut []), other, PeerErrorKind::Died);
+            assert!(text.contains("rxe1:1 reports") && text.contains("after \"port error\""), "{text}");
+        })
+        .quiet();
+}

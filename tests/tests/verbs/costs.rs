@@ -1,0 +1,104 @@
+//! What a message costs, by what can be counted.
+#![expect(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::os::unix::fs::FileExt;
+
+use estafet::init;
+use estafet_tests::noise;
+use estafet_tests::ranks::{await_signal, barrier, signal};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+use crate::job;
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: it passes every call on.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: as above.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// Soft-RoCE's provider rings its doorbell with one `write` for each post. That is the only system
+/// call that the filter lets a send make, besides a wait for the service thread.
+#[test]
+fn a_short_send_is_one_work_request_with_no_allocation_and_no_system_call_of_ours() {
+    const SENDS: usize = 100;
+    job(2)
+        .run(|| {
+            let world = init().unwrap();
+            if world.rank() == 1 {
+                for _ in 0..2 {
+                    (0..SENDS).for_each(|_| await_signal(&world, 0));
+                    signal(&world, 0);
+                }
+                std::process::exit(0);
+            }
+            (0..SENDS).for_each(|_| signal(&world, 1));
+            await_signal(&world, 1);
+            while world.progress() {}
+            let (statistics, mut text) = (std::fs::File::open("/proc/thread-self/io").unwrap(), [0; 256]);
+            let mut writes = || {
+                let len = statistics.read_at(&mut text, 0).unwrap();
+                let line = str::from_utf8(&text[..len]).unwrap().lines().find_map(|line| line.strip_prefix("syscw: "));
+                line.unwrap().parse::<usize>().unwrap()
+            };
+            let allowed =
+                [libc::SYS_write, libc::SYS_futex, libc::SYS_pread64, libc::SYS_clock_nanosleep, libc::SYS_exit_group];
+            let (rules, arch) = (allowed.map(|call| (call, Vec::new())).into(), std::env::consts::ARCH.try_into());
+            let filter = SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, arch.unwrap());
+            seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+            let before = (writes(), ALLOCATIONS.get());
+            (0..SENDS).for_each(|_| world.send(1, 99, &[0u8; 0]).unwrap());
+            assert_eq!((writes() - before.0, ALLOCATIONS.get() - before.1), (SENDS, 0));
+            std::thread::sleep(std::time::Duration::from_secs(1));
+            // SAFETY: nothing runs after it.
+            unsafe { libc::_exit(0) }
+        })
+        .quiet();
+}
+
+#[test]
+fn a_repeated_transfer_registers_nothing_unless_the_cache_is_off() {
+    for (method, leave_pinned) in [("get", "auto"), ("put", "1"), ("auto", "0")] {
+        job(2)
+            .mca("pml_rendezvous", method)
+            .mca("mpi_leave_pinned", leave_pinned)
+            .case(leave_pinned)
+            .run(|| {
+                let (world, mut bytes) = (init().unwrap(), noise(1, 1 << 20));
+                let queues = world.counters().pinned_bytes;
+                let [first, last] = [1, 5].map(|times| {
+                    for _ in 0..times {
+                        if world.rank() == 0 {
+                            world.send(1, 1, &bytes)
+                        } else {
+                            world.recv(0, 1, &mut bytes).map(drop)
+                        }
+                        .unwrap();
+                    }
+                    barrier(&world);
+                    world.counters()
+                });
+                let is_cached = estafet_tests::case() != "0";
+                assert!(first.rcache_misses > 0 && last.copy_bytes == 0, "{last}");
+                assert_eq!(last.rcache_misses == first.rcache_misses, is_cached, "{last}");
+                assert_eq!((last.rcache_hits > 0, last.pinned_bytes > queues), (is_cached, is_cached), "{last}");
+            })
+            .quiet();
+    }
+}

@@ -1,0 +1,19 @@
+//! `cargo xtask verbs`: the tests in `tests/tests/verbs`, in a guest that `tests/rxe-vm` boots.
+
+use anyhow::Result;
+
+use crate::shell::{cargo, run};
+
+pub const KERNELS: [&str; 2] = ["6.12", "6.1"];
+
+/// `arguments` go to the test program. Its tests share the device and its counters, so they take turns.
+pub fn verbs(kernel: &str, arguments: &[impl AsRef<str>]) -> Result<()> {
+    let runner = format!("target.'cfg(all())'.runner = 'tests/rxe-vm --kernel {kernel} --timeout 3600 --'");
+    let mut command = cargo("test --locked -p estafet-tests --features guest --test verbs --config");
+    run(command.args([&runner, "--", "--test-threads=1"]).args(arguments.iter().map(AsRef::as_ref)))
+}
+
+/// All but those in modules called `long`.
+pub fn quick() -> Result<()> {
+    verbs(KERNELS[0], &["--skip", "long::"])
+}
