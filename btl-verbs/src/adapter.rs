@@ -19,8 +19,12 @@ pub const DATAGRAM_SLOT: usize = 256;
 /// RDMA reads that one queue pair has under way in each direction.
 const MOST_READS: i32 = 4;
 const FEWEST_SLOTS: usize = 4;
+/// The bytes that an adapter pins for each entry of a completion queue.
+const COMPLETION_LEN: usize = 64;
 /// Wait for as long as the receiver has no buffer. Its death still ends that.
 const RNR_RETRY_FOR_EVER: u8 = 7;
+/// Soft-RoCE takes one more to mean for ever.
+const MOST_RETRIES: u8 = 6;
 const HOP_LIMIT: u8 = 255;
 
 /// How large everything is, within what may be pinned.
@@ -31,7 +35,7 @@ pub struct Sizes {
     pub sends: usize,
     /// For each direction.
     pub datagrams: usize,
-    /// What the buffers pin together.
+    /// What the buffers and the completion queue pin together.
     pub pinned: usize,
     /// Of one send queue, and of the completion queue beside the receives.
     pub depth: usize,
@@ -53,14 +57,16 @@ impl Sizes {
         while pinned(receives, sends) > budget / 4 && receives.max(sends) > FEWEST_SLOTS {
             [receives, sends] = [receives, sends].map(|count| (count / 2).max(FEWEST_SLOTS));
         }
-        let pinned = pinned(receives, sends);
+        // Adapters add one entry, and round up to a power of two.
+        let wanted = settings.get(&params::CQ_SIZE).min(budget / (64 * COMPLETION_LEN));
+        let entries = (wanted.max(2 * receives).max(64).next_power_of_two() - 1).min(limits.max_cqe as usize);
+        let (completions, pinned) = (entries - receives, pinned(receives, sends) + (entries + 1) * COMPLETION_LEN);
         if pinned > budget {
             return Err(io::Error::new(io::ErrorKind::OutOfMemory, format!("its buffers need {} KiB", pinned >> 10)));
         }
-        // An adapter pins its queues too, at 64 bytes a completion.
-        let completions =
-            settings.get(&params::CQ_SIZE).min(limits.max_cqe as usize - receives).min((budget >> 10).max(64));
-        let depth = settings.get(&params::SEND_QUEUE_SIZE).min(limits.max_qp_wr as usize - 1).min(completions / 4);
+        // Each send queue is pinned too, at up to 512 bytes an entry, so a small budget has short ones.
+        let depth =
+            settings.get(&params::SEND_QUEUE_SIZE).min(limits.max_qp_wr as usize - 1).min((entries / 64).max(7));
         let share = 1 << ((budget - pinned) / 16).max(page).ilog2();
         let piece = settings.get(&params::RDMA_PIECE).min(share).min(port.max_msg_sz as usize);
         Ok(Self { slot, receives, sends, datagrams: receives.max(16), pinned, depth, completions, piece })
@@ -141,7 +147,7 @@ impl Adapter {
     pub fn address(&self, way: &Way) -> ibv_ah_attr {
         let dgid = ibv_gid { raw: way.to.address.octets() };
         let grh = ibv_global_route { dgid, sgid_index: way.from.index, hop_limit: HOP_LIMIT, ..Default::default() };
-        let (dlid, is_global) = (way.lid.unwrap_or(0), way.is_global().into());
+        let (dlid, is_global) = (way.lid.unwrap_or(0), way.is_global.into());
         self.classed(ibv_ah_attr { grh, dlid, is_global, port_num: self.port, ..Default::default() })
     }
 
@@ -162,7 +168,8 @@ impl Adapter {
         let path = ibv_qp_attr { ah_attr: self.classed(path.ah_attr), min_rnr_timer, ..path };
         let peer = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
         qp.modify(path, peer | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER)?;
-        let ready = ibv_qp_attr { timeout, retry_cnt, rnr_retry: RNR_RETRY_FOR_EVER, ..attributes(IBV_QPS_RTS)? };
+        let (retry_cnt, rnr_retry) = (retry_cnt.min(MOST_RETRIES), RNR_RETRY_FOR_EVER);
+        let ready = ibv_qp_attr { timeout, retry_cnt, rnr_retry, ..attributes(IBV_QPS_RTS)? };
         qp.modify(ready, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC)
     }
 }

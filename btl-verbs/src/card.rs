@@ -10,6 +10,8 @@ use crate::choice::Choice;
 
 /// A port with more is dialled at the best of them.
 const MOST_GIDS: usize = 16;
+/// Among a port's flags.
+const IBV_QPF_GRH_REQUIRED: u8 = 1;
 
 /// An entry of a GID table.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,6 +29,8 @@ pub struct Card {
     pub name: String,
     /// On InfiniBand.
     pub lid: Option<u16>,
+    /// Whether a LID alone does not reach it, as with a virtual function.
+    pub needs_gids: bool,
     pub gids: Vec<Gid>,
     /// The index that the user has chosen.
     pub forced: Option<u8>,
@@ -48,6 +52,8 @@ pub struct Way {
     pub from: Gid,
     pub to: Gid,
     pub lid: Option<u16>,
+    /// Whether its packets carry GIDs. Within an InfiniBand subnet, LIDs are usually enough.
+    pub is_global: bool,
 }
 
 impl Gid {
@@ -82,13 +88,17 @@ impl Card {
         gids.sort_by_key(Gid::class);
         gids.truncate(MOST_GIDS);
         let (name, lid) = (format!("{}:{number}", device.name), choice.is_infiniband().then_some(port.lid));
-        Self { name, lid, gids, forced, door: Door::Listeners(Vec::new()) }
+        let needs_gids = lid.is_none() || port.flags & IBV_QPF_GRH_REQUIRED != 0;
+        Self { name, lid, needs_gids, gids, forced, door: Door::Listeners(Vec::new()) }
     }
 
     /// The ways to `other`, best first.
     pub fn ways(&self, other: &Self) -> Vec<Way> {
-        let pairs =
-            self.gids.iter().flat_map(|&from| other.gids.iter().map(move |&to| Way { from, to, lid: other.lid }));
+        let way = |from: Gid, to: Gid| {
+            let is_global = self.needs_gids || other.needs_gids || closeness(from.address, to.address) < 64;
+            Way { from, to, lid: other.lid, is_global }
+        };
+        let pairs = self.gids.iter().flat_map(|&from| other.gids.iter().map(move |&to| way(from, to)));
         let fits = |way: &Way| match (self.lid, other.lid) {
             (None, None) => way.from.class() == way.to.class(),
             (ours, theirs) => ours.is_some() && theirs.is_some(),
@@ -97,13 +107,6 @@ impl Card {
         ways.sort_by_key(|way| (way.from.class(), Reverse(closeness(way.from.address, way.to.address))));
         ways.truncate(MOST_GIDS);
         ways
-    }
-}
-
-impl Way {
-    /// Whether its packets carry GIDs. Within an InfiniBand subnet, LIDs are enough.
-    pub fn is_global(&self) -> bool {
-        self.lid.is_none() || closeness(self.from.address, self.to.address) < 64
     }
 }
 
@@ -134,7 +137,7 @@ mod tests {
             is_v2: *is_v2,
         };
         let gids = gids.iter().enumerate().map(gid).collect();
-        Card { name: String::new(), lid, gids, forced: None, door: Door::Datagrams(0) }
+        Card { name: String::new(), lid, needs_gids: lid.is_none(), gids, forced: None, door: Door::Datagrams(0) }
     }
 
     #[test]
@@ -144,7 +147,7 @@ mod tests {
         let theirs =
             card(None, &[("fe80::2", false), ("::ffff:10.2.0.2", false), ("::ffff:10.2.0.2", true), ("fd00::2", true)]);
         let ways = ours.ways(&theirs);
-        assert!(ways.iter().all(Way::is_global));
+        assert!(ways.iter().all(|way| way.is_global));
         assert_eq!(ways.iter().map(|way| (way.from.index, way.to.index)).collect::<Vec<_>>(), [(3, 2), (2, 2), (0, 0)]);
     }
 
@@ -152,8 +155,10 @@ mod tests {
     fn infiniband_uses_lids_within_a_subnet_and_never_meets_roce() {
         let [ours, near, far] =
             [(1, "fe80::1"), (2, "fe80::2"), (3, "fec0::3")].map(|(lid, gid)| card(Some(lid), &[(gid, false)]));
-        let way = |other| ours.ways(other).first().map(|way| (way.lid, way.is_global()));
+        let way = |other| ours.ways(other).first().map(|way| (way.lid, way.is_global));
         assert_eq!([way(&near), way(&far)], [Some((Some(2), false)), Some((Some(3), true))]);
         assert_eq!(way(&card(None, &[("fe80::2", false)])), None);
+        let virtual_function = Card { needs_gids: true, ..near.clone() };
+        assert!(ours.ways(&virtual_function)[0].is_global && virtual_function.ways(&ours)[0].is_global);
     }
 }

@@ -41,6 +41,7 @@ impl VerbsBtl {
             self.complete_in_error(completion);
         }
         let Some(&index) = self.by_qp.get(&qp).filter(|_| is_send) else { return };
+        let before = self.links[index].outstanding();
         while let Some(held) = self.links[index].retire(number) {
             let ticket = self.let_go(held).filter(|_| succeeded);
             self.news.extend(ticket.map(|ticket| News::RdmaDone { qp, ticket }));
@@ -48,6 +49,7 @@ impl VerbsBtl {
                 self.news.push_back(News::Drained { qp });
             }
         }
+        self.outstanding = self.outstanding + self.links[index].outstanding() - before;
     }
 
     #[cold]

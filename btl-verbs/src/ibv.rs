@@ -6,6 +6,7 @@
 
 pub mod cm;
 mod device;
+mod fork;
 mod memory;
 mod qp;
 mod queues;

@@ -78,8 +78,8 @@ pub struct VerbsBtl {
     outbound: Slots,
     free_slots: Vec<u32>,
     greeting_len: usize,
-    /// Signalled requests that have not completed.
-    signals: usize,
+    /// The requests of all links that are not known to have completed.
+    outstanding: usize,
     exposed: Slab<Lease>,
     /// Offers that were too large to register.
     unoffered: u64,
@@ -127,7 +127,7 @@ impl VerbsBtl {
             outbound,
             free_slots: (0..sizes.sends as u32).collect(),
             greeting_len: greeting.len(),
-            signals: 0,
+            outstanding: 0,
             exposed: Slab::new(),
             unoffered: 0,
             port_trouble: None,

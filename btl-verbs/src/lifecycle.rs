@@ -51,24 +51,29 @@ impl VerbsBtl {
     fn beat(&mut self) {
         self.adapter.cache().catch_up();
         for index in self.links.iter().map(|(index, _)| index).collect::<Vec<_>>() {
-            let (may_signal, link) = (self.may_signal(), &mut self.links[index]);
+            let link = &mut self.links[index];
             link.beats = link.beats.saturating_add(1);
-            let may_probe = may_signal && link.is_settled() && link.has_room();
+            let may_probe = link.is_settled() && link.has_room();
             match (&link.phase, link.beats) {
                 (Phase::Up, 2..) | (Phase::Greeting, BEATS_TO_GREET..) if may_probe => {
                     self.post(index, Operation::Probe, Some(Held::Nothing));
                 }
-                (Phase::Draining(..), BEATS_TO_DRAIN) => self.news.push_back(News::Drained { qp: link.qp.number }),
+                (Phase::Draining(..), BEATS_TO_DRAIN) => self.give_up_draining(index),
                 // By now our adapter has acknowledged the goodbye.
                 (Phase::Gone, 2) => link.qp.fail(),
                 // And by now the receives that it had taken from the shared queue have come back.
-                (Phase::Gone, 3..) => {
-                    self.by_qp.remove(&link.qp.number);
-                    self.links.remove(index).abandon().for_each(|held| _ = self.let_go(held));
-                }
+                (Phase::Gone, 3..) => self.destroy(index),
                 _ => {}
             }
         }
+    }
+
+    fn destroy(&mut self, index: usize) {
+        // Some providers discard its completions with it, and those have buffers of the shared queue.
+        while self.harvest() {}
+        self.outstanding -= self.links[index].outstanding();
+        self.by_qp.remove(&self.links[index].qp.number);
+        self.links.remove(index).abandon().for_each(|held| _ = self.let_go(held));
     }
 
     /// Ends a link because the adapter has reported `what`.
@@ -99,13 +104,18 @@ impl VerbsBtl {
                 link.enter(Phase::Draining(failure, delivers));
                 link.qp.fail();
                 match link.post(Operation::Probe, Some(Held::Nothing)) {
-                    Ok(()) => self.signals += 1,
-                    Err(_) => self.news.push_back(News::Drained { qp: link.qp.number }),
+                    Ok(()) => self.outstanding += 1,
+                    Err(_) => self.give_up_draining(index),
                 }
             }
             Phase::Draining(_, still_delivers) => *still_delivers &= delivers,
             Phase::Gone => {}
         }
+    }
+
+    fn give_up_draining(&mut self, index: usize) {
+        self.links[index].is_stuck = true;
+        self.news.push_back(News::Drained { qp: self.links[index].qp.number });
     }
 
     /// The peer has said goodbye. It has no RDMA under way, so only our own needs draining.
@@ -133,7 +143,12 @@ impl VerbsBtl {
             if link.has_spoken || failure.kind != FailureKind::Died { failure } else { failure.before_any_link() };
         let dialled = self.dialled.remove(&link.identity);
         link.peer.inspect(|peer| self.by_peer[peer.index()] = usize::MAX);
-        if let Some(peer) = link.peer.or(dialled) {
+        let peer = link.peer.or(dialled);
+        // Nothing else makes the adapter let go of the requests' memory.
+        if link.is_stuck {
+            self.destroy(index);
+        }
+        if let Some(peer) = peer {
             sink.lost(peer, failure);
         }
     }

@@ -47,6 +47,8 @@ pub struct Link {
     pub beats: u32,
     pub has_spoken: bool,
     pub said_goodbye: bool,
+    /// Its device does not flush it.
+    pub is_stuck: bool,
     /// The numbers of the last request that was posted, that was signalled, and that has completed.
     posted: u32,
     signalled: u32,
@@ -72,6 +74,7 @@ impl Link {
             beats,
             has_spoken,
             said_goodbye,
+            is_stuck: false,
             posted,
             signalled,
             retired,
@@ -87,9 +90,15 @@ impl Link {
         std::mem::replace(&mut self.phase, phase)
     }
 
+    /// The requests that are not known to have completed.
+    #[inline(always)]
+    pub fn outstanding(&self) -> usize {
+        self.posted.wrapping_sub(self.retired) as usize
+    }
+
     #[inline(always)]
     pub fn has_room(&self) -> bool {
-        self.posted.wrapping_sub(self.retired) < self.depth
+        self.outstanding() < self.depth as usize
     }
 
     /// Whether the next request must be signalled, so that a full queue always has one that is.

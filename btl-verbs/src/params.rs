@@ -57,8 +57,12 @@ pub(crate) static TIMEOUT: Param<usize> = Param::number(
     "The adapter sends again after 4.096 us times two to this power. 18 is about a second.",
 );
 
-pub(crate) static RETRY_COUNT: Param<usize> =
-    Param::number("btl_verbs_ib_retry_count", "7", 0..=7, "How often it sends again before the peer is lost.");
+pub(crate) static RETRY_COUNT: Param<usize> = Param::number(
+    "btl_verbs_ib_retry_count",
+    "6",
+    0..=7,
+    "How often it sends again before the peer is lost. 7 counts as 6, since Soft-RoCE would never give up.",
+);
 
 pub(crate) static MIN_RNR_TIMER: Param<usize> = Param::number(
     "btl_verbs_ib_min_rnr_timer",
@@ -97,14 +101,18 @@ pub(crate) static SRQ_SIZE: Param<usize> = Param::number(
 pub(crate) static SEND_BUFFERS: Param<usize> =
     Param::number("btl_verbs_send_buffers", "128", 4..=1 << 16, "The buffers for sends that are not inline.");
 
-pub(crate) static SEND_QUEUE_SIZE: Param<usize> =
-    Param::number("btl_verbs_send_queue_size", "127", 4..=8191, "The work requests that can be under way to one peer.");
+pub(crate) static SEND_QUEUE_SIZE: Param<usize> = Param::number(
+    "btl_verbs_send_queue_size",
+    "127",
+    4..=8191,
+    "The work requests that can be under way to one peer: at most a 64th of the completion queue.",
+);
 
 pub(crate) static CQ_SIZE: Param<usize> = Param::number(
     "btl_verbs_cq_size",
     "16k",
     64..=1 << 22,
-    "The entries of the completion queue, beside one for each receive buffer.",
+    "The entries of the completion queue. It takes at most a 64th of what may be pinned.",
 );
 
 pub(crate) static MAX_INLINE: Param<usize> = Param::number(

@@ -25,22 +25,27 @@ impl VerbsBtl {
     /// The link at `index`, if it is up and has room for a request.
     #[inline(always)]
     fn open_link(&mut self, index: usize) -> Result<&mut Link, Full> {
-        self.links.get_mut(index).filter(|link| matches!(link.phase, Phase::Up) && link.has_room()).ok_or(Full)
+        let is_crowded = self.is_crowded();
+        let has_room = |link: &Link| link.has_room() && (!is_crowded || link.is_settled());
+        self.links.get_mut(index).filter(|link| matches!(link.phase, Phase::Up) && has_room(link)).ok_or(Full)
     }
 
-    /// Whether the completion queue has room. Half of it is kept for the requests that an error flushes.
+    /// Whether a flush of all requests would fill half of the completion queue. Each link then has one
+    /// more at a time, signalled, so that paused peers neither overrun the queue nor hold up the others.
     #[inline(always)]
-    pub(crate) fn may_signal(&self) -> bool {
-        self.signals < self.adapter.sizes.completions / 2
+    fn is_crowded(&self) -> bool {
+        self.outstanding >= self.adapter.sizes.completions / 2
     }
 
     /// A request that is refused ends the link.
     #[inline(always)]
     pub(crate) fn post(&mut self, index: usize, operation: Operation<'_>, held: Option<Held>) {
-        self.signals += usize::from(held.is_some());
-        if let Err((error, held)) = self.links[index].post(operation, held) {
-            held.into_iter().for_each(|held| _ = self.let_go(held));
-            self.break_link(index, &error.to_string());
+        match self.links[index].post(operation, held) {
+            Ok(()) => self.outstanding += 1,
+            Err((error, held)) => {
+                held.into_iter().for_each(|held| _ = self.let_go(held));
+                self.break_link(index, &error.to_string());
+            }
         }
     }
 
@@ -53,16 +58,20 @@ impl VerbsBtl {
         mut payload: Payload<'_>,
         signal: bool,
     ) -> Result<(), Full> {
-        let (may_signal, free, head) = (self.may_signal(), self.free_slots.len(), head.bytes());
+        // A rank that only sends has not seen its completions.
+        if self.free_slots.is_empty() || self.links.get(index).is_some_and(|link| !link.has_room()) {
+            std::hint::cold_path();
+            self.harvest();
+        }
+        let (signal, free, head) = (signal || self.is_crowded(), self.free_slots.len(), head.bytes());
         let (link, len) = (self.open_link(index)?, head.len() + payload.remaining());
         if let (Payload::Bytes(bytes), true) = (&payload, len <= link.qp.most_inline) {
             let signal = signal || link.is_signal_due();
-            (may_signal || !signal).then_some(()).ok_or(Full)?;
             self.post(index, Operation::Inline([head, bytes]), signal.then_some(Held::Nothing));
             return Ok(());
         }
         // A peer that is paused keeps at most half of the buffers that the others have left.
-        let slot = (may_signal && link.slots < free).then(|| self.free_slots.pop()).flatten().ok_or(Full)?;
+        let slot = (link.slots < free).then(|| self.free_slots.pop()).flatten().ok_or(Full)?;
         let (start, rest) = self.outbound.bytes_mut(slot, len).split_at_mut(head.len());
         start.copy_from_slice(head);
         payload.take(rest);
@@ -71,7 +80,7 @@ impl VerbsBtl {
     }
 
     pub(crate) fn start_rdma(&mut self, index: usize, operation: Rdma, ticket: usize) -> Started {
-        if !(self.may_signal() && self.open_link(index).is_ok_and(|link| link.transfers < TRANSFERS)) {
+        if !self.open_link(index).is_ok_and(|link| link.transfers < TRANSFERS) {
             return Started::Full;
         }
         let (range, access) = match operation {
@@ -114,7 +123,6 @@ impl VerbsBtl {
     /// Frees what a request held. Returns its ticket, if it has one.
     #[inline]
     pub(crate) fn let_go(&mut self, held: Held) -> Option<usize> {
-        self.signals -= 1;
         match held {
             Held::Nothing => {}
             Held::Slot(slot) => self.free_slots.push(slot),

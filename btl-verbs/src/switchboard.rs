@@ -179,7 +179,7 @@ impl Switchboard {
         self.dials.get(&peer).and_then(|dial| dial.attempt.as_ref()).is_some_and(|(ours, _)| *ours == call)
     }
 
-    /// Says whether the receive queue is running low.
+    /// Says whether the receive queue may be running low.
     fn watch_device(&mut self, now: Instant) -> bool {
         let mut is_low = false;
         while let Some(event) = self.adapter.device.next_event() {
@@ -191,6 +191,8 @@ impl Switchboard {
         }
         if self.rearm_at.take_if(|at| *at <= now).is_some() {
             self.adapter.receives.warn_below(self.adapter.sizes.receives / 4);
+            // One that has run dry meanwhile raises no event.
+            is_low = true;
         }
         is_low
     }

@@ -46,6 +46,7 @@ struct Packet {
     is_answer: bool,
     from: (Gid, Option<u16>),
     to: Gid,
+    is_global: bool,
     terms: Terms,
     message: Vec<u8>,
 }
@@ -120,9 +121,9 @@ impl Udcm {
         let (Some(line), count) = (self.lines.get_mut(&call), self.adapter.sizes.datagrams) else { return };
         let (Some(message), way, true) = (line.said.clone(), line.ways[0], self.sending.len() < count) else { return };
         let terms = Terms { qp_number: line.qp_number, mtu: self.adapter.mtu, reads: self.adapter.reads };
-        let (id, round, from) = (line.id, line.round, (way.from, self.card.lid));
-        let packet =
-            Packet { version: WIRE_VERSION, id, round, is_answer: !line.is_ours, from, to: way.to, terms, message };
+        let (id, round, is_answer, from) = (line.id, line.round, !line.is_ours, (way.from, self.card.lid));
+        let Way { to, is_global, .. } = way;
+        let packet = Packet { version: WIRE_VERSION, id, round, is_answer, from, to, is_global, terms, message };
         let slot = (count + self.sent % count) as u32;
         let len = postcard::to_slice(&packet, self.slots.bytes_mut(slot, DATAGRAM_SLOT - GRH_LEN))
             .expect("it is short")
@@ -159,7 +160,8 @@ impl Udcm {
                 self.sending.pop_front();
                 if done.status != IBV_WC_SUCCESS {
                     // A failed send stops the send queue alone, until this.
-                    let _ = self.qp.modify(ibv_qp_attr { qp_state: IBV_QPS_RTS, ..Default::default() }, 0);
+                    let attr = ibv_qp_attr { qp_state: IBV_QPS_RTS, cur_qp_state: IBV_QPS_SQE, ..Default::default() };
+                    let _ = self.qp.modify(attr, IBV_QP_CUR_STATE);
                 }
             }
             // The queue pair has failed, and would flush it again.
@@ -185,7 +187,7 @@ impl Udcm {
     /// Returns the packet's call if its message is new.
     fn sort(&mut self, packet: &Packet, door: u32, connections: &mut Connections, now: Instant) -> Option<Call> {
         let (to, lid) = packet.from;
-        let way = Way { from: packet.to, to, lid };
+        let way = Way { from: packet.to, to, lid, is_global: packet.is_global };
         (packet.version == WIRE_VERSION && self.card.gids.contains(&way.from)).then_some(())?;
         let call = match self.calls.get(&packet.id) {
             Some(&call) => call,

@@ -395,8 +395,8 @@ impl<C> Engine<C> {
 impl<C> Drop for Engine<C> {
     fn drop(&mut self) {
         if self.is_forked() {
-            // The service holds the rest of the engine, so nothing is hung up.
-            std::mem::forget(lock(&self.service).take());
+            // The threads, links and queues are the parent's, also after it has closed.
+            std::mem::forget((lock(&self.service).take(), Arc::clone(&self.progress)));
         }
     }
 }

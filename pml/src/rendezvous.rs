@@ -94,7 +94,8 @@ impl<C: Completion> Core<C> {
     pub(crate) fn fragment(&mut self, peer: PeerId, id: RequestId, offset: usize, frame: Frame<'_>) -> Option<Flow> {
         let (receiving, len) = (self.requests.receiving(peer, id)?, frame.payload.len() + frame.rest);
         let in_order = receiving.buffer.region().is_some() || offset + receiving.expected == receiving.wanted();
-        (in_order && len <= receiving.expected && offset + len <= receiving.wanted()).then_some(())?;
+        let fits = offset + len <= receiving.wanted() && receiving.windows.admit(offset, len, receiving.expected);
+        (in_order && fits).then_some(())?;
         self.count_in_window(peer, id, offset, len);
         Some(self.fill(peer, id, offset..offset + len, frame.payload))
     }
@@ -102,7 +103,8 @@ impl<C: Completion> Core<C> {
     /// Takes in a `Fin`. `None` if it does not fit the receive.
     pub(crate) fn finned(&mut self, peer: PeerId, id: RequestId, offset: usize, bytes: usize) -> Option<()> {
         let receiving = self.requests.receiving(peer, id).filter(|receiving| receiving.windows.is_open_at(offset))?;
-        receiving.expected = receiving.expected.checked_sub(bytes)?;
+        receiving.windows.admit(offset, bytes, receiving.expected).then_some(())?;
+        receiving.expected -= bytes;
         self.count_in_window(peer, id, offset, bytes);
         self.settle_receive(peer, id);
         Some(())

@@ -38,6 +38,17 @@ impl Windows {
         self.open.iter().any(|window| window.key.is_some() && window.range.contains(&offset))
     }
 
+    /// Whether `len` bytes at `offset`, out of all that are `expected`, leave each window its own.
+    pub fn admit(&self, offset: usize, len: usize, expected: usize) -> bool {
+        match self.open.iter().find(|window| window.range.contains(&offset)) {
+            Some(window) => len <= window.missing.min(window.range.end - offset),
+            None => {
+                let unasked = self.rest.map_or(0, |rest| rest.end - rest.start);
+                len + unasked + self.open.iter().map(|window| window.missing).sum::<usize>() <= expected
+            }
+        }
+    }
+
     pub fn keys(self) -> impl Iterator<Item = RemoteKey> {
         self.open.into_iter().filter_map(|window| window.key)
     }
@@ -48,9 +59,8 @@ impl<C: Completion> Core<C> {
     pub(crate) fn count_in_window(&mut self, peer: PeerId, receive: RequestId, offset: usize, len: usize) {
         let windows = &mut self.requests.receiving(peer, receive).expect("the frame fits it").windows;
         let Some(at) = windows.open.iter().position(|window| window.range.contains(&offset)) else { return };
-        let missing = &mut windows.open[at].missing;
-        *missing = missing.saturating_sub(len);
-        if *missing == 0 {
+        windows.open[at].missing -= len;
+        if windows.open[at].missing == 0 {
             let (key, goes_on) = (windows.open.swap_remove(at).key, windows.rest.is_some());
             self.retire(peer, key);
             self.chores.extend(goes_on.then_some(Chore::Ask(peer, receive)));
@@ -74,5 +84,22 @@ impl<T: Transport, C: Completion> Pml<T, C> {
             // The first bytes are on their way while the next window is registered.
             self.flush_headers(peer);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::RequestId;
+
+    #[test]
+    fn bytes_count_only_for_the_window_that_they_lie_in() {
+        let window = |range, missing| Window { range, missing, key: None };
+        let rest = Ack { start: 200, end: 300, ..Ack::settling(RequestId::from_bits(0), 0) };
+        let windows = Windows { open: vec![window(0..100, 100), window(100..200, 30)], rest: Some(rest) };
+        // The last ten bytes are of a GET that was refused.
+        let admits = |(offset, len)| windows.admit(offset, len, 240);
+        assert!([(0, 100), (99, 1), (170, 30), (300, 10)].into_iter().all(admits));
+        assert!(![(0, 101), (99, 2), (100, 31), (200, 100), (300, 11)].into_iter().any(admits));
     }
 }

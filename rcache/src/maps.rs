@@ -48,6 +48,10 @@ impl Spans {
         );
     }
 
+    pub fn take(&mut self) -> impl Iterator<Item = Range<usize>> + use<> {
+        std::mem::take(&mut self.0).into_iter().map(|(start, end)| start..end)
+    }
+
     /// Removes the spans that overlap or touch `range`, and returns their union with it.
     fn take_around(&mut self, range: &Range<usize>) -> Range<usize> {
         let mut whole = range.clone();

@@ -4,15 +4,15 @@ use estafet_mca::{Param, Spec};
 
 pub(crate) static LEAVE_PINNED: Param<Option<bool>> = Param::switch(
     "mpi_leave_pinned",
-    "Whether a buffer stays registered with the adapter after its transfer, for the next one. With `auto` and \
-     `true` it does, if userfaultfd can watch it.",
+    "Whether a buffer stays registered with the adapter after its transfer, for the next one. With `true` it \
+     does, if userfaultfd can watch it. `auto` means `true` from Linux 5.15 on.",
 );
 
 pub(crate) static SIZE_LIMIT: Param<usize> = Param::number(
     "rcache_size_limit",
     "4g",
     0..=1 << 46,
-    "The most memory that a rank pins, its adapter's queues included. `ulimit -l` lowers it.",
+    "The most memory that a rank pins, beside a send queue for each peer. `ulimit -l` lowers it.",
 );
 
 pub(crate) static REGION_LIMIT: Param<usize> = Param::number(

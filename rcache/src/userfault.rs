@@ -15,6 +15,7 @@ const FEATURES_REMAP_REMOVE_UNMAP: u64 = 1 << 2 | 1 << 3 | 1 << 6;
 const MODE_WRITE_PROTECT: u64 = 1 << 1;
 const IOCTL_API: libc::c_ulong = 0xc018_aa3f;
 const IOCTL_REGISTER: libc::c_ulong = 0xc020_aa00;
+const IOCTL_UNREGISTER: libc::c_ulong = 0x8010_aa01;
 const IOCTL_WRITEPROTECT: libc::c_ulong = 0xc018_aa06;
 const EVENT_REMAP: u8 = 0x14;
 const EVENT_REMOVE: u8 = 0x15;
@@ -25,6 +26,12 @@ pub struct Change {
     pub range: Range<usize>,
     /// Whatever is mapped there next is not watched.
     pub is_unmapped: bool,
+}
+
+/// Whether this kernel counts the unmappings under way. Before 5.15 it kept a flag, which the first
+/// of two threads to finish took down.
+pub fn counts_changes(release: &str) -> bool {
+    release.split(['.', '-']).take(2).map(|number| number.parse().unwrap_or(0)).ge([5u32, 15])
 }
 
 pub struct Userfault(Uninherited);
@@ -49,6 +56,10 @@ impl Userfault {
     /// `range` is whole pages.
     pub fn watch(&self, range: &Range<usize>) -> io::Result<()> {
         self.control(IOCTL_REGISTER, Some(&mut [range.start as u64, range.len() as u64, MODE_WRITE_PROTECT, 0]))
+    }
+
+    pub fn unwatch(&self, range: &Range<usize>) -> io::Result<()> {
+        self.control(IOCTL_UNREGISTER, Some(&mut [range.start as u64, range.len() as u64, 0, 0]))
     }
 
     /// Whether some thread has begun to unmap watched memory, and has not been let go. Its addresses
@@ -90,6 +101,12 @@ impl AsFd for Userfault {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn old_kernels_are_known_by_their_release() {
+        assert!(["5.15.0-91-generic", "6.1.0", "10.0-rc1"].into_iter().all(counts_changes));
+        assert!(!["4.18.0-553.el8_10.x86_64", "5.14.21", "5.4.0", ""].into_iter().any(counts_changes));
+    }
 
     #[test]
     fn an_unmapping_shows_before_its_event_is_read() {

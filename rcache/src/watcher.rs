@@ -3,7 +3,7 @@
 //! Whoever unmaps watched memory waits for that thread, perhaps with malloc's lock or the engine's.
 //! So it takes no lock, and neither allocates nor frees. It only queues addresses for the cache.
 //!
-//! Mappings are watched whole, and for good. Watching a part would split the mapping, which uses up
+//! Mappings are watched whole. Watching a part would split the mapping, which uses up
 //! the process's quota of them and makes a later `mremap` of the whole fail.
 
 use std::io;
@@ -17,11 +17,12 @@ use std::thread::JoinHandle;
 use crossbeam_queue::ArrayQueue;
 use estafet_mca::Settings;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::system::uname;
 
 use crate::Monitor;
 use crate::maps::{Spans, around};
 use crate::params::LEAVE_PINNED;
-use crate::userfault::{Change, Userfault};
+use crate::userfault::{Change, Userfault, counts_changes};
 
 /// When more changes than this wait, all addresses count as changed.
 const QUEUED_CHANGES: usize = 1024;
@@ -59,7 +60,8 @@ impl Watcher {
         match settings.get(&LEAVE_PINNED) {
             Some(false) => Ok(Self::BLIND),
             Some(true) => Self::start(),
-            None => Self::start().or(Ok(Self::BLIND)),
+            None if counts_changes(&uname().release().to_string_lossy()) => Self::start().or(Ok(Self::BLIND)),
+            None => Ok(Self::BLIND),
         }
     }
 
@@ -107,6 +109,11 @@ impl Running {
         self.userfault.as_ref().expect("it is there until the end")
     }
 
+    fn unwatch_all(&mut self) {
+        // It is refused where the memory has gone meanwhile.
+        self.watched.take().for_each(|span| _ = self.userfault().unwatch(&span));
+    }
+
     fn watch_anew(&mut self, range: &Range<usize>) -> Option<()> {
         let (mappings, is_anonymous) = around(range)?;
         if !is_anonymous || self.userfault().watch(&mappings).is_err() {
@@ -149,7 +156,7 @@ impl Monitor for Watcher {
         // Before Linux 5.12, a write after a fork moves the parent off its pinned page.
         let has_forked = std::mem::replace(&mut running.forks, estafet_sys::forks()) != running.forks;
         if has_forked || (running.shared.overflowed.load(SeqCst) && running.shared.overflowed.swap(false, SeqCst)) {
-            running.watched = Spans::default();
+            running.unwatch_all();
             changed(0..usize::MAX);
         }
         is_settled
@@ -158,6 +165,8 @@ impl Monitor for Watcher {
 
 impl Drop for Running {
     fn drop(&mut self) {
+        // A child that no fork handler has seen may hold the descriptor open.
+        self.unwatch_all();
         // The thread closes the descriptor, which lets go whoever waits for it, before it frees anything.
         self.userfault = None;
         let _ = rustix::io::write(&self.shared.stop, &1u64.to_ne_bytes());

@@ -108,3 +108,20 @@ fn threads_that_map_and_unmap_never_stall_and_never_see_old_pages() {
         }
     });
 }
+
+#[test]
+fn a_child_that_keeps_the_descriptor_holds_up_no_unmapping_after_the_end() {
+    let ((mut cache, _turn), map) = (cache(100), MmapMut::map_anon(LEN).unwrap());
+    assert!(is_kept(&mut cache, &map));
+    // SAFETY: the child only sleeps. Its end is the watchdog.
+    unsafe {
+        let child = libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) as libc::pid_t;
+        if child == 0 {
+            libc::_exit(libc::sleep(30) as _);
+        }
+        drop((cache, map));
+        let mut status = 0;
+        libc::kill(child, libc::SIGKILL);
+        assert!(libc::waitpid(child, &raw mut status, 0) == child && libc::WIFSIGNALED(status));
+    }
+}

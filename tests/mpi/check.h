@@ -8,15 +8,15 @@
 
 #define WORLD MPI_COMM_WORLD
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
-#define CHECK(condition)                                                                                               \
-    do {                                                                                                               \
-        if (!(condition)) {                                                                                            \
-            fprintf(stderr, "rank %d, %s:%d: %s\n", rank, __FILE__, __LINE__, #condition);                             \
-            MPI_Abort(WORLD, 3);                                                                                       \
-        }                                                                                                              \
-    } while (0)
+#define CHECK(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, #condition))
 
 static int rank, size;
+
+static inline void fail(const char *file, int line, const char *condition)
+{
+    fprintf(stderr, "rank %d, %s:%d: %s\n", rank, file, line, condition);
+    MPI_Abort(WORLD, 3);
+}
 
 /* Inline, eager in one piece and in several, and rendezvous by each default method. */
 static const int lengths[] = {0, 8, 1000, 9000, 20000, 300000};

@@ -10,6 +10,8 @@
 #include <sys/shm.h>
 #include <sys/syscall.h>
 
+/* libfabric has a macro of that name. */
+#undef count_of
 #include "check.h"
 
 enum { PAGE = 4096, LEN = 16 * PAGE, BLOCK = 4 << 20 };

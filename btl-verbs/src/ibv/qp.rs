@@ -64,7 +64,8 @@ impl Qp {
         // SAFETY: the queues are open, and we hold them.
         unsafe {
             let handle = Handle::new("ibv_create_qp", device.api.ibv_create_qp(device.domain.get(), &raw mut init))?;
-            let (number, most_inline) = ((*handle.get()).qp_num, cap.max_inline_data as usize);
+            let (number, most_inline) =
+                ((*handle.get()).qp_num, cap.max_inline_data.min(init.cap.max_inline_data) as usize);
             Ok(Self { handle, queue: Arc::clone(queue), _receives: receives.cloned(), number, most_inline })
         }
     }

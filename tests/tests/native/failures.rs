@@ -127,6 +127,26 @@ fn a_forked_child_neither_hides_a_death_nor_causes_one() {
 }
 
 #[test]
+#[expect(unsafe_code)]
+fn a_child_that_is_forked_after_the_close_may_drop_what_is_left() {
+    Job::of(2).run_on_each(|| {
+        let (world, mut status) = (init().unwrap(), -1);
+        swap_with_all(&world, 8);
+        let left = world.isend(world.rank(), 1, vec![0u8]).unwrap();
+        world.close().unwrap();
+        // SAFETY: the child only drops a request, and never returns.
+        unsafe {
+            if libc::fork() == 0 {
+                drop(left);
+                libc::_exit(0);
+            }
+            libc::wait(&raw mut status);
+        }
+        assert_eq!(status, 0);
+    });
+}
+
+#[test]
 fn a_stopped_rank_is_not_dead() {
     Job::of(2)
         .run(|| {

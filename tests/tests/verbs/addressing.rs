@@ -1,6 +1,7 @@
 //! Finding a GID that works (field case 24), on a second device that the test makes.
 
 use estafet::{PeerErrorKind, init, init_with};
+use estafet_tests::Job;
 use estafet_tests::ranks::{assert_lost, own_rank, swap_with_all};
 
 use crate::{IMPATIENT, WAYS_TO_CONNECT, job, shell};
@@ -23,7 +24,7 @@ impl Second {
 
 impl Drop for Second {
     fn drop(&mut self) {
-        shell("rdma link delete rxe1; ip link delete dummy1");
+        shell("ip link delete dummy1");
     }
 }
 
@@ -57,19 +58,22 @@ fn the_fabrics_parameters_are_accepted_by_the_device_and_a_foreign_partition_is_
     let settings =
         [("mtu", "512"), ("ib_service_level", "3"), ("traffic_class", "106"), ("pkey", "0xffff"), ("gid_index", "0")];
     let job = settings.iter().fold(job(2), |job, (name, value)| job.mca(&format!("btl_verbs_{name}"), value));
-    let run = |job: estafet_tests::Job| job.run(|| swap_with_all(&init().unwrap(), 100_000));
+    let run = |job: Job| job.run(|| swap_with_all(&init().unwrap(), 100_000));
     // Eight times as many packets as with the port's own MTU.
     crate::carrying(8 * 200_000, || run(job.clone())).quiet();
     run(job.mca("btl_verbs_pkey", "0x8123")).failed(&["rxe0:1 cannot be used: it is not in the partition 0x123"]);
 }
 
-/// The ranks run as root, so that they can take their own port down.
+/// As root, the ranks can take their own port down.
+fn as_root_on_the_second(ranks: usize) -> Job<'static> {
+    let job = IMPATIENT.iter().fold(Job::of(ranks), |job, (name, value)| job.mca(name, value));
+    job.mca("btl", "self,verbs").mca("btl_verbs_if_include", "rxe1")
+}
+
 #[test]
 fn a_port_that_goes_down_is_named_in_the_error() {
     let _device = Second::with("198.51.100.1/24");
-    let job = IMPATIENT.iter().fold(estafet_tests::Job::of(2), |job, (name, value)| job.mca(name, value));
-    job.mca("btl", "self,verbs")
-        .mca("btl_verbs_if_include", "rxe1")
+    as_root_on_the_second(2)
         .run(|| {
             let world = init().unwrap();
             swap_with_all(&world, 8);

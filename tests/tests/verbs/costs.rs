@@ -37,7 +37,8 @@ static ALLOCATOR: Counting = Counting;
 /// call that the filter lets a send make, besides a wait for the service thread.
 #[test]
 fn a_short_send_is_one_work_request_with_no_allocation_and_no_system_call_of_ours() {
-    const SENDS: usize = 100;
+    // They fit into the send queue that 8 MiB of pinned memory allow.
+    const SENDS: usize = 15;
     job(2)
         .run(|| {
             let world = init().unwrap();

@@ -5,6 +5,7 @@ use std::time::Duration;
 use estafet::{PeerErrorKind, Result, init, init_with};
 use estafet_tests::ranks::{UNNOTICED, assert_lost, await_signal, die, own_rank, signal, swap_with_all};
 use estafet_tests::{Job, case};
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{IMPATIENT, WAYS_TO_CONNECT, job};
 
@@ -40,6 +41,7 @@ fn a_receive_learns_of_a_death_and_other_peers_go_on() {
 fn a_death_in_the_middle_of_a_transfer_is_an_error() {
     for (method, victim) in [("get", 0), ("get", 1), ("put", 0), ("put", 1)] {
         impatient(2)
+            .mca("btl_verbs_ib_retry_count", "7")
             .mca("pml_rendezvous", method)
             .case(victim)
             .run(|| {
@@ -59,6 +61,29 @@ fn a_death_in_the_middle_of_a_transfer_is_an_error() {
             })
             .quiet();
     }
+}
+
+#[test]
+#[expect(unsafe_code)]
+fn a_forked_child_does_not_answer_for_a_dead_rank() {
+    impatient(2)
+        .run(|| {
+            let (world, mut child) = (init().unwrap(), [0]);
+            swap_with_all(&world, 8);
+            if world.rank() == 0 {
+                world.recv(1, 1, &mut child).unwrap();
+                assert_lost(world.recv::<u8>(1, 1, &mut []), 1, PeerErrorKind::Died);
+                return kill_process(Pid::from_raw(child[0]).unwrap(), Signal::KILL).unwrap();
+            }
+            // SAFETY: the child only sleeps, and never returns.
+            match unsafe { libc::fork() } {
+                // SAFETY: as above.
+                0 => unsafe { libc::_exit(libc::sleep(600) as i32) },
+                child => world.ssend(0, 1, &[child]).unwrap(),
+            }
+            die();
+        })
+        .quiet();
 }
 
 /// Field case 17.

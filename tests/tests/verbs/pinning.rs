@@ -7,6 +7,9 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::{carrying, job};
 
+/// It counts as pinned, as on an adapter, although Soft-RoCE keeps it in the kernel.
+const COMPLETION_QUEUE: u64 = 128 << 10;
+
 /// What the kernel says that this process has pinned.
 fn pinned() -> u64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
@@ -40,7 +43,7 @@ fn sixty_four_mebibytes_cross_both_ways_in_pieces() {
         drop(send.wait().unwrap());
         let counters = world.counters();
         assert!(arrived == noise(world.rank(), arrived.len()) && counters.put_bytes == 64 << 20, "{counters}");
-        assert!(counters.rcache_evictions > 0 && counters.pinned_bytes == pinned(), "{counters}");
+        assert!(counters.rcache_evictions > 0 && counters.pinned_bytes == pinned() + COMPLETION_QUEUE, "{counters}");
     };
     carrying(128 << 20, || job(2).run(body)).quiet();
 }
@@ -74,7 +77,7 @@ fn send_from_many_buffers(count: usize) {
     lower_limit(limit);
     all.chunks(LEN).for_each(|bytes| pass(&world, 1, bytes));
     let counters = world.counters();
-    assert!(counters.pinned_bytes <= limit && mappings() < at_first + 10, "{counters}");
+    assert!(counters.pinned_bytes <= limit + COMPLETION_QUEUE && mappings() < at_first + 10, "{counters}");
     assert!(counters.rcache_fallbacks == 0 && counters.copy_bytes == 0, "{counters}");
     assert!(world.rank() == 1 || counters.rcache_evictions as usize > count - 110, "{counters}");
 }
