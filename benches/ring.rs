@@ -4,14 +4,14 @@ use std::hint::black_box;
 
 use criterion::{BenchmarkId, Criterion};
 use estafet_btl::Payload;
-use estafet_btl_sm::RingMemory;
 use estafet_btl_sm::ring::{Piece, Reader, Writer};
+use estafet_btl_sm::{RingMemory, RingSizes};
 
 const ECHO: u8 = 0;
 const STOP: u8 = 1;
 
 fn ring() -> (Writer<RingMemory>, Reader<RingMemory>) {
-    let (memory, descriptor) = RingMemory::create(256 << 10).unwrap();
+    let (memory, descriptor) = RingMemory::create(RingSizes { narrow: 256 << 10, wide: 256 << 10 }).unwrap();
     (Writer::new(memory), Reader::new(RingMemory::open(&descriptor).unwrap()))
 }
 

@@ -1,20 +1,24 @@
 //! The launcher's side.
 
-use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use estafet_mca::Settings;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socketpair};
+use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::net::{
+    AddressFamily, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recv,
+    send, sendmsg, socketpair,
+};
 
-use crate::{LONGEST_MESSAGE, RANK_VARIABLE, REFUSAL, SIZE_VARIABLE, SOCKET_VARIABLE, TIMEOUT, VALUE};
+use crate::{DIRECTORY, Directory, LONGEST_MESSAGE, RANK_VARIABLE, REFUSAL, SIZE_VARIABLE, SOCKET_VARIABLE, TIMEOUT};
 
 const RANKS_NAMED: usize = 16;
 
-/// Collects one value from every rank, and gives all of them to each.
+/// Collects one value from every rank, and shares them with all.
 pub struct Exchange {
     size: usize,
     timeout: Duration,
@@ -39,13 +43,11 @@ impl Exchange {
 
     /// Returns when every rank has the values, or has been told why not, or has ended.
     pub fn serve(self) {
-        let messages = self.gather().unwrap_or_else(|reason| vec![[&[REFUSAL], reason.as_bytes()].concat()]);
-        for socket in &self.sockets {
-            // A rank that has ended needs no answer.
-            let _ = messages
-                .iter()
-                .try_for_each(|message| retry_on_intr(|| send(socket, message, SendFlags::NOSIGNAL)).map(drop));
-        }
+        let share =
+            |values: Vec<_>| Directory::new(&values).map_err(|why| format!("cannot share the addresses: {why}"));
+        let directory = self.gather().and_then(share);
+        // A rank that has ended needs no answer.
+        self.sockets.iter().for_each(|socket| _ = answer(socket, &directory));
         for socket in &self.sockets {
             // Closing on a value that has not been read would reset the socket, and hide the answer.
             let _ = recv(socket, &mut [0], RecvFlags::empty());
@@ -67,7 +69,7 @@ impl Exchange {
                 let Ok((len @ 1.., _)) = recv(&self.sockets[rank], &mut message[..], RecvFlags::empty()) else {
                     return Err(format!("rank {rank} ended without starting Estafet; see its output"));
                 };
-                values[rank] = [&[VALUE], &message[..len]].concat();
+                values[rank] = message[..len].to_vec();
                 deadline.get_or_insert(Instant::now() + self.timeout);
             }
             missing.retain(|&rank| values[rank].is_empty());
@@ -86,5 +88,22 @@ impl Exchange {
             named.join(", "),
             if missing.len() > RANKS_NAMED { " and more" } else { "" },
         )
+    }
+}
+
+fn answer(socket: &OwnedFd, directory: &Result<Directory, String>) -> Result<usize, Errno> {
+    let descriptors = match directory {
+        Ok(directory) => [directory.as_fd()],
+        Err(reason) => return send(socket, &[&[REFUSAL], reason.as_bytes()].concat(), SendFlags::NOSIGNAL),
+    };
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&descriptors));
+    loop {
+        match sendmsg(socket, &[IoSlice::new(&[DIRECTORY])], &mut control, SendFlags::NOSIGNAL) {
+            // A user's descriptors in flight are limited, and the ranks are taking theirs.
+            Err(Errno::TOOMANYREFS | Errno::INTR) => std::thread::sleep(Duration::from_millis(1)),
+            sent => return sent,
+        }
     }
 }

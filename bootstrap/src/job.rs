@@ -1,13 +1,15 @@
 //! A rank's side.
 
+use std::io::IoSliceMut;
+use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, io};
 
-use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
-use rustix::net::{RecvFlags, SendFlags, recv, send};
+use rustix::io::{Errno, FdFlags, fcntl_setfd, retry_on_intr};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, recvmsg, send};
 
-use crate::{LONGEST_MESSAGE, RANK_VARIABLE, SIZE_VARIABLE, SOCKET_VARIABLE, VALUE};
+use crate::{DIRECTORY, Directory, LONGEST_MESSAGE, RANK_VARIABLE, SIZE_VARIABLE, SOCKET_VARIABLE};
 
 /// Why a rank could not join its job.
 #[derive(Debug, thiserror::Error)]
@@ -21,6 +23,9 @@ pub enum Error {
     /// The launcher has given up on the exchange, for this reason.
     #[error("{0}")]
     Refused(String),
+    /// This process cannot hold the job's addresses.
+    #[error("cannot open the job's addresses ({0}); check `ulimit -n`")]
+    Directory(io::Error),
     /// The launcher has ended.
     #[error("`estafet run` ended before all ranks had started ({0}); see its output")]
     LauncherEnded(#[from] io::Error),
@@ -53,21 +58,24 @@ impl Job {
     }
 
     /// Gives `value`, which is not empty, and returns every rank's. The launcher keeps the deadline.
-    pub fn exchange(self, value: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
-        let Some(launcher) = self.launcher else { return Ok(vec![value.to_vec()]) };
+    pub fn exchange(self, value: &[u8]) -> Result<Directory, Error> {
+        let Some(launcher) = self.launcher else { return Directory::new(&[value.to_vec()]).map_err(Error::Directory) };
         // If the launcher has given up already, its reason is waiting to be read.
         let _ = retry_on_intr(|| send(&launcher, value, SendFlags::NOSIGNAL));
-        let mut message = vec![0; LONGEST_MESSAGE];
-        let mut next = || {
-            let (len, _) =
-                retry_on_intr(|| recv(&launcher, &mut message[..], RecvFlags::empty())).map_err(io::Error::from)?;
-            match &message[..len] {
-                [VALUE, value @ ..] => Ok(value.to_vec()),
-                [_, reason @ ..] => Err(Error::Refused(String::from_utf8_lossy(reason).into())),
-                [] => Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
+        let (mut message, mut space) =
+            (vec![0; LONGEST_MESSAGE], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let receive =
+            || recvmsg(&launcher, &mut [IoSliceMut::new(&mut message)], &mut control, RecvFlags::CMSG_CLOEXEC);
+        let len = retry_on_intr(receive).map_err(io::Error::from)?.bytes;
+        match (&message[..len], control.drain().next()) {
+            ([DIRECTORY], Some(RecvAncillaryMessage::ScmRights(mut rights))) if rights.len() == 1 => {
+                Ok(rights.next().expect("there is one").into())
             }
-        };
-        (0..self.size).map(|_| next()).collect()
+            ([DIRECTORY], _) => Err(Error::Directory(Errno::MFILE.into())),
+            ([_, reason @ ..], _) => Err(Error::Refused(String::from_utf8_lossy(reason).into())),
+            ([], _) => Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
+        }
     }
 }
 

@@ -1,13 +1,15 @@
-//! How the ranks of a job find each other: each gives one value, and gets everybody's.
+//! How the ranks of a job find each other: each gives one value, and can then read anybody's.
 //!
 //! Under `estafet run`, a rank inherits a socket to the launcher, which runs an [`Exchange`].
 //! A process that was started in any other way is a job of its own.
 
+mod directory;
 mod exchange;
 mod job;
 
 use std::time::Duration;
 
+pub use directory::Directory;
 use estafet_mca::{Param, Spec};
 pub use exchange::Exchange;
 pub use job::{Error, Job};
@@ -18,8 +20,8 @@ const SIZE_VARIABLE: &str = "ESTAFET_SIZE";
 /// `descriptor:inode` of the socket. The inode shows that the descriptor is still the one meant.
 const SOCKET_VARIABLE: &str = "ESTAFET_LAUNCHER";
 
-/// Each message from the launcher starts with one of these.
-const VALUE: u8 = 0;
+/// The launcher's answer starts with one of these. The first comes with the descriptor of a [`Directory`].
+const DIRECTORY: u8 = 0;
 const REFUSAL: u8 = 1;
 const LONGEST_MESSAGE: usize = 64 << 10;
 

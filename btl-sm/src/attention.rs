@@ -55,7 +55,7 @@ fn link(links: &mut [Option<Box<Link>>], peer: PeerId) -> &mut Link {
 }
 
 fn cool(link: &mut Link, peer: PeerId) {
-    // Relaxed: cooling stands in for an ordering with the load in `Link::send`.
+    // Relaxed: cooling stands in for an ordering with the load in `Link::notify`.
     link.reader.memory().attention().store(bit_of(peer), Relaxed);
     link.heat = Heat::Cooling;
 }
@@ -63,7 +63,10 @@ fn cool(link: &mut Link, peer: PeerId) {
 impl SmBtl {
     /// Says whether the local ranks share CPUs. No ring then stays hot, so a rank can sleep soundly at once.
     pub fn set_crowded(&mut self, crowded: bool) {
-        self.most_hot = if crowded { 0 } else { MOST_HOT };
+        let most_hot = if crowded { 0 } else { MOST_HOT };
+        if std::mem::replace(&mut self.most_hot, most_hot) != most_hot {
+            self.links.iter_mut().flatten().for_each(|link| link.set_frugal(crowded));
+        }
     }
 
     /// Has the next poll look at `peer`'s ring.

@@ -1,17 +1,21 @@
 //! The shared-memory transport.
 //!
 //! Two ranks meet over an abstract Unix socket, and each hands the other a [`ring`] to read. Frames
-//! travel through the rings, and RDMA is cross-memory attach. The [`Switchboard`] makes links on the
+//! travel through the rings, and RDMA is cross-memory attach; `copying` chooses by timings.
+//! The [`Switchboard`] makes links on the
 //! service thread; [`SmBtl`] uses them, and makes no system call for a frame to a peer that is awake.
 
 mod attention;
 mod cma;
+mod contest;
+mod copying;
 mod link;
 mod mailbox;
 pub mod params;
 pub mod ring;
 mod segment;
 mod socket;
+mod streaming;
 mod switchboard;
 
 use std::collections::HashMap;
@@ -25,12 +29,14 @@ use estafet_btl::{
     Started, Token, Transport,
 };
 use estafet_mca::Settings;
-use estafet_progress::Waker;
+use estafet_progress::{Cpus, Waker};
+use estafet_sys::Topology;
 
 use attention::{Heat, MOST_HOT, POLLS_PER_SWEEP};
 use link::Link;
 use ring::FRAMES_PER_RING;
-pub use segment::RingMemory;
+pub use segment::{RingMemory, RingSizes};
+pub use streaming::Kernel;
 pub use switchboard::Switchboard;
 use switchboard::{Event, Shared};
 
@@ -38,9 +44,6 @@ use switchboard::{Event, Shared};
 pub const NAME: &str = "sm";
 /// One copy by the kernel takes about a millisecond at most, and then we poll again.
 const LONGEST_COPY: usize = 8 << 20;
-/// From this size, it pays for both ends to copy half.
-const SHARED_COPY_FROM: usize = 32 << 10;
-const PAGE: usize = 4096;
 
 /// Tells peers whether to count on this endpoint for half of a copy. A wrong word costs only time.
 pub struct Presence(Arc<Shared>);
@@ -70,6 +73,11 @@ pub struct SmBtl {
     peers: HashMap<Identity, PeerId>,
     limits: Limits,
     single_copy: bool,
+    /// What the user has forced.
+    streams: Option<bool>,
+    kernel: Kernel,
+    /// How many more rings may grow.
+    wide_rings: usize,
     shared: Arc<Shared>,
     dials: mpsc::Sender<(Token, String)>,
     events: mpsc::Receiver<Event>,
@@ -80,12 +88,18 @@ impl SmBtl {
     /// Starts to listen, and says so in `own`. The switchboard belongs on the service thread.
     pub fn open(settings: &Settings, own: &mut Address) -> io::Result<(Self, Switchboard)> {
         let (eager, fragment) = (settings.get(&params::EAGER_LIMIT), settings.get(&params::MAX_SEND_SIZE));
-        let ring_size = settings.get(&params::RING_SIZE).max(FRAMES_PER_RING * eager.max(fragment)).next_power_of_two();
+        let narrow = settings.get(&params::RING_SIZE).max(FRAMES_PER_RING * eager.max(fragment)).next_power_of_two();
+        let sizes = RingSizes { narrow, wide: settings.get(&params::WIDE_RING_SIZE).max(narrow).next_power_of_two() };
         let (mailbox, descriptor) = segment::MailboxMemory::create()?;
         let probe = cma::Probe::publish(&mailbox)?;
-        let shared = Arc::new(Shared { mailbox, waker: Waker::new()?, bell: Waker::new()? });
+        // A rank that may run anywhere has no place, and need not pay for hwloc.
+        let cpus: Vec<_> = Cpus::current().iter().collect();
+        let topology = Cpus::are_restricted().then(|| Topology::load(None)).flatten();
+        mailbox.set_cache(topology.as_ref().and_then(|topology| topology.cache_of(&cpus)));
+        let node = topology.and_then(|topology| topology.node_of(&cpus));
+        let shared = Arc::new(Shared { mailbox, node, waker: Waker::new()?, bell: Waker::new()? });
         let ((dials, dialled), (told, events)) = (mpsc::channel(), mpsc::channel());
-        let switchboard = Switchboard::new(own, ring_size, (Arc::clone(&shared), descriptor), dialled, told)?;
+        let switchboard = Switchboard::new(own, sizes, (Arc::clone(&shared), descriptor), dialled, told)?;
         own.add_entry(NAME, Vec::new());
         let transport = Self {
             links: Vec::new(),
@@ -98,6 +112,9 @@ impl SmBtl {
             peers: HashMap::new(),
             limits: Limits { eager, fragment, rdma: LONGEST_COPY },
             single_copy: settings.get(&params::SINGLE_COPY) == "cma",
+            streams: settings.get(&params::STREAMING),
+            kernel: Kernel::best(),
+            wide_rings: settings.get(&params::WIDE_RINGS),
             shared,
             dials,
             events,
@@ -130,7 +147,7 @@ impl SmBtl {
     fn unlink(&mut self, peer: PeerId) -> Option<Box<Link>> {
         self.active.retain(|&other| other != peer);
         self.stalled.retain(|&other| other != peer);
-        self.links.get_mut(peer.index())?.take()
+        self.links.get_mut(peer.index())?.take().inspect(|link| self.wide_rings += usize::from(link.writer.is_wide()))
     }
 
     /// Says whether the switchboard had rung.
@@ -151,8 +168,9 @@ impl SmBtl {
     #[cold]
     fn handle(&mut self, event: Event, sink: &mut impl Sink) {
         match event {
-            Event::Up(identity, name, link) => {
+            Event::Up(identity, name, mut link) => {
                 let Some(peer) = sink.connected(identity, &name, self.limits) else { return };
+                link.set_frugal(self.most_hot == 0);
                 self.peers.insert(identity, peer);
                 self.links.resize_with(self.links.len().max(peer.index() + 1), || None);
                 self.links[peer.index()] = Some(link);
@@ -211,7 +229,13 @@ impl Transport for SmBtl {
 
     #[inline(always)]
     fn send(&mut self, peer: PeerId, kind: u8, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
-        self.link(peer).ok_or(Full)?.send(kind, header, payload).inspect_err(|_| self.note_stall(peer))
+        let sent = if payload.remaining() < copying::LONG_FRAME {
+            self.link(peer).ok_or(Full)?.send(kind, header, payload)
+        } else {
+            self.link(peer).ok_or(Full)?;
+            self.send_long(peer, kind, header, payload)
+        };
+        sent.inspect_err(|_| self.note_stall(peer))
     }
 
     #[inline(always)]
@@ -249,15 +273,11 @@ impl Transport for SmBtl {
     }
 
     fn split(&mut self, peer: PeerId, len: usize) -> Split {
-        if len < PAGE || !self.single_copy || !self.link(peer).is_some_and(|link| link.cma.works()) {
-            Split::default()
-        } else if len < SHARED_COPY_FROM || self.most_hot == 0 || !self.link(peer).is_some_and(|link| link.is_polling())
-        {
-            // A sender that computes, sleeps or has no CPU would hold up its half.
-            Split { get: len, put: false }
-        } else {
-            Split { get: len - len / 2 / PAGE * PAGE, put: true }
-        }
+        self.plan(peer, len)
+    }
+
+    fn arrived(&mut self, peer: PeerId, len: usize) {
+        self.link(peer).into_iter().for_each(|link| link.timings.arrived(len));
     }
 
     fn register(&mut self, _: PeerId, memory: Exposed) -> Option<RemoteKey> {

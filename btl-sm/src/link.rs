@@ -12,9 +12,11 @@ use rustix::net::{Shutdown, shutdown};
 
 use crate::attention::{Heat, Stall};
 use crate::cma::{Cma, pid_behind};
+use crate::copying::Timings;
 use crate::ring::{Piece, Read, Reader, Writer};
 use crate::segment::{MailboxMemory, RingMemory};
 use crate::socket;
+use crate::switchboard::Shared;
 
 /// A poll takes at most this many pieces from one ring, so that no peer starves the others.
 const PIECES_PER_TURN: usize = 64;
@@ -32,6 +34,7 @@ pub struct Link {
     pub ended: bool,
     pub stall: Option<Stall>,
     pub cma: Cma,
+    pub timings: Timings,
     mailbox: MailboxMemory,
     waker: Waker,
     socket: Arc<OwnedFd>,
@@ -44,28 +47,37 @@ impl Link {
         socket: Arc<OwnedFd>,
         outbound: RingMemory,
         offer: Vec<OwnedFd>,
+        own: &Shared,
     ) -> io::Result<(Self, Option<Arc<OwnedFd>>)> {
         let mut offer = offer.into_iter();
         let mut next = || offer.next().ok_or_else(|| io::Error::other("it handed over too few descriptors"));
         let (inbound, mailbox, waker) = (RingMemory::open(&next()?)?, MailboxMemory::open(&next()?)?, next()?.into());
         let process = next().ok().map(Arc::new);
         let cma = Cma::new(pid_behind(&socket), process.clone(), &mailbox);
+        own.node.into_iter().for_each(|node| inbound.prefer_node(node));
+        let timings = Timings::new(own.mailbox.cache().zip(mailbox.cache()).is_some_and(|(ours, its)| ours != its));
         let (writer, reader) = (Writer::new(outbound), Reader::new(inbound));
         let heat = Heat::Hot { swept_at: 0 };
-        Ok((Self { writer, reader, heat, ended: false, stall: None, cma, mailbox, waker, socket }, process))
+        Ok((Self { writer, reader, heat, ended: false, stall: None, cma, timings, mailbox, waker, socket }, process))
     }
 
     #[inline(always)]
     pub fn send(&mut self, kind: u8, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
         self.writer.write(kind, header, payload)?;
-        // Only the processor may reorder the store above and the load below, and only for a moment.
+        self.notify();
+        Ok(())
+    }
+
+    /// Follows every frame.
+    #[inline(always)]
+    pub fn notify(&self) {
+        // Only the processor may reorder the frame's last store and the load below, and only for a moment.
         // The reader makes up for it: see `attention`.
         compiler_fence(SeqCst);
         match self.writer.memory().attention().load(Relaxed) {
             0 => {}
             bit => self.ring_doorbell(bit),
         }
-        Ok(())
     }
 
     #[cold]
@@ -123,6 +135,11 @@ impl Link {
     pub fn hang_up(&self) {
         // It fails only if the socket has ended already.
         let _ = shutdown(&self.socket, Shutdown::Write);
+    }
+
+    pub fn set_frugal(&mut self, is_frugal: bool) {
+        self.writer.set_frugal(is_frugal);
+        self.reader.set_frugal(is_frugal);
     }
 
     pub fn is_polling(&self) -> bool {

@@ -60,6 +60,17 @@ impl MailboxPage {
         self.waiting.0.load(Relaxed) != 0 && self.doorbell.load(Relaxed) & ASLEEP == 0
     }
 
+    pub fn set_cache(&self, cache: Option<usize>) {
+        // Relaxed: peers get the mailbox later, through a socket.
+        self.cache.store(cache.map_or(0, |cache| cache as u64 + 1), Relaxed);
+    }
+
+    /// The name of the cache that the owner's CPUs share, if it knows.
+    pub fn cache(&self) -> Option<u64> {
+        // Relaxed: as above.
+        self.cache.load(Relaxed).checked_sub(1)
+    }
+
     pub fn set_closed(&self) {
         // Release, with the Acquire in `is_closed`.
         self.closed.store(1, Release);

@@ -63,6 +63,30 @@ fn open(descriptor: &OwnedFd, plausible: impl Fn(usize) -> bool) -> io::Result<M
     MmapOptions::new().len(len).map_raw(descriptor)
 }
 
+/// The bytes of a ring's data area. Both are powers of two.
+#[derive(Clone, Copy)]
+pub struct RingSizes {
+    /// Those that it uses at first.
+    pub narrow: usize,
+    /// All of them. Pages that are never touched take no memory.
+    pub wide: usize,
+}
+
+impl RingSizes {
+    fn total(self) -> usize {
+        size_of::<RingHeader>() + self.narrow / BYTES_PER_SLOT * LINE + self.wide
+    }
+
+    fn of_total(total: usize) -> Option<Self> {
+        // The data area is more than half of the whole.
+        let wide = total.checked_next_power_of_two()? / 2;
+        let narrow = total.checked_sub(size_of::<RingHeader>() + wide)? / LINE * BYTES_PER_SLOT;
+        let is_sound = |len: usize| len.is_power_of_two() && DATA_LENS.contains(&len);
+        Some(Self { narrow, wide })
+            .filter(|it| is_sound(narrow) && is_sound(wide) && narrow <= wide && it.total() == total)
+    }
+}
+
 /// A header, the slots, and the data area.
 pub struct RingMemory {
     map: MmapRaw,
@@ -71,28 +95,28 @@ pub struct RingMemory {
 }
 
 impl RingMemory {
-    fn size(data_len: usize) -> usize {
-        size_of::<RingHeader>() + data_len / BYTES_PER_SLOT * LINE + data_len
+    fn new(map: MmapRaw) -> Self {
+        let RingSizes { narrow, wide } = RingSizes::of_total(map.len()).expect("the sizes are sound");
+        Self { map, slots: (narrow / BYTES_PER_SLOT) as u32, data_len: wide }
     }
 
-    fn new(map: MmapRaw, data_len: usize) -> Self {
-        assert!(data_len.is_power_of_two() && DATA_LENS.contains(&data_len) && map.len() == Self::size(data_len));
-        Self { map, slots: (data_len / BYTES_PER_SLOT) as u32, data_len }
-    }
-
-    /// A new ring, and the descriptor to give to its reader. `data_len` is a power of two.
-    pub fn create(data_len: usize) -> io::Result<(Self, OwnedFd)> {
-        let (map, descriptor) = create("estafet-ring", Self::size(data_len))?;
-        Ok((Self::new(map, data_len), descriptor))
+    /// A new ring, and the descriptor to give to its reader.
+    pub fn create(sizes: RingSizes) -> io::Result<(Self, OwnedFd)> {
+        create("estafet-ring", sizes.total()).map(|(map, descriptor)| (Self::new(map), descriptor))
     }
 
     /// Maps a ring that a peer has made.
     pub fn open(descriptor: &OwnedFd) -> io::Result<Self> {
-        // The data area is more than half of the whole.
-        let data_len = |size: usize| size.next_power_of_two() / 2;
-        let map = open(descriptor, |size| DATA_LENS.contains(&data_len(size)) && Self::size(data_len(size)) == size)?;
-        let data_len = data_len(map.len());
-        Ok(Self::new(map, data_len))
+        open(descriptor, |total| RingSizes::of_total(total).is_some()).map(Self::new)
+    }
+
+    /// Has its pages come from a NUMA node, whichever end touches them first. A refusal costs only time.
+    pub fn prefer_node(&self, node: u32) {
+        let mut nodes = vec![0u64; node as usize / 64 + 1];
+        nodes[node as usize / 64] = 1 << (node % 64);
+        let (start, len, policy) = (self.map.as_ptr(), self.map.len(), libc::MPOL_PREFERRED as usize);
+        // SAFETY: it changes no byte of the mapping, and reads one bit fewer of `nodes` than it is told.
+        unsafe { libc::syscall(libc::SYS_mbind, start, len, policy, nodes.as_ptr(), nodes.len() * 64 + 1, 0usize) };
     }
 
     /// The doorbell bit that the reader wants rung after every frame, or zero while it polls this ring.
@@ -207,6 +231,7 @@ pub struct MailboxPage {
     pub closed: AtomicU64,
     /// Where the owner keeps a random word in private memory, and that word.
     pub probe: [AtomicU64; 2],
+    pub cache: AtomicU64,
     /// Non-zero while the owner is in a wait. It changes often, so it keeps away from the doorbell.
     pub waiting: Padded<AtomicU64>,
 }
@@ -239,11 +264,25 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_readers_node_holds_for_the_pages_that_the_writer_touches() {
+        const MPOL_F_ADDR: usize = 2;
+        let (writers, descriptor) = RingMemory::create(RingSizes { narrow: 4096, wide: 1 << 20 }).unwrap();
+        RingMemory::open(&descriptor).unwrap().prefer_node(0);
+        let (mut policy, mut nodes, page) = (-1, [0u64; 16], writers.map.as_ptr().wrapping_add(1 << 19));
+        // SAFETY: it writes one number, and the bits of 1024 nodes.
+        unsafe {
+            libc::syscall(libc::SYS_get_mempolicy, &raw mut policy, &raw mut nodes, 1024usize, page, MPOL_F_ADDR)
+        };
+        assert_eq!((policy, nodes[0]), (libc::MPOL_PREFERRED, 1));
+    }
+
+    #[test]
     fn memory_that_could_shrink_or_has_an_odd_size_is_refused() {
         let unsealed = memfd_create("test", MemfdFlags::CLOEXEC).unwrap();
-        ftruncate(&unsealed, RingMemory::size(4096) as u64).unwrap();
+        let size = |narrow, wide| RingSizes { narrow, wide }.total();
+        ftruncate(&unsealed, size(4096, 4096) as u64).unwrap();
         assert!(RingMemory::open(&unsealed).is_err());
-        for size in [1, 4096, RingMemory::size(512), RingMemory::size(4096) - 1, RingMemory::size(128 << 20)] {
+        for size in [1, 4096, size(512, 512), size(4096, 4096) - 1, size(4096, 2048), size(4096, 128 << 20)] {
             let (_, sealed) = create("test", size).unwrap();
             assert!(RingMemory::open(&sealed).is_err() && MailboxMemory::open(&sealed).is_err(), "{size}");
         }

@@ -21,7 +21,7 @@ use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
 use crate::link::Link;
 use crate::mailbox::SERVICE;
-use crate::segment::{MailboxMemory, RingMemory};
+use crate::segment::{MailboxMemory, RingMemory, RingSizes};
 use crate::socket;
 
 /// How soon to try again after back-pressure, and after running out of descriptors.
@@ -44,6 +44,8 @@ pub enum Event {
 /// What the transport and the switchboard both hold.
 pub struct Shared {
     pub mailbox: MailboxMemory,
+    /// The NUMA node of this endpoint's CPUs, if they have just one.
+    pub node: Option<u32>,
     /// Wakes this endpoint's poller.
     pub waker: Waker,
     /// Wakes the switchboard.
@@ -85,7 +87,7 @@ pub struct Switchboard {
     events: mpsc::Sender<Event>,
     mailbox: OwnedFd,
     process: Option<OwnedFd>,
-    ring_size: usize,
+    ring_sizes: RingSizes,
     name: String,
     news: bool,
     shortage_reported: bool,
@@ -103,7 +105,7 @@ fn sending_trouble(error: Errno) -> Trouble {
 impl Switchboard {
     pub(crate) fn new(
         own: &Address,
-        ring_size: usize,
+        ring_sizes: RingSizes,
         (shared, mailbox): (Arc<Shared>, OwnedFd),
         dials: mpsc::Receiver<(Token, String)>,
         events: mpsc::Sender<Event>,
@@ -124,7 +126,7 @@ impl Switchboard {
             mailbox,
             // Without one, peers learn of our death when the last holder of our sockets has gone.
             process: pidfd_open(getpid(), PidfdFlags::empty()).ok(),
-            ring_size,
+            ring_sizes,
             name: own.name.clone(),
             news: false,
             shortage_reported: false,
@@ -294,7 +296,7 @@ impl Switchboard {
     }
 
     fn offer(&self, line: &mut Line, peer: Identity, bytes: &[u8]) -> Result<(), Trouble> {
-        let made = line.outbound.take().map_or_else(|| RingMemory::create(self.ring_size), Ok);
+        let made = line.outbound.take().map_or_else(|| RingMemory::create(self.ring_sizes), Ok);
         let (_, ring) = &*line.outbound.insert(made.map_err(|error| Trouble::Fatal(peer, shortage(error)))?);
         let mut descriptors = vec![ring.as_fd(), self.mailbox.as_fd(), self.shared.waker.as_fd()];
         descriptors.extend(self.process.as_ref().map(AsFd::as_fd));
@@ -304,7 +306,7 @@ impl Switchboard {
     fn link_up(&mut self, call: Call, line: &mut Line, peer: Identity, name: &str) -> io::Result<()> {
         let (outbound, _) = line.outbound.take().expect("an offer comes before a link");
         let offer = std::mem::replace(&mut line.offer, Ok(Vec::new()))?;
-        let (link, process) = Link::new(Arc::clone(&line.socket), outbound, offer)?;
+        let (link, process) = Link::new(Arc::clone(&line.socket), outbound, offer, &self.shared)?;
         process.iter().try_for_each(|process| self.watch(process, call.0 | PROCESS))?;
         self.watched.insert(call, Watched { peer, socket: Arc::clone(&line.socket), process });
         self.tell(Event::Up(peer, name.into(), Box::new(link)));

@@ -299,7 +299,7 @@ impl Transport for TcpBtl {
     }
 
     fn split(&mut self, _: PeerId, len: usize) -> Split {
-        Split { get: 0, put: len > self.limits.fragment }
+        Split { put: len > self.limits.fragment, ..Split::default() }
     }
 
     fn register(&mut self, peer: PeerId, memory: Exposed) -> Option<RemoteKey> {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use estafet_mca::{Interface, Settings};
 use estafet_progress::Cpus;
+use estafet_sys::Topology;
 use estafet_sys::verbs::IBV_PORT_ACTIVE;
 
 use crate::Absence;
-use crate::ibv::topology::Topology;
 use crate::ibv::{Device, Port};
 use crate::params::{IF_EXCLUDE, IF_INCLUDE};
 
@@ -27,7 +27,7 @@ impl Choice {
 
     /// The CPUs beside its slot, if it has one.
     fn cpus(&self) -> Vec<usize> {
-        parse_cpus(&fs::read_to_string(self.device.directory.join("device/local_cpulist")).unwrap_or_default())
+        Cpus::parse(&fs::read_to_string(self.device.directory.join("device/local_cpulist")).unwrap_or_default())
     }
 }
 
@@ -77,19 +77,10 @@ pub fn choose(settings: &Settings) -> Result<Choice, Absence> {
 /// Which of `places` is nearest to `cpu`, or the first of those that are.
 fn nearest(topology: Option<&Topology>, cpu: usize, places: &[Vec<usize>]) -> usize {
     let distance = |place: &[usize]| match topology {
-        Some(topology) => topology.distance(cpu, place).unwrap_or(u32::MAX),
+        Some(topology) => topology.distance(cpu, place).unwrap_or(usize::MAX),
         None => (!place.contains(&cpu)).into(),
     };
     (0..places.len()).min_by_key(|&index| distance(&places[index])).unwrap_or(0)
-}
-
-/// Reads the kernel's `0-3,8`.
-fn parse_cpus(list: &str) -> Vec<usize> {
-    let range = |item: &str| {
-        let (first, last) = item.split_once('-').unwrap_or((item, item));
-        Some(first.parse().ok()?..=last.parse().ok()?)
-    };
-    list.trim().split(',').filter_map(range).flatten().collect()
 }
 
 #[cfg(test)]
@@ -99,7 +90,7 @@ mod tests {
     #[test]
     fn the_adapter_on_the_ranks_node_is_nearest_and_then_one_in_its_package() {
         let topology = Topology::load(Some(c"package:2 numa:2 core:2 pu:2")).expect("hwloc is installed");
-        let places = ["", "12-15\n", "0-1,2,3\n", "8-11\n"].map(parse_cpus);
+        let places = ["", "12-15\n", "0-1,2,3\n", "8-11\n"].map(Cpus::parse);
         assert_eq!([0, 5, 9, 15].map(|cpu| nearest(Some(&topology), cpu, &places)), [2, 2, 3, 1]);
         assert_eq!([0, 5].map(|cpu| nearest(None, cpu, &places)), [2, 0]);
     }

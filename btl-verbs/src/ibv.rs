@@ -1,4 +1,4 @@
-//! Owning wrappers around libibverbs, librdmacm and hwloc. All of this crate's `unsafe` is here.
+//! Owning wrappers around libibverbs and librdmacm. All of this crate's `unsafe` is here.
 //!
 //! Each object holds those that it was made from, so they are destroyed in the order that verbs
 //! asks for. libibverbs lets any thread use any of them.
@@ -10,7 +10,6 @@ mod fork;
 mod memory;
 mod qp;
 mod queues;
-pub mod topology;
 
 use std::ffi::{CStr, c_char, c_int};
 use std::io;

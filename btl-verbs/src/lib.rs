@@ -203,7 +203,7 @@ impl Transport for VerbsBtl {
     }
 
     fn split(&mut self, _: PeerId, len: usize) -> Split {
-        if len > self.eager_limit { Split { get: len, put: true } } else { Split::default() }
+        if len > self.eager_limit { Split { get: len, put: true, ..Split::default() } } else { Split::default() }
     }
 
     fn register(&mut self, _: PeerId, memory: Exposed) -> Option<RemoteKey> {

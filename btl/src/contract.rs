@@ -172,6 +172,8 @@ pub struct Split {
     pub get: usize,
     /// The sender should PUT the others.
     pub put: bool,
+    /// The transport wants to hear when the message has [arrived](Transport::arrived).
+    pub is_timed: bool,
 }
 
 /// What a transport has pinned, and how its registration cache has fared.
@@ -221,6 +223,11 @@ pub trait Transport {
 
     /// How best to move `len` contiguous bytes from `peer` to here.
     fn split(&mut self, peer: PeerId, len: usize) -> Split;
+
+    /// All `len` bytes of a message whose split is timed are here.
+    fn arrived(&mut self, peer: PeerId, len: usize) {
+        let _ = (peer, len);
+    }
 
     /// Lets `peer` reach `memory` until it is deregistered. `None` is no error: frames will do.
     fn register(&mut self, peer: PeerId, memory: Exposed) -> Option<RemoteKey>;

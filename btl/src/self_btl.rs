@@ -116,7 +116,7 @@ impl Transport for SelfBtl {
     }
 
     fn split(&mut self, _: PeerId, len: usize) -> Split {
-        Split { get: len, put: false }
+        Split { get: len, ..Split::default() }
     }
 
     fn register(&mut self, _: PeerId, memory: Exposed) -> Option<RemoteKey> {

@@ -250,7 +250,7 @@ impl Transport for SimBtl {
 
     fn split(&mut self, peer: PeerId, len: usize) -> Split {
         let rng = &mut self.reach(peer).0.rng;
-        Split { get: [0, len, rng.usize(..=len)][rng.usize(..3)], put: rng.bool() }
+        Split { get: [0, len, rng.usize(..=len)][rng.usize(..3)], put: rng.bool(), is_timed: rng.bool() }
     }
 
     fn register(&mut self, peer: PeerId, memory: Exposed) -> Option<RemoteKey> {

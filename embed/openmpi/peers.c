@@ -1,4 +1,4 @@
-/* Processes and communicators. A remote process's address is fetched when it is first named. */
+/* Processes and communicators. A process's address is kept from when it is first named. */
 #include "pml_estafet.h"
 
 #include "ompi/mca/pml/base/base.h"
@@ -82,13 +82,12 @@ int resolve_rank(ompi_communicator_t *comm, int rank)
     return error;
 }
 
-/* Local processes are added at once, because their number decides how we wait. */
+/* Local processes are surveyed at once, because their number decides how we wait. */
 int add_procs(ompi_proc_t **procs, size_t count)
 {
     int error = count ? mca_pml_base_pml_check_selected("estafet", procs, count) : OMPI_SUCCESS;
-    uint32_t peer;
     for (size_t i = 0; i < count && error == OMPI_SUCCESS; i++)
-        if (OPAL_PROC_ON_LOCAL_NODE(procs[i]->super.proc_flags)) error = resolve_proc(procs[i], &peer);
+        if (OPAL_PROC_ON_LOCAL_NODE(procs[i]->super.proc_flags)) error = fetch_peer(&procs[i]->super.proc_name, NULL);
     return error;
 }
 

@@ -18,7 +18,7 @@ use estafet_btl_tcp::Staging;
 use estafet_mca::Settings;
 pub use estafet_pml::*;
 pub use estafet_progress::{AbortOnUnwind, Host, NoHost, notice};
-use estafet_progress::{Cpus, Crowd, Policy, Progress, Service, Sleeper, Source, WaitError};
+use estafet_progress::{Background, Cpus, Crowd, Policy, Progress, Service, Sleeper, Source, WaitError};
 pub use settings::{all_params, load_settings};
 pub use transports::Transports;
 
@@ -73,7 +73,8 @@ pub struct Engine<C> {
     address: Address,
     /// The endpoints on this host.
     crowd: Mutex<(HashSet<Identity>, Crowd)>,
-    service: Mutex<Option<Service>>,
+    /// Its threads, until it is closed.
+    service: Mutex<Option<(Option<Background>, Service)>>,
     show_counters: bool,
     preconnects: bool,
     transports: String,
@@ -104,23 +105,29 @@ impl<C: Runnable> Engine<C> {
         address.add_entry(CPUS, Cpus::current().0);
         let (transports, duties) = Transports::open(settings, &mut address, ranks)?;
         let (sleeper, names) = (Sleeper::new(transports.descriptors())?, transports.names());
+        let wants_background = settings.get(&estafet_progress::params::BACKGROUND);
+        let stand_in = wants_background.then(|| Sleeper::new(transports.descriptors())).transpose()?;
         let (presence, staging) = (transports.presence(), transports.staging());
         let progress = Arc::new(Progress::new(State(Pml::new(transports, settings)), sleeper, Policy::new(settings)));
         let (visited, name) = (Arc::clone(&progress), address.name.clone());
         let service = Service::spawn(duties, move |now| visit(&visited, &name, now))?;
+        let background = stand_in
+            .map(|it| Background::spawn(&progress, it, |it| it.0.visit(), |it| it.0.transport().arm()))
+            .transpose()?;
         let engine = Self {
             progress,
             presence,
             staging,
             address,
             crowd: Mutex::new((HashSet::new(), Crowd::under_current_quota())),
-            service: Mutex::new(Some(service)),
+            service: Mutex::new(Some((background, service))),
             show_counters: settings.get(&settings::SHOW_COUNTERS),
             preconnects: settings.get(&settings::PRECONNECT),
             transports: names,
             pid,
         };
-        engine.add(&engine.address);
+        engine.note(&engine.address);
+        engine.with(|pml| pml.add_peer(&engine.address));
         Ok(engine)
     }
 
@@ -139,15 +146,21 @@ impl<C: Runnable> Engine<C> {
         self.with(|pml| pml.transport().speak_for_job())
     }
 
-    /// Adds the endpoint that published `address`, and that the caller knows as `role`. Add local
-    /// peers before the first wait: their number decides how this rank waits.
-    pub fn add_peer(&self, role: &str, address: &[u8]) -> Result<PeerId, Error> {
+    /// Takes note of the endpoint that published `address`, and that the caller knows as `role`, and
+    /// keeps next to nothing. Survey local peers before the first wait: their number decides how this rank waits.
+    pub fn survey(&self, role: &str, address: &[u8]) -> Result<Address, Error> {
         let address =
             Address::from_bytes(address).map_err(|why| Error::Startup(format!("{role} cannot be added: {why}")))?;
-        Ok(self.add(&address))
+        self.note(&address);
+        Ok(address)
     }
 
-    fn add(&self, address: &Address) -> PeerId {
+    /// Surveys it, and gives it a number.
+    pub fn add_peer(&self, role: &str, address: &[u8]) -> Result<PeerId, Error> {
+        self.survey(role, address).map(|address| self.with(|pml| pml.add_peer(&address)))
+    }
+
+    fn note(&self, address: &Address) {
         let (counted, crowd) = &mut *lock(&self.crowd);
         if address.host == self.address.host && counted.insert(address.token.identity()) {
             crowd.add(&Cpus(address.entry(CPUS).unwrap_or_default().to_vec()));
@@ -155,7 +168,6 @@ impl<C: Runnable> Engine<C> {
             self.with(|pml| pml.transport().set_crowded(polite));
         }
         self.with(|pml| pml.transport().survey(address));
-        self.with(|pml| pml.add_peer(address))
     }
 
     /// Whether the user wants [`connect_all`](Self::connect_all) at start-up.

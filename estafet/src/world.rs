@@ -1,9 +1,9 @@
 //! Joining and leaving the job.
 
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use estafet_bootstrap::Job;
+use estafet_bootstrap::{Directory, Job};
 use estafet_mca::{Assignment, Level, Sources};
 
 use crate::engine::{self, Engine, NoHost, Outcome, PeerId, load_settings};
@@ -15,8 +15,9 @@ use crate::{Communicator, Counters, Error, Result, Status};
 pub(crate) struct Endpoint {
     pub engine: Engine<Callback>,
     pub rank: usize,
-    /// By rank.
-    pub peers: Vec<PeerId>,
+    /// By rank. The engine hears of each when it is first named.
+    pub peers: Vec<OnceLock<PeerId>>,
+    directory: Directory,
     pub orphans: Orphans,
 }
 
@@ -31,10 +32,17 @@ impl Drop for Endpoint {
 impl Endpoint {
     #[inline]
     pub fn peer(&self, rank: usize) -> Result<PeerId> {
-        match self.peers.get(rank) {
+        match self.peers.get(rank).and_then(OnceLock::get) {
             Some(&peer) => Ok(peer),
-            None => Err(Error::NoSuchRank { rank, size: self.peers.len() }),
+            None => self.add_peer(rank),
         }
+    }
+
+    #[cold]
+    fn add_peer(&self, rank: usize) -> Result<PeerId> {
+        let known = self.peers.get(rank).ok_or(Error::NoSuchRank { rank, size: self.peers.len() })?;
+        let peer = self.engine.add_peer(&format!("rank {rank}"), &self.directory.get(rank)?)?;
+        Ok(*known.get_or_init(|| peer))
     }
 
     /// The result of a request that had room for `capacity` bytes.
@@ -77,13 +85,15 @@ pub fn init_with(params: &[(&str, &str)]) -> Result<World> {
     if rank == 0 {
         engine.report(&settings);
     }
-    let addresses = job.exchange(&engine.address().to_bytes()).map_err(startup)?;
-    let peers = addresses.iter().enumerate().map(|(rank, address)| engine.add_peer(&format!("rank {rank}"), address));
-    let peers: Vec<_> = peers.collect::<Result<_>>()?;
-    if engine.preconnects() {
-        engine.connect_all(&NoHost, &peers)?;
+    let (peers, directory) =
+        (vec![OnceLock::new(); job.size], job.exchange(&engine.address().to_bytes()).map_err(startup)?);
+    (0..peers.len()).try_for_each(|rank| engine.survey(&format!("rank {rank}"), &directory.get(rank)?).map(drop))?;
+    let endpoint = Endpoint { engine, rank, peers, directory, orphans: Orphans::default() };
+    if endpoint.engine.preconnects() {
+        let peers: Vec<_> = (0..endpoint.peers.len()).map(|rank| endpoint.peer(rank)).collect::<Result<_>>()?;
+        endpoint.engine.connect_all(&NoHost, &peers)?;
     }
-    Ok(World(Communicator::new(Arc::new(Endpoint { engine, rank, peers, orphans: Orphans::default() }))))
+    Ok(World(Communicator::new(Arc::new(endpoint))))
 }
 
 impl World {

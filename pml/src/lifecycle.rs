@@ -17,7 +17,10 @@ const REPORT_STARVATION_AFTER: Duration = Duration::from_secs(10);
 impl<T: Transport, C: Completion> Pml<T, C> {
     /// Numbers the endpoint at `address`, which may have written to us already. Nothing is dialled yet.
     pub fn add_peer(&mut self, address: &Address) -> PeerId {
-        self.core.identify(address.token.identity(), &address.name, || State::Idle(Box::new(address.clone())))
+        let is_closed = self.core.closed;
+        let state =
+            || if is_closed { State::Lost(Failure::closed_here().into()) } else { State::Idle(address.clone().into()) };
+        self.core.identify(address.token.identity(), &address.name, state)
     }
 
     /// Asks for a link to `peer`, if there is none. If it is out of reach, the requests that name it fail.

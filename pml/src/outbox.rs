@@ -17,6 +17,7 @@ pub enum Chore {
     Answer(PeerId, RequestId, Offer),
     /// A receive has room for another window.
     Ask(PeerId, RequestId),
+    Arrived(PeerId, usize),
     Deregister(PeerId, RemoteKey),
     Sever(PeerId, &'static str),
 }
@@ -101,7 +102,8 @@ impl<T: Transport, C: Completion> Pml<T, C> {
                 Chore::Answer(peer, receive, offer) => self.answer(peer, receive, offer),
                 Chore::Ask(peer, receive) => self.ask(peer, receive),
                 Chore::Deregister(peer, key) => self.transport.deregister(peer, key),
-                Chore::Sever(peer, _) if self.failure(peer).is_some() => {}
+                Chore::Arrived(peer, _) | Chore::Sever(peer, _) if self.failure(peer).is_some() => {}
+                Chore::Arrived(peer, len) => self.transport.arrived(peer, len),
                 Chore::Sever(peer, what) => self.transport.sever(peer, Failure::protocol(what)),
             }
         }

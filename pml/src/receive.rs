@@ -3,6 +3,7 @@
 use estafet_btl::{FailureKind, PeerId, RegionMut, Transport};
 
 use crate::matching::Slot;
+use crate::outbox::Chore;
 use crate::peer::{State, Watch};
 use crate::request::Work;
 use crate::unexpected::{Arrival, Body, Kept};
@@ -21,6 +22,8 @@ pub struct Receiving {
     pub expected: usize,
     pub fetching: usize,
     pub windows: Windows,
+    /// The transport wants to hear of its end.
+    pub is_timed: bool,
 }
 
 impl Receiving {
@@ -32,6 +35,7 @@ impl Receiving {
             expected: 0,
             fetching: 0,
             windows: Windows::default(),
+            is_timed: false,
         }
     }
 
@@ -211,7 +215,9 @@ impl<C: Completion> Core<C> {
 
     /// Ends a matched receive if its bytes add up.
     pub(crate) fn settle_receive(&mut self, peer: PeerId, id: RequestId) {
-        if let Some(&mut Receiving { expected: 0, fetching: 0, status, .. }) = self.requests.receiving(peer, id) {
+        if let Some(receiving @ Receiving { expected: 0, fetching: 0, .. }) = self.requests.receiving(peer, id) {
+            let status = receiving.status;
+            self.chores.extend(receiving.is_timed.then(|| Chore::Arrived(peer, receiving.wanted())));
             let work = self.requests.complete(id, status);
             self.retire_all(peer, work);
         }

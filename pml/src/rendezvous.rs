@@ -171,12 +171,13 @@ impl<T: Transport, C: Completion> Pml<T, C> {
         let (wanted, region) = (receiving.wanted(), receiving.buffer.region());
         let split = match self.core.forced {
             _ if region.is_none() => Split::default(),
-            Some(method) => Split { get: if method == Method::Get { wanted } else { 0 }, put: method == Method::Put },
+            Some(Method::Get) => Split { get: wanted, ..Split::default() },
+            Some(method) => Split { put: method == Method::Put, ..Split::default() },
             None => self.transport.split(peer, wanted),
         };
         let get = offer.key.filter(|_| split.get > 0);
         let end = if get.is_some() { wanted - split.get } else { wanted };
-        (receiving.expected, receiving.fetching) = (end, wanted - end);
+        (receiving.expected, receiving.fetching, receiving.is_timed) = (end, wanted - end, split.is_timed);
         let ack = Ack { send: offer.send, receive, settled: offer.len - wanted, start: 0, end, key: None };
         if split.put && end > 0 {
             receiving.windows = Windows::new(ack);

@@ -22,6 +22,21 @@ impl Cpus {
         Self(bits)
     }
 
+    /// Whether the calling thread is kept from some of the machine's CPUs.
+    pub fn are_restricted() -> bool {
+        let online = fs::read_to_string("/sys/devices/system/cpu/online").unwrap_or_default();
+        Self::current().iter().count() < Self::parse(&online).len()
+    }
+
+    /// Reads a list as the kernel writes it, such as `0-3,8`.
+    pub fn parse(list: &str) -> Vec<usize> {
+        let range = |item: &str| {
+            let (first, last) = item.split_once('-').unwrap_or((item, item));
+            Some(first.parse().ok()?..=last.parse().ok()?)
+        };
+        list.trim().split(',').filter_map(range).flatten().collect()
+    }
+
     /// The numbers of the CPUs, ascending.
     pub fn iter(&self) -> impl Iterator<Item = usize> {
         (0..self.0.len() * 8).filter(|cpu| self.0[cpu / 8] & (1 << (cpu % 8)) != 0)

@@ -2,7 +2,8 @@
 //!
 //! [`Progress`] owns an engine's state behind a [`BiasedLock`] and runs the single-poller
 //! wait-sync over it. An idle poller sleeps in a [`Sleeper`]; how soon depends on the [`Crowd`].
-//! The [`Service`] thread does what must go on while the program computes.
+//! The [`Service`] thread does what must go on while the program computes, and a
+//! [`Background`] thread, if the user wants one, moves transfers along then too.
 
 mod crowd;
 mod followers;
@@ -22,7 +23,7 @@ pub use lock::BiasedLock;
 pub use pace::Policy;
 pub use service::{Attended, Duty, Service};
 pub use sleeper::{Sleep, Sleeper, Waker};
-pub use wait::{AbortOnUnwind, Armed, Host, NoHost, Progress, Source, WaitError};
+pub use wait::{AbortOnUnwind, Armed, Background, Host, NoHost, Progress, Source, WaitError};
 
 /// Tells the user of trouble that is not an error yet. A healthy run never calls this.
 pub fn notice(who: &str, what: impl std::fmt::Display) {

@@ -128,9 +128,14 @@ struct Rig {
 
 impl Rig {
     fn new(nested_waits: usize) -> Self {
+        Self::yielding(nested_waits, 0)
+    }
+
+    fn yielding(nested_waits: usize, yields: u32) -> Self {
         let wire = Arc::new(Wire::default());
         let engine = Engine { wire: Arc::clone(&wire), completions: VecDeque::new() };
-        let policy = Policy { spin_time: Duration::ZERO, nested_waits, yield_when_idle: Some(true), yields: 0 };
+        let (spin_time, yield_time) = (Duration::ZERO, Duration::MAX);
+        let policy = Policy { spin_time, nested_waits, yield_when_idle: Some(true), yields, yield_time };
         let progress = Arc::new(Progress::new(engine, Arc::clone(&wire), policy));
         Self { progress, wire, done: Arc::new(std::array::from_fn(|_| AtomicBool::new(false))) }
     }
@@ -163,6 +168,18 @@ fn every_waiter_returns_whoever_polls_and_whoever_leaves_first() {
             waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
         });
     }
+}
+
+#[test]
+fn a_poller_that_steps_aside_strands_nobody() {
+    check(0, || {
+        let rig = Rig::yielding(0, 2);
+        let waiters = [1, 2].map(|request| rig.spawn(move |rig| rig.wait(&[request], 1).unwrap()));
+        rig.finish(0);
+        rig.wait(&[0], 1).unwrap();
+        [1, 2].into_iter().for_each(|request| rig.finish(request));
+        waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
+    });
 }
 
 #[test]

@@ -11,6 +11,10 @@ const POLLS_PER_CLOCK: u32 = 64;
 /// A spinning poller yields this often, in case the thread that it waits for wants its CPU.
 const YIELD_EVERY: Duration = Duration::from_micros(200);
 
+/// Among other waiting threads, it first spins for a few context switches' worth. Threads whose
+/// partners are running then get on without any.
+const SPIN_AMONG_THREADS: Duration = Duration::from_micros(20);
+
 /// How a rank waits.
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
@@ -20,6 +24,8 @@ pub struct Policy {
     /// Idle polls, each with a yield, before a poller on a shared CPU sleeps. A yield passes the
     /// CPU on for a fraction of what a sleep and a wake-up cost.
     pub(crate) yields: u32,
+    /// It sleeps after this long in any case: in a large crowd, each yield delays the rank that has work.
+    pub(crate) yield_time: Duration,
 }
 
 impl Policy {
@@ -29,7 +35,8 @@ impl Policy {
             spin_time: settings.get(&SPIN_TIME),
             nested_waits: settings.get(&NESTED_WAITS),
             yield_when_idle: settings.get(&YIELD_WHEN_IDLE),
-            yields: 16,
+            yields: 32,
+            yield_time: Duration::from_micros(250),
         }
     }
 
@@ -83,15 +90,16 @@ impl Pace {
         if active || policy.yield_when_idle == Some(false) {
             return Step::Spin;
         }
-        if polite {
-            return if self.idle_polls > policy.yields { Step::Sleep } else { Step::Yield };
-        }
         let now = Instant::now();
         let (began, yielded) = self.spell.get_or_insert((now, now));
+        if polite {
+            let is_late = now - *began >= policy.yield_time;
+            return if is_late || self.idle_polls > policy.yields { Step::Sleep } else { Step::Yield };
+        }
         self.spun_out = now - *began >= policy.spin_time;
         if self.spun_out {
             Step::Sleep
-        } else if threads || now - *yielded >= YIELD_EVERY {
+        } else if (threads && now - *began >= SPIN_AMONG_THREADS) || now - *yielded >= YIELD_EVERY {
             *yielded = now;
             Step::Yield
         } else {

@@ -25,5 +25,12 @@ pub(crate) static YIELD_WHEN_IDLE: Param<Option<bool>> = Param::switch(
      outnumber their CPUs. With `false` it never yields or sleeps.",
 );
 
+/// Whether an engine has a [`Background`](crate::Background) thread.
+pub static BACKGROUND: Param<bool> = Param::flag(
+    "progress_background",
+    "false",
+    "Whether a thread moves pending transfers along while the program computes. It uses the rank's own CPUs.",
+);
+
 /// Every parameter of this layer.
-pub static ALL: &[&Spec] = &[&SPIN_TIME.spec, &NESTED_WAITS.spec, &YIELD_WHEN_IDLE.spec];
+pub static ALL: &[&Spec] = &[&BACKGROUND.spec, &SPIN_TIME.spec, &NESTED_WAITS.spec, &YIELD_WHEN_IDLE.spec];

@@ -12,8 +12,16 @@
 //! role, the followers and the poller's sleep are all recorded under the engine's lock, and
 //! conditions are evaluated under it. That leaves no window for a lost wake-up, and a single
 //! thread pays for no atomics.
+//!
+//! A poller that yields its CPU to other waiters leaves the role vacant meanwhile, so that the
+//! thread that runs next can poll for itself.
 
+mod background;
+
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+pub use background::Background;
 
 use crate::followers::{Bell, Followers};
 use crate::lock::{BiasedLock, Guard};
@@ -123,14 +131,25 @@ impl Drop for AbortOnUnwind {
     }
 }
 
+/// Who has armed the source and sleeps in the kernel, or is about to, and has not been woken.
+#[derive(Clone, Copy, PartialEq)]
+enum Asleep {
+    Nobody,
+    Poller,
+    StandIn,
+}
+
 struct State<S> {
     source: S,
     /// The polling thread, or `VACANT`.
     poller: usize,
     /// How many waits that thread is inside.
     depth: usize,
-    /// The poller sleeps in the kernel, or is about to, and nobody has woken it.
-    asleep: bool,
+    asleep: Asleep,
+    /// What the background thread sleeps on, if there is one.
+    stand_in: Option<Arc<Sleeper>>,
+    /// The pollers that have stepped aside.
+    aside: usize,
     polite: bool,
     /// Counts polls that did something, by any thread.
     events: u64,
@@ -150,7 +169,9 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
     /// `sleeper` must watch the descriptors that `source` arms.
     pub fn new(source: S, sleeper: Z, policy: Policy) -> Self {
         let (polite, followers) = (policy.is_polite(false), Followers::new());
-        let state = State { source, poller: VACANT, depth: 0, asleep: false, polite, events: 0, followers };
+        let (asleep, stand_in) = (Asleep::Nobody, None);
+        let state =
+            State { source, poller: VACANT, depth: 0, asleep, stand_in, aside: 0, polite, events: 0, followers };
         Self { state: BiasedLock::new(state), sleeper, policy }
     }
 
@@ -175,7 +196,7 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
     #[inline(always)]
     pub fn try_with<R>(&self, f: impl FnOnce(&mut S) -> Option<R>) -> Option<R> {
         let mut state = self.state.lock_if_favoured()?;
-        if state.asleep { None } else { f(&mut state.source) }
+        if state.asleep == Asleep::Nobody { f(&mut state.source) } else { None }
     }
 
     /// Like [`with`](Self::with), to start an operation that the caller must then wait for: it
@@ -194,7 +215,8 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
     /// Like [`try_with`](Self::try_with), when no thread waits. `f` is told whether it may spin for a moment.
     #[inline(always)]
     pub fn try_alone<R>(&self, f: impl FnOnce(&mut S, bool) -> Option<R>) -> Option<R> {
-        let mut state = self.state.lock_if_favoured().filter(|state| state.poller == VACANT)?;
+        let mut state =
+            self.state.lock_if_favoured().filter(|state| state.poller == VACANT && state.asleep == Asleep::Nobody)?;
         let may_spin = !state.polite;
         f(&mut state.source, may_spin)
     }
@@ -236,13 +258,15 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
                 // A callback that unwound would leave the role taken for ever.
                 let no_unwinding = AbortOnUnwind::new();
                 (state.poller, state.depth) = (thread_id(), state.depth + 1);
+                self.rouse(&mut state);
                 let result;
                 (state, result) = self.lead(state, host, Pace::new(deadline), &mut done);
+                no_unwinding.defuse();
+                let Some(result) = result else { continue };
                 state.depth -= 1;
                 if state.depth == 0 {
                     state.poller = VACANT;
                 }
-                no_unwinding.defuse();
                 break result;
             }
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
@@ -275,6 +299,7 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
         Ok(())
     }
 
+    /// Polls until the wait ends, or, with `None`, until another thread has taken the role.
     #[inline]
     fn lead<'a>(
         &'a self,
@@ -282,23 +307,30 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
         host: &impl Host,
         mut pace: Pace,
         done: &mut impl FnMut(&mut S) -> bool,
-    ) -> (Locked<'a, S>, Result<(), WaitError>) {
+    ) -> (Locked<'a, S>, Option<Result<(), WaitError>>) {
         let (mut seen, mut host_busy) = (state.events, false);
         loop {
             (state, _) = self.turn(state);
             if done(&mut state.source) {
-                return (state, Ok(()));
+                return (state, Some(Ok(())));
             }
             let active = std::mem::replace(&mut seen, state.events) != state.events;
-            let (polite, threads) = (state.polite, !state.followers.is_empty());
+            let (polite, threads) = (state.polite, !state.followers.is_empty() || state.aside > 0);
             // A busy host's events are hidden from us, so it gets a whole CPU if nobody else wants that.
             let step = pace.step(&self.policy, active || (host_busy && !polite && !threads), polite, threads);
             if step == Step::GiveUp {
-                return (state, Err(WaitError::TimedOut));
+                return (state, Some(Err(WaitError::TimedOut)));
+            }
+            let steps_aside = step == Step::Yield && threads && state.depth == 1;
+            if steps_aside {
+                state = self.step_aside(state);
+                if state.poller != thread_id() {
+                    return (state, None);
+                }
             }
             self.unlock(state);
             // The host may yield too, but it polls us first. So every yield is followed by a poll.
-            if step == Step::Yield || (step == Step::Sleep && host_busy) {
+            if (step == Step::Yield && !steps_aside) || (step == Step::Sleep && host_busy) {
                 yield_now();
             }
             let due = host.is_awaited() || pace.polls.is_multiple_of(POLLS_PER_HOST_CALL);
@@ -307,12 +339,27 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
             }
             state = self.state.lock();
             if done(&mut state.source) {
-                return (state, Ok(()));
+                return (state, Some(Ok(())));
             }
             if step == Step::Sleep && !host_busy && state.events == seen {
                 state = self.nap(state, host.is_present().then_some(HOSTED_NAP), pace.deadline);
             }
         }
+    }
+
+    /// Yields with the role vacant, and takes it again unless another thread has. Nobody is summoned: we are back soon.
+    #[cold]
+    fn step_aside<'a>(&'a self, mut state: Locked<'a, S>) -> Locked<'a, S> {
+        (state.poller, state.depth, state.aside) = (VACANT, 0, state.aside + 1);
+        Self::review_followers(state, false);
+        yield_now();
+        state = self.state.lock();
+        state.aside -= 1;
+        if state.poller == VACANT {
+            (state.poller, state.depth) = (thread_id(), 1);
+            self.rouse(&mut state);
+        }
+        state
     }
 
     /// Polls, and runs completions one at a time with the lock released. Those not yet run stay
@@ -344,13 +391,13 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
         if armed == Armed::Busy {
             state.events += 1;
         } else {
-            state.asleep = true;
+            state.asleep = Asleep::Poller;
             self.unlock(state);
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             let brief = (armed == Armed::Briefly).then_some(BRIEF_NAP);
             self.sleeper.sleep([limit, left, brief].into_iter().flatten().min());
             state = self.state.lock();
-            state.asleep = false;
+            state.asleep = Asleep::Nobody;
         }
         state.source.disarm();
         state
@@ -358,24 +405,34 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
 
     #[inline(always)]
     fn rouse(&self, state: &mut State<S>) {
-        if state.asleep {
-            state.asleep = false;
-            self.sleeper.wake();
+        if state.asleep != Asleep::Nobody {
+            self.wake(state);
         }
+    }
+
+    #[cold]
+    fn wake(&self, state: &mut State<S>) {
+        if std::mem::replace(&mut state.asleep, Asleep::Nobody) == Asleep::Poller {
+            return self.sleeper.wake();
+        }
+        // Here and now, since a poller may have armed it anew by the time that the stand-in runs.
+        state.source.disarm();
+        state.stand_in.iter().for_each(|sleeper| sleeper.wake());
     }
 
     /// Unlocks, and wakes the followers that have a reason to.
     #[inline(always)]
     fn unlock(&self, state: Locked<'_, S>) {
         if !state.followers.is_empty() {
-            Self::review_followers(state);
+            let needs_poller = state.poller == VACANT;
+            Self::review_followers(state, needs_poller);
         }
     }
 
     #[cold]
-    fn review_followers(mut state: Locked<'_, S>) {
-        let State { source, followers, poller, .. } = &mut *state;
-        let bells = followers.review(source, *poller == VACANT);
+    fn review_followers(mut state: Locked<'_, S>, needs_poller: bool) {
+        let State { source, followers, .. } = &mut *state;
+        let bells = followers.review(source, needs_poller);
         drop(state);
         bells.iter().for_each(Bell::ring);
     }

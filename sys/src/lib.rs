@@ -6,11 +6,13 @@
 
 mod fork;
 mod thread;
+mod topology;
 
 use std::sync::LazyLock;
 
 pub use fork::{CloseOnFork, Uninherited, forks};
 pub use thread::spawn_deaf;
+pub use topology::Topology;
 
 macro_rules! library {
     ($(#[$doc:meta])* $module:ident, $api:ident, $file:literal) => {

@@ -19,7 +19,7 @@ static inline void fail(const char *file, int line, const char *condition)
 }
 
 /* Inline, eager in one piece and in several, and rendezvous by each default method. */
-static const int lengths[] = {0, 8, 1000, 9000, 20000, 300000};
+static const int lengths[] = {0, 8, 1000, 9000, 70000, 300000};
 #define LONGEST 300000
 
 static inline char byte_of(int seed, int at)

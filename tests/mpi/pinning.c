@@ -128,15 +128,15 @@ static void hook_by_libfabric(void)
     CHECK(fi_fabric(info->fabric_attr, &fabric, NULL) == 0 && fi_domain(fabric, info, &domain, NULL) == 0);
 }
 
-/* Each must really change libc's code. The ranks skip the destructors, in which the two undo each other. */
+/* The first must really change libc's code; libfabric holds back when it comes second. The ranks skip the
+ * destructors, in which the two undo each other. */
 static void with_hooks(void (*first)(void), void (*second)(void))
 {
     char before[16], *code = dlsym(RTLD_DEFAULT, "munmap");
     memcpy(before, code, sizeof before), first();
     CHECK(memcmp(before, code, sizeof before) != 0);
     replaced();
-    memcpy(before, code, sizeof before), second();
-    CHECK(memcmp(before, code, sizeof before) != 0);
+    second();
     replaced();
     _exit(MPI_Finalize());
 }

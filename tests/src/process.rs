@@ -70,6 +70,12 @@ pub fn finish(command: &mut Command) -> Ended {
 }
 
 impl Running {
+    /// Gives it longer than the usual watchdog does.
+    pub fn within(mut self, time: Duration) -> Self {
+        self.deadline = Instant::now() + time;
+        self
+    }
+
     /// Takes in one line, or returns false at the end.
     fn read(&mut self) -> bool {
         match self.lines.recv_timeout(self.deadline.saturating_duration_since(Instant::now())) {
@@ -132,6 +138,13 @@ impl Ended {
         let ended = self.ok();
         assert!(ended.stderr.lines().all(|line| line.contains(" eager_sends=")), "{}", ended.stderr);
         ended
+    }
+
+    /// The same for a job so large that a rank may have to wait 10 s for a CPU, and be reported for it.
+    #[track_caller]
+    pub fn quiet_but_for_delays(mut self) -> Self {
+        self.stderr = self.stderr.split_inclusive('\n').filter(|line| !line.contains("has not answered")).collect();
+        self.quiet()
     }
 
     /// Stderr holds every one of `parts`.

@@ -9,7 +9,7 @@ use loom::sync::atomic::{AtomicU32, AtomicU64};
 use loom::sync::mpsc;
 
 use super::*;
-use crate::segment::RingMemory;
+use crate::{RingMemory, RingSizes};
 
 const SLOTS: usize = 2;
 const DATA: usize = SLOTS * BYTES_PER_SLOT;
@@ -52,6 +52,10 @@ impl Model {
 impl Memory for Rc<Model> {
     fn data_len(&self) -> usize {
         DATA
+    }
+
+    fn slots(&self) -> u32 {
+        SLOTS as u32
     }
 
     fn slot(&self, slot: u32) -> &impl Slot {
@@ -151,26 +155,40 @@ fn giving_back_with_a_relaxed_store_is_caught() {
     model(Weaken::GivingBack);
 }
 
-fn real_ring(data_len: usize) -> (Writer<RingMemory>, Reader<RingMemory>) {
-    let (memory, descriptor) = RingMemory::create(data_len).unwrap();
+fn real_ring(narrow: usize, wide: usize) -> (Writer<RingMemory>, Reader<RingMemory>) {
+    let (memory, descriptor) = RingMemory::create(RingSizes { narrow, wide }).unwrap();
     (Writer::new(memory), Reader::new(RingMemory::open(&descriptor).unwrap()))
 }
 
 #[test]
 fn it_behaves_as_a_queue_across_the_wrap_of_its_counters() {
     let mut rng = fastrand::Rng::with_seed(1);
-    for data_len in [1 << 10, 32 << 10] {
-        let (mut writer, mut reader) = real_ring(data_len);
-        let start = Position { slots: 0u32.wrapping_sub(2 * writer.memory.slots()), bytes: 0u32.wrapping_sub(1 << 16) };
+    for (narrow, wide) in [(1 << 10, 1 << 10), (1 << 10, 4 << 10), (64 << 10, 64 << 10), (64 << 10, 256 << 10)] {
+        let (mut writer, mut reader) = real_ring(narrow, wide);
+        let start = Position { slots: 0u32.wrapping_sub(2 * writer.memory.slots()), bytes: 0u32.wrapping_sub(1 << 18) };
         (writer.at, writer.read, reader.at, reader.due) = (start, start, start, start);
         writer.memory.swap_progress(start.to_word(), Relaxed);
         let (mut model, mut current) = (VecDeque::new(), Vec::new());
-        for _ in 0..20_000 {
+        for step in 0..20_000 {
+            if step % 1000 == 0 {
+                writer.set_frugal(rng.bool());
+                reader.set_frugal(rng.bool());
+            }
+            if step == 10_000 {
+                let beyond = writer.memory.data(narrow..wide).unwrap();
+                assert!(beyond.iter().all(|&byte| byte == 0) && writer.widen() == (narrow < wide));
+            }
             if rng.bool() {
-                let longest = if rng.bool() { 70 } else { data_len / FRAMES_PER_RING };
+                let longest = if rng.bool() { 70 } else { narrow / FRAMES_PER_RING };
                 let (mut bytes, header_len) = (vec![0; MAX_HEADER + rng.usize(..=longest)], rng.usize(..=MAX_HEADER));
                 rng.fill(&mut bytes);
-                match writer.write(0, &bytes[..header_len], Payload::Bytes(&bytes[MAX_HEADER..])) {
+                let (header, payload) = (&bytes[..header_len], Payload::Bytes(&bytes[MAX_HEADER..]));
+                let written = if payload.remaining() > BODY && rng.bool() {
+                    writer.write_long(0, header, payload, Some(Kernel::best()))
+                } else {
+                    writer.write(0, header, payload)
+                };
+                match written {
                     Ok(()) => model.push_back([&bytes[..header_len], &bytes[MAX_HEADER..]].concat()),
                     Err(Full) => assert!(!model.is_empty(), "an empty ring has no room"),
                 }
@@ -193,9 +211,22 @@ fn it_behaves_as_a_queue_across_the_wrap_of_its_counters() {
 }
 
 #[test]
+fn a_frugal_ring_whose_reader_keeps_up_stays_within_a_few_pages() {
+    let (mut writer, mut reader) = real_ring(256 << 10, 256 << 10);
+    writer.set_frugal(true);
+    reader.set_frugal(true);
+    for _ in 0..1000 {
+        writer.write(0, &[], Payload::Bytes(&[1; 1000])).unwrap();
+        assert_eq!(reader.take_whole(0, |frame| Some(frame.payload == [1; 1000])), Some(true));
+        reader.give_back();
+    }
+    assert!(writer.memory.data(FRUGAL_LEN..256 << 10).unwrap().iter().all(|&byte| byte == 0));
+}
+
+#[test]
 fn scribbles_never_lead_outside_the_ring_or_past_a_frames_end() {
     let (mut rng, mut refused) = (fastrand::Rng::with_seed(1), 0);
-    let (mut writer, mut reader) = real_ring(1 << 10);
+    let (mut writer, mut reader) = real_ring(1 << 10, 2 << 10);
     for _ in 0..100_000 {
         let (slot, owed) = (reader.at.slots, reader.rest);
         writer.memory.fill_slot(slot, Relaxed, |body| {

@@ -167,19 +167,24 @@ pub extern "C" fn estafet_address(endpoint: &estafet_endpoint, len: &mut usize) 
 }
 
 /// Gives the endpoint at `address` its number in `peer`, or returns false and says why in `error`.
+/// With a null `peer` it only takes note of it, as it should of every local one before the first wait.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn estafet_add_peer(
     endpoint: &estafet_endpoint,
     role: *const c_char,
     address: *const c_void,
     len: usize,
-    peer: &mut u32,
+    peer: Option<&mut u32>,
     error: *mut c_char,
 ) -> bool {
     // SAFETY: by the crate's rules.
     unsafe {
-        let added = endpoint.engine.add_peer(&text(role), std::slice::from_raw_parts(address.cast(), len));
-        added.map(|id| *peer = id.0).map_err(|why| write_text(why, error)).is_ok()
+        let (role, address) = (text(role), std::slice::from_raw_parts(address.cast(), len));
+        let added = match peer {
+            Some(peer) => endpoint.engine.add_peer(&role, address).map(|id| *peer = id.0),
+            None => endpoint.engine.survey(&role, address).map(drop),
+        };
+        added.map_err(|why| write_text(why, error)).is_ok()
     }
 }
 

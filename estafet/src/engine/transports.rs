@@ -260,6 +260,10 @@ impl Transport for Transports {
         on!(self, self.routes.of(peer), btl => btl.split(peer, len))
     }
 
+    fn arrived(&mut self, peer: PeerId, len: usize) {
+        on!(self, self.routes.of(peer), btl => btl.arrived(peer, len));
+    }
+
     fn register(&mut self, peer: PeerId, memory: Exposed) -> Option<RemoteKey> {
         on!(self, self.routes.of(peer), btl => btl.register(peer, memory))
     }

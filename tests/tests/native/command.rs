@@ -1,4 +1,4 @@
-//! `estafet run`, `bench` and `info`, and the page of parameters.
+//! `estafet run` and `info`, and the page of parameters.
 
 use std::fs;
 
@@ -49,13 +49,23 @@ fn run_forwards_signals() {
 }
 
 #[test]
-fn bench_prints_a_ping_pong_table_in_imbs_columns() {
-    let table = finish(estafet().arg("bench")).quiet().stdout;
-    let rows: Vec<Vec<_>> =
-        table.lines().filter(|line| !line.starts_with('#')).map(|line| line.split_whitespace().collect()).collect();
-    assert_eq!(rows[0], ["#bytes", "#repetitions", "t[usec]", "Mbytes/sec"]);
-    assert_eq!((rows.len(), rows[1][0], rows[24][0]), (25, "0", "4194304"));
-    assert!(rows[2..].iter().flatten().all(|cell| cell.parse::<f64>().unwrap() >= 0.0));
+fn run_gives_the_ranks_cores_in_turn() {
+    let mut command = estafet();
+    command.args([
+        "run",
+        "-n",
+        "3",
+        "--bind-to",
+        "core",
+        "sh",
+        "-c",
+        "echo $ESTAFET_RANK $(taskset -pc $$ | cut -d: -f2)",
+    ]);
+    let mut places: Vec<_> = finish(&mut command).quiet().stdout.lines().map(String::from).collect();
+    places.sort();
+    let cores = finish(program("sh").args(["-c", "lscpu -p=core | grep -v '#' | sort -u"])).ok().stdout.lines().count();
+    let is_same = |one: usize, other: usize| places[one][1..] == places[other][1..];
+    assert_eq!((is_same(0, 1), is_same(0, 2)), (cores == 1, cores <= 2), "{places:?}");
 }
 
 #[test]
@@ -68,7 +78,7 @@ fn info_shows_each_value_and_where_it_came_from() {
     };
     let heading =
         |command: &mut std::process::Command| finish(command).quiet().stdout.lines().next().unwrap().to_owned();
-    assert_eq!(heading(&mut info()), "btl_sm_eager_limit = 16k  (default)");
+    assert_eq!(heading(&mut info()), "btl_sm_eager_limit = 64k  (default)");
     for (file, text, value) in [
         ("etc/estafet-mca-params.conf", "btl_sm_eager_limit = 1k\n", "1k"),
         (".estafet/mca-params.conf", "\u{feff}# mine\r\n\r\n BTL_SM_EAGER_LIMIT = \"2K\" \r\n", "2k"),

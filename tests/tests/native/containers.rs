@@ -22,6 +22,7 @@ fn forbid(calls: &[libc::c_long]) {
 fn where_cma_is_refused_data_is_copied_without_a_word() {
     for when in ["before", "after"] {
         Job::of(2)
+            .mca("pml_rendezvous", "get")
             .case(when)
             .run(|| {
                 let calls = [

@@ -147,6 +147,16 @@ fn a_child_that_is_forked_after_the_close_may_drop_what_is_left() {
 }
 
 #[test]
+fn a_send_after_the_close_fails_also_to_a_rank_that_was_never_named() {
+    Job::of(2).run_on_each(|| {
+        let world = init().unwrap();
+        let left = world.with_context(1);
+        world.close().unwrap();
+        assert!(left.send(1 - left.rank(), 1, &[0u8]).is_err());
+    });
+}
+
+#[test]
 fn a_stopped_rank_is_not_dead() {
     Job::of(2)
         .run(|| {

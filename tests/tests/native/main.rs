@@ -1,7 +1,10 @@
 //! The Rust API and the command, with real processes.
 
+mod bench;
 mod command;
 mod containers;
+mod copying;
+mod costs;
 mod cuts;
 mod failures;
 mod flow;
@@ -15,8 +18,7 @@ use estafet_tests::ranks::*;
 use estafet_tests::{finish, program};
 
 /// Both sides of every threshold.
-const SIZES: [usize; 14] =
-    [0, 1, 48, 49, 2048, 2049, 5000, 16384, 16385, 32767, 32768, 100_001, 1 << 20, (8 << 20) + 5];
+const SIZES: [usize; 14] = [0, 1, 48, 49, 2048, 2049, 5000, 8193, 16384, 65536, 65537, 100_001, 1 << 20, (8 << 20) + 5];
 /// Each transport, with each way in which it can move a long message.
 const METHODS: [(&str, &str); 6] =
     [("sm", "auto"), ("sm", "copy"), ("sm", "put"), ("sm", "get"), ("tcp", "put"), ("tcp", "copy")];

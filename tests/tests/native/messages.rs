@@ -13,7 +13,7 @@ fn every_size_arrives_by_each_method_and_the_counters_show_which() {
     for (btl, method) in METHODS {
         Job::of(3)
             .mca("btl", btl)
-            .mca("btl_tcp_eager_limit", "16k")
+            .mca("btl_tcp_eager_limit", "64k")
             .mca("pml_rendezvous", method)
             .case(method)
             .run(|| {
@@ -25,7 +25,7 @@ fn every_size_arrives_by_each_method_and_the_counters_show_which() {
                     case() == "auto" || moved.iter().all(|&(way, bytes)| (bytes > 0) == (way == case())),
                     "{counters}"
                 );
-                assert_eq!((counters.eager_sends, counters.rendezvous_sends), (3 * 8, 3 * 6));
+                assert_eq!((counters.eager_sends, counters.rendezvous_sends), (3 * 10, 3 * 4));
             })
             .quiet();
     }
@@ -132,7 +132,7 @@ fn a_short_buffer_is_reported_and_spoils_nothing() {
 #[test]
 fn messages_past_two_and_four_gibibytes_are_exact() {
     let [below, above, past_four] = [(1usize << 31) - 1, (1 << 31) + 1, (1 << 32) + 1];
-    let over_sm = [("auto", below), ("put", above), ("get", past_four), ("copy", past_four)].map(|way| ("sm", way));
+    let over_sm = [("get", below), ("put", above), ("get", past_four), ("copy", past_four)].map(|way| ("sm", way));
     let over_tcp = [("auto", below), ("copy", above), ("auto", past_four)].map(|way| ("tcp", way));
     for (btl, (method, len)) in over_sm.into_iter().chain(over_tcp) {
         let job = Job::of(2)

@@ -91,8 +91,9 @@ fn a_deadline_leaves_requests_pending_and_each_wait_names_those_that_ended() {
 /// Field case 40, on real threads. The wait-sync's own tests check it under loom.
 #[test]
 fn every_thread_returns_from_every_kind_of_wait() {
-    for spin_time in ["0us", "5ms"] {
+    for (spin_time, background) in [("0us", "0"), ("5ms", "0"), ("0us", "1")] {
         Job::of(2)
+            .mca("progress_background", background)
             .mca("progress_spin_time", spin_time)
             .run(|| {
                 let world = init().unwrap();

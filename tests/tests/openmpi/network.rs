@@ -24,7 +24,7 @@ fn sixty_four_ranks_on_two_hosts_make_a_cold_start_through_random_delays() {
         let mut command = mpirun_across("host a b; slow_wire 0+1 a b e0 10.0.0.x/24", 32);
         command.args(["--mca", "pml_estafet_btl", "self,tcp"]);
         command.args(["--mca", "coll_tuned_use_dynamic_rules", "1", "--mca", "coll_tuned_gather_algorithm", "3"]);
-        let job = finish(command.arg(&jobs).arg(case)).quiet().carried_by_estafet(64);
+        let job = finish(command.arg(&jobs).arg(case)).quiet_but_for_delays().carried_by_estafet(64);
         assert!(job.counters("links").iter().all(|&links| links >= 63));
     }
 }

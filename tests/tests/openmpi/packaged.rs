@@ -10,7 +10,7 @@ fn netpipe_finds_every_message_intact() {
     let run = finish(mpirun(2).current_dir(scratch.path()).args(["NPopenmpi", "-i", "-n", "5", "-u", "8388608"]));
     let run = run.carried_by_estafet(2);
     assert_eq!(run.stderr.matches("Integrity check passed").count(), 42, "{}", run.stderr);
-    assert!(run.counters("get_bytes").iter().all(|&bytes| bytes > 8 << 20));
+    assert!(run.counters("rendezvous_sends").iter().all(|&sends| sends > 50));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use estafet_tests::{Ended, Sandbox, compile, compile_component, finish, mpirun, mpirun_in};
 
 /// With a limit that the programs' longer messages pass.
-const TCP: [&str; 6] = ["--mca", "pml_estafet_btl", "tcp", "--mca", "pml_estafet_btl_tcp_eager_limit", "16k"];
+const TCP: [&str; 6] = ["--mca", "pml_estafet_btl", "tcp", "--mca", "pml_estafet_btl_tcp_eager_limit", "64k"];
 const THREADS: &str = "with-threads";
 
 /// `words` are the program, its case and maybe `THREADS`.

@@ -1,34 +1,13 @@
 //! What a message costs, by what can be counted.
-#![expect(unsafe_code)]
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::os::unix::fs::FileExt;
 
 use estafet::init;
+use estafet_tests::costs::{ALLOCATIONS, Counting, allow_only, leave};
 use estafet_tests::noise;
 use estafet_tests::ranks::{await_signal, barrier, signal};
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::job;
-
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: it passes every call on.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: as above.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: as above.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -58,17 +37,12 @@ fn a_short_send_is_one_work_request_with_no_allocation_and_no_system_call_of_our
                 let line = str::from_utf8(&text[..len]).unwrap().lines().find_map(|line| line.strip_prefix("syscw: "));
                 line.unwrap().parse::<usize>().unwrap()
             };
-            let allowed =
-                [libc::SYS_write, libc::SYS_futex, libc::SYS_pread64, libc::SYS_clock_nanosleep, libc::SYS_exit_group];
-            let (rules, arch) = (allowed.map(|call| (call, Vec::new())).into(), std::env::consts::ARCH.try_into());
-            let filter = SeccompFilter::new(rules, SeccompAction::KillProcess, SeccompAction::Allow, arch.unwrap());
-            seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+            allow_only(&[libc::SYS_write, libc::SYS_futex, libc::SYS_pread64, libc::SYS_clock_nanosleep]);
             let before = (writes(), ALLOCATIONS.get());
             (0..SENDS).for_each(|_| world.send(1, 99, &[0u8; 0]).unwrap());
             assert_eq!((writes() - before.0, ALLOCATIONS.get() - before.1), (SENDS, 0));
             std::thread::sleep(std::time::Duration::from_secs(1));
-            // SAFETY: nothing runs after it.
-            unsafe { libc::_exit(0) }
+            leave(0)
         })
         .quiet();
 }

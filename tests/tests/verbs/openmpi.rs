@@ -16,7 +16,7 @@ fn run(ranks: usize, words: &str, binary: &PathBuf, case: &str) -> Ended {
     mpirun.args(["--mca", "pml_estafet_btl", "^sm"]).args(words.split_whitespace()).arg(binary).arg(case);
     let mut limited = program(STOCK_LIMIT[0]);
     limited.arg(STOCK_LIMIT[1]).arg(mpirun.get_program()).args(mpirun.get_args());
-    finish(&mut SANDBOX.unprivileged(&limited)).quiet().carried_by_estafet(ranks)
+    finish(&mut SANDBOX.unprivileged(&limited)).quiet_but_for_delays().carried_by_estafet(ranks)
 }
 
 /// Field case 19.
@@ -46,8 +46,15 @@ mod long {
             for (leave_pinned, method) in (0..2).flat_map(|on| ["auto", "get", "put", "copy"].map(|it| (on, it))) {
                 let words = format!("--mca mpi_leave_pinned {leave_pinned} --mca pml_estafet_pml_rendezvous {method}");
                 let ended = carrying((8 * 7 * 4) << 20, || run(8, &words, &PINNING, case));
-                let total = |name| ended.counters(name).iter().sum::<u64>() >> 20;
-                println!("{case} {words}: {:?}", ["get_bytes", "put_bytes", "copy_bytes", "rcache_hits"].map(total));
+                let [get, put, copy] =
+                    ["get_bytes", "put_bytes", "copy_bytes"].map(|it| ended.counters(it).iter().sum::<u64>());
+                // What cannot be pinned is copied.
+                assert!(get + put + copy >= (8 * 7 * 4) << 20, "{}", ended.stderr);
+                assert!(
+                    method == "auto" || (get > 0, put > 0) == (method == "get", method == "put"),
+                    "{}",
+                    ended.stderr
+                );
                 assert!(leave_pinned == 1 || ended.counters("rcache_hits") == [0; 8]);
             }
         }

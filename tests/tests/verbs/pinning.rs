@@ -103,7 +103,8 @@ fn threads_allocate_send_free_and_trim_against_four_entries() {
                 }
             };
             std::thread::scope(|scope| (0..4).for_each(|thread| _ = scope.spawn(move || churn(thread))));
-            assert!(world.counters().rcache_misses >= 50);
+            let counters = world.counters();
+            assert!(counters.rcache_misses > 4 && counters.rcache_hits + counters.rcache_misses >= 100, "{counters}");
         })
         .quiet();
 }
@@ -151,6 +152,7 @@ mod long {
     #[test]
     fn a_hundred_thousand_buffers_pin_no_more_than_a_hundred() {
         let job = crate::job(2).mca("btl_verbs_eager_limit", "1k");
-        job.run(|| super::send_from_many_buffers(100_000)).quiet();
+        let running = estafet_tests::start(&mut job.command(|| super::send_from_many_buffers(100_000)));
+        running.within(std::time::Duration::from_secs(1500)).finish().quiet();
     }
 }

@@ -1,0 +1,130 @@
+//! The copy engine of shared memory, and background progress.
+
+use std::fs;
+use std::io::{IoSlice, IoSliceMut};
+
+use estafet::init;
+use estafet_tests::{Job, case, noise};
+
+use crate::{SIZES, await_signal, barrier, signal, swap_with_all, until};
+
+/// They take themselves to have CPUs of their own, however busy the machine is.
+fn uncrowded(ranks: usize) -> Job<'static> {
+    Job::of(ranks).mca("btl", "self,sm").mca("mpi_yield_when_idle", "0")
+}
+
+#[test]
+fn either_kind_of_store_moves_every_size_in_one_piece_or_packed() {
+    for streaming in ["0", "1"] {
+        let job = Job::of(2).mca("btl_sm_streaming", streaming).mca("pml_rendezvous", "copy");
+        job.run(|| {
+            let world = init().unwrap();
+            for len in SIZES.into_iter().chain([1023, 1024, 8191, 8193]) {
+                swap_with_all(&world, len);
+                let (bytes, mut arrived) = (noise(len, len), vec![0; len]);
+                if world.rank() == 0 {
+                    world.send_vectored(1, 1, &bytes.chunks(777).map(IoSlice::new).collect::<Vec<_>>()).unwrap();
+                } else {
+                    world.recv_vectored(0, 1, &mut [IoSliceMut::new(&mut arrived)]).unwrap();
+                    assert!(arrived == bytes);
+                }
+            }
+        })
+        .quiet();
+    }
+}
+
+#[test]
+fn every_way_gets_its_trial_and_no_byte_is_lost_in_the_changes() {
+    uncrowded(2)
+        .run(|| {
+            let (world, mut arrived) = (init().unwrap(), vec![0; 200_000]);
+            for round in 0..150 {
+                let bytes = noise(round, arrived.len());
+                if world.rank() == 0 {
+                    world.send(1, 1, &bytes).unwrap();
+                } else {
+                    world.recv(0, 1, &mut arrived).unwrap();
+                    assert!(arrived == bytes);
+                }
+            }
+            // More is read than the halves that go with what is written.
+            let mut put = [world.counters().put_bytes];
+            if world.rank() == 0 {
+                assert!(world.counters().copy_bytes > 0 && put[0] > 0, "{}", world.counters());
+                return world.send(1, 2, &put).unwrap();
+            }
+            world.recv(0, 2, &mut put).unwrap();
+            assert!(world.counters().get_bytes > put[0] + put[0] / 20, "{}", world.counters());
+        })
+        .quiet();
+}
+
+#[test]
+fn only_as_many_rings_grow_as_are_allowed() {
+    let job = uncrowded(3).mca("btl_sm_wide_rings", "1").mca("pml_rendezvous", "copy");
+    job.run(|| {
+        let (world, mut bytes) = (init().unwrap(), vec![1u8; 7 << 20]);
+        if world.rank() > 0 {
+            world.recv(0, 1, &mut bytes).unwrap();
+            let status = fs::read_to_string("/proc/self/status").unwrap();
+            let shared = status.lines().find_map(|line| line.strip_prefix("RssShmem:")).unwrap();
+            let kibibytes: usize = shared.trim_end_matches("kB").trim().parse().unwrap();
+            assert!([2048..2200, 256..400][world.rank() - 1].contains(&kibibytes), "{kibibytes} KiB");
+            return;
+        }
+        (1..3).for_each(|to| world.send(to, 1, &bytes).unwrap());
+    })
+    .quiet();
+}
+
+/// The nanoseconds for which the thread of that name has run, and the number of its turns.
+fn usage(name: &str) -> Option<(u64, u64)> {
+    let read = |task: &fs::DirEntry, file| fs::read_to_string(task.path().join(file)).unwrap();
+    let mut tasks = fs::read_dir("/proc/self/task").unwrap().map(Result::unwrap);
+    let task = tasks.find(|task| name.starts_with(read(task, "comm").trim()) && read(task, "comm").len() > 10)?;
+    let numbers: Vec<u64> = read(&task, "schedstat").split_whitespace().map(|it| it.parse().unwrap()).collect();
+    Some((numbers[0], numbers[2]))
+}
+
+/// Field case 42. One rank stays outside the library until the other has left a file.
+#[test]
+fn transfers_advance_in_the_background_and_an_idle_thread_sleeps() {
+    for absent in [0, 1] {
+        let scratch = tempfile::tempdir().unwrap();
+        let job = Job::of(2).mca("progress_background", "1").mca("pml_rendezvous", "copy");
+        job.case(scratch.path().join(absent.to_string()).display()).run_on_each(|| {
+            let (world, len) = (init().unwrap(), 64 << 20);
+            let start = |len| {
+                if world.rank() == 0 { world.isend(1, 1, noise(1, len)) } else { world.irecv(0, 1, vec![0; len]) }
+            };
+            let (requests, is_absent) = ([8, len].map(start), case().ends_with(&world.rank().to_string()));
+            if is_absent {
+                until(|| fs::remove_file(case()).is_ok());
+                assert!(usage("estafet-progress").unwrap().0 > usage("estafet-service").unwrap().0);
+            }
+            let [short, long] = requests.map(|request| request.unwrap().wait().unwrap().0);
+            (!is_absent).then(|| fs::write(case(), "").unwrap());
+            assert!(short == noise(1, 8) && long == noise(1, len));
+            barrier(&world);
+            until(|| {
+                let before = usage("estafet-progress");
+                std::thread::sleep(std::time::Duration::from_millis(100));
+                usage("estafet-progress") == before
+            });
+            signal(&world, 1 - world.rank());
+            await_signal(&world, 1 - world.rank());
+        });
+    }
+}
+
+#[test]
+fn there_is_no_background_thread_unless_it_is_asked_for() {
+    Job::of(1)
+        .run(|| {
+            let _world = init().unwrap();
+            until(|| usage("estafet-service").is_some());
+            assert_eq!(usage("estafet-progress"), None);
+        })
+        .quiet();
+}
