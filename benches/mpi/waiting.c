@@ -1,152 +1,119 @@
-/* What waiting costs. Plain MPI, so that it runs on any stack.
- *
- *   mpirun -n 2 ./waiting one-sided iallreduce wake-up send-burst isend-burst
- *   mpirun -n 8 --oversubscribe ./waiting token pipes
- *
- * Each case prints its name and the median of its samples, in microseconds. */
-#include <fcntl.h>
-#include <mpi.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/stat.h>
+/* What waiting costs, between ranks 0 and 1. */
+#include "harness.h"
+
+#include <sys/resource.h>
 #include <time.h>
-#include <unistd.h>
 
-#define WORLD MPI_COMM_WORLD
-#define SAMPLES 9
-#define ROUNDS 10000
-
-static int rank, size;
-
-/* One clock for all ranks, which MPI_Wtime need not be. */
-static double now(void)
+/* The ranks take turns to compute for `n` microseconds. What a turn takes beyond that is the cost of dozing off. */
+static double turns(long n, long rounds)
 {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1e6 + time.tv_nsec * 1e-3;
+    const double began = now();
+    for (long turn = 0; turn < 2 * rounds; turn++)
+        if (turn % 2 == rank) compute(n), MPI_Send(NULL, 0, MPI_BYTE, 1 - rank, 0, pair);
+        else MPI_Recv(NULL, 0, MPI_BYTE, 1 - rank, 0, pair, MPI_STATUS_IGNORE);
+    return (now() - began) / (2 * rounds);
 }
 
-/* Lock, put and unlock, against a rank that waits in a barrier. */
-static double one_sided(void)
-{
-    static long cell;
-    MPI_Win window;
-    MPI_Win_create(&cell, sizeof cell, 1, MPI_INFO_NULL, WORLD, &window);
-    double began = now();
-    for (long round = 0; rank == 0 && round < ROUNDS; round++) {
-        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 1, 0, window);
-        MPI_Put(&round, 1, MPI_LONG, 1, 0, 1, MPI_LONG, window);
-        MPI_Win_unlock(1, window);
-    }
-    double took = now() - began;
-    MPI_Barrier(WORLD);
-    MPI_Win_free(&window);
-    return took / ROUNDS;
-}
-
-static double iallreduce(void)
-{
-    double began = now(), sum;
-    for (int round = 0; round < ROUNDS; round++) {
-        MPI_Request request;
-        MPI_Iallreduce(&began, &sum, 1, MPI_DOUBLE, MPI_SUM, WORLD, &request);
-        MPI_Wait(&request, MPI_STATUS_IGNORE);
-    }
-    return (now() - began) / ROUNDS;
-}
-
-/* From a send to the end of a receive that has waited for 100 ms. */
-static double wake_up(void)
+/* From a send to the end of a receive that has waited for `n` milliseconds. */
+static double wake_up(long n, long rounds)
 {
     double sent = 0;
-    if (rank == 1) usleep(100000), sent = now(), MPI_Send(&sent, 1, MPI_DOUBLE, 0, 0, WORLD);
-    if (rank == 0) MPI_Recv(&sent, 1, MPI_DOUBLE, 1, 0, WORLD, MPI_STATUS_IGNORE);
+    (void)rounds;
+    if (rank == 1) usleep(n * 1000), sent = now(), MPI_Send(&sent, 1, MPI_DOUBLE, 0, 0, pair);
+    if (rank == 0) MPI_Recv(&sent, 1, MPI_DOUBLE, 1, 0, pair, MPI_STATUS_IGNORE);
     return now() - sent;
 }
 
-/* From the last of 64 small sends to its receive, while the sender computes for 2 s. */
-static double burst(int blocking)
+/* The share of a CPU that such a wait takes. */
+static double idle(long n, long rounds)
+{
+    const clock_t used = clock();
+    wake_up(n, rounds);
+    return 100.0 * (clock() - used) / CLOCKS_PER_SEC / (n / 1e3);
+}
+
+/* The larger growth of either rank, when `n` sends of 1 KiB outrun a receiver that probes for another tag at first. */
+static double flood(long n, long rounds)
+{
+    struct rusage before, after;
+    char *bytes = buffer(0, 1024);
+    int found;
+    (void)rounds;
+    getrusage(RUSAGE_SELF, &before);
+    for (double began = now(); rank == 0 && now() - began < 1e6;) MPI_Iprobe(1, 1, pair, &found, MPI_STATUS_IGNORE);
+    for (long count = 0; count < n && rank < 2; count++)
+        if (rank == 0) MPI_Recv(bytes, 1024, MPI_BYTE, 1, 0, pair, MPI_STATUS_IGNORE);
+        else MPI_Send(bytes, 1024, MPI_BYTE, 0, 0, pair);
+    getrusage(RUSAGE_SELF, &after);
+    double growth = (after.ru_maxrss - before.ru_maxrss) / 1024.0;
+    MPI_Allreduce(MPI_IN_PLACE, &growth, 1, MPI_DOUBLE, MPI_MAX, pair);
+    return growth;
+}
+
+/* Lock, put and unlock, against a rank that waits in a barrier. */
+static double one_sided(long n, long rounds)
+{
+    MPI_Win window;
+    MPI_Win_create(buffer(1, n), n, 1, MPI_INFO_NULL, pair, &window);
+    const double began = now();
+    for (long round = 0; rank == 0 && round < rounds; round++) {
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 1, 0, window);
+        MPI_Put(buffer(0, n), n, MPI_BYTE, 1, 0, n, MPI_BYTE, window);
+        MPI_Win_unlock(1, window);
+    }
+    const double took = now() - began;
+    MPI_Barrier(pair);
+    MPI_Win_free(&window);
+    return took / rounds;
+}
+
+static double iallreduce(long n, long rounds)
+{
+    char *out = buffer(0, n), *in = buffer(1, n);
+    const double began = now();
+    for (long round = 0; round < rounds; round++) {
+        MPI_Request request;
+        MPI_Iallreduce(out, in, n / sizeof(int), MPI_INT, MPI_SUM, pair, &request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    }
+    return (now() - began) / rounds;
+}
+
+/* From the last of 64 small sends to its receive, while the sender goes on to compute for `n` milliseconds. */
+static double burst(long n, bool blocking)
 {
     enum { MANY = 64 };
     MPI_Request sends[MANY];
     double sent[MANY] = {0};
-    for (int n = 0; n < MANY; n++) {
-        sent[n] = now(), sends[n] = MPI_REQUEST_NULL;
-        if (rank == 0) MPI_Recv(sent + n, 1, MPI_DOUBLE, 1, 0, WORLD, MPI_STATUS_IGNORE);
-        else if (blocking) MPI_Send(sent + n, 1, MPI_DOUBLE, 0, 0, WORLD);
-        else MPI_Isend(sent + n, 1, MPI_DOUBLE, 0, 0, WORLD, sends + n);
+    for (int at = 0; at < MANY; at++) {
+        sent[at] = now(), sends[at] = MPI_REQUEST_NULL;
+        if (rank == 0) MPI_Recv(sent + at, 1, MPI_DOUBLE, 1, 0, pair, MPI_STATUS_IGNORE);
+        else if (rank == 1 && blocking) MPI_Send(sent + at, 1, MPI_DOUBLE, 0, 0, pair);
+        else if (rank == 1) MPI_Isend(sent + at, 1, MPI_DOUBLE, 0, 0, pair, sends + at);
     }
-    while (rank == 1 && now() < sent[0] + 2e6) continue;
+    if (rank == 1) compute(n * 1e3);
     MPI_Waitall(MANY, sends, MPI_STATUSES_IGNORE);
     return now() - sent[MANY - 1];
 }
 
-static double send_burst(void)
+static double send_burst(long n, long rounds)
 {
-    return burst(1);
+    return (void)rounds, burst(n, true);
 }
 
-static double isend_burst(void)
+static double isend_burst(long n, long rounds)
 {
-    return burst(0);
+    return (void)rounds, burst(n, false);
 }
 
-/* One hop of a token round all ranks. */
-static double token(void)
-{
-    double began = now();
-    for (int round = 0; round < ROUNDS; round++) {
-        if (rank > 0) MPI_Recv(NULL, 0, MPI_BYTE, rank - 1, 0, WORLD, MPI_STATUS_IGNORE);
-        MPI_Send(NULL, 0, MPI_BYTE, (rank + 1) % size, 0, WORLD);
-        if (rank == 0) MPI_Recv(NULL, 0, MPI_BYTE, size - 1, 0, WORLD, MPI_STATUS_IGNORE);
-    }
-    return (now() - began) / ROUNDS / size;
-}
-
-/* The same through blocking pipes, named in the current directory: what the kernel alone achieves. */
-static double pipes(void)
-{
-    char own[32], next[32], byte = 0;
-    snprintf(own, sizeof own, "token-%d", rank);
-    snprintf(next, sizeof next, "token-%d", (rank + 1) % size);
-    if (mkfifo(own, 0600) != 0) MPI_Abort(WORLD, 1);
-    MPI_Barrier(WORLD);
-    int in = open(own, O_RDWR), out = open(next, O_RDWR);
-    MPI_Barrier(WORLD);
-    unlink(own);
-    double began = now();
-    for (int round = 0; round < ROUNDS; round++)
-        if ((rank > 0 && read(in, &byte, 1) != 1) || write(out, &byte, 1) != 1 ||
-            (rank == 0 && read(in, &byte, 1) != 1))
-            MPI_Abort(WORLD, 1);
-    close(in), close(out);
-    return (now() - began) / ROUNDS / size;
-}
-
-static int ascending(const void *a, const void *b)
-{
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-int main(int argc, char **argv)
-{
-    const struct {
-        const char *name;
-        double (*sample)(void);
-    } cases[] = {
-        {"one-sided", one_sided},     {"iallreduce", iallreduce}, {"wake-up", wake_up}, {"send-burst", send_burst},
-        {"isend-burst", isend_burst}, {"token", token},           {"pipes", pipes}};
-    MPI_Init(&argc, &argv);
-    MPI_Comm_rank(WORLD, &rank);
-    MPI_Comm_size(WORLD, &size);
-    for (int arg = 1; arg < argc; arg++)
-        for (size_t c = 0; c < sizeof cases / sizeof *cases; c++) {
-            if (strcmp(argv[arg], cases[c].name) != 0) continue;
-            double samples[SAMPLES];
-            for (int s = 0; s < SAMPLES; s++) MPI_Barrier(WORLD), samples[s] = cases[c].sample();
-            qsort(samples, SAMPLES, sizeof *samples, ascending);
-            if (rank == 0) printf("%s %.3f\n", cases[c].name, samples[SAMPLES / 2]);
-        }
-    return MPI_Finalize();
-}
+const case_t waiting[] = {
+    {"turns", "us", PAIR, turns},
+    {"wake-up", "us", ONCE, wake_up},
+    {"idle", "%", ONCE, idle},
+    {"flood", "MiB", ONCE, flood},
+    {"one-sided", "us", PAIR, one_sided},
+    {"iallreduce", "us", PAIR, iallreduce},
+    {"send-burst", "us", ONCE, send_burst},
+    {"isend-burst", "us", ONCE, isend_burst},
+    {0},
+};

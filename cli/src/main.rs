@@ -1,6 +1,7 @@
 //! The `estafet` command.
 
 mod bench;
+mod binding;
 mod info;
 mod mpi;
 mod run;
@@ -12,7 +13,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand};
 use estafet::engine::load_settings;
 use estafet_mca::{Assignment, ENV_PREFIX, Level, PREFIX_VARIABLE, Settings, Sources};
@@ -61,11 +62,19 @@ enum Action {
         /// The number of ranks
         #[arg(short = 'n', long = "np", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
         ranks: u16,
+        /// What each rank may run on
+        #[arg(long, value_enum, default_value_t)]
+        bind_to: binding::Binding,
         #[command(flatten)]
         program: Program,
     },
-    /// Measure ping-pong between two ranks on this machine
-    Bench(Params),
+    /// Run benchmarks like IMB-MPI1's on this machine, tune a parameter, or compare saved results
+    Bench {
+        #[command(flatten)]
+        options: Box<bench::Options>,
+        #[command(flatten)]
+        params: Params,
+    },
     /// List the parameters, their values, and where each value came from
     Info {
         #[command(flatten)]
@@ -85,7 +94,19 @@ struct Setup {
 impl Setup {
     fn new(params: [&Params; 2]) -> Result<Self> {
         let pairs = params.into_iter().flat_map(|params| params.mca.as_chunks().0);
-        let given: Vec<_> = pairs.map(|[name, text]| (name.to_ascii_lowercase(), text.clone())).collect();
+        Self::given(pairs.map(|[name, text]| (name.to_ascii_lowercase(), text.clone())).collect())
+    }
+
+    /// The same with one more `--mca`, which must name a parameter.
+    fn with(&self, name: &str, text: &str) -> Result<Self> {
+        let name = name.to_ascii_lowercase();
+        let setup = Self::given([&self.given[..], &[(name.clone(), text.into())]].concat())?;
+        let is_known = setup.settings.iter().any(|setting| setting.spec.name == name);
+        ensure!(is_known, "{}", setup.settings.warnings().join("; "));
+        Ok(setup)
+    }
+
+    fn given(given: Vec<(String, String)>) -> Result<Self> {
         let mut sources = Sources::from_environment();
         sources
             .assignments
@@ -124,10 +145,10 @@ fn act(Cli { params: early, action }: Cli) -> Result<ExitCode> {
         Action::Env { format, launcher } => {
             print(&format.script(&switch::changes(&Setup::new([&early, &Params { mca: Vec::new() }])?, &launcher)?)?)
         }
-        Action::Run { ranks, program } => {
-            run::run(&Setup::new([&early, &program.params])?, ranks.into(), &program.command)
+        Action::Run { ranks, bind_to, program } => {
+            run::run(&Setup::new([&early, &program.params])?, ranks.into(), bind_to, &program.command)
         }
-        Action::Bench(params) => bench::bench(&Setup::new([&early, &params])?),
+        Action::Bench { options, params } => bench::bench(&Setup::new([&early, &params])?, &options),
         Action::Info { params, name } => {
             print(&info::listing(&Setup::new([&early, &params])?.settings, name.as_deref())?)
         }
@@ -135,7 +156,7 @@ fn act(Cli { params: early, action }: Cli) -> Result<ExitCode> {
 }
 
 fn main() -> ExitCode {
-    act(Cli::parse()).unwrap_or_else(|error| {
+    act(Cli::parse_from(bench::with_long_flags(std::env::args_os().collect()))).unwrap_or_else(|error| {
         eprintln!("estafet: {error:#}");
         ExitCode::FAILURE
     })

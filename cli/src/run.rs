@@ -17,8 +17,10 @@ use nix::sys::signalfd::SignalFd;
 use nix::unistd::{Pid, getpid, getppid, setsid};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{WaitId, WaitIdOptions, waitid};
+use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::Setup;
+use crate::binding::Binding;
 
 const FORWARDED: [Signal; 7] = [
     Signal::SIGHUP,
@@ -85,7 +87,8 @@ impl Drop for Ranks {
 }
 
 /// Runs `words` as `size` ranks, and returns the status of the first that fails.
-pub fn run(setup: &Setup, size: usize, words: &[OsString]) -> Result<ExitCode> {
+pub fn run(setup: &Setup, size: usize, binding: Binding, words: &[OsString]) -> Result<ExitCode> {
+    let mut places = binding.places().into_iter().cycle();
     let handled: SigSet = FORWARDED.into_iter().chain([Signal::SIGCHLD, Signal::SIGTSTP]).collect();
     handled.thread_block()?;
     heed_children()?;
@@ -93,7 +96,7 @@ pub fn run(setup: &Setup, size: usize, words: &[OsString]) -> Result<ExitCode> {
     let (mut ranks, mut exchange) = (Ranks::default(), Exchange::new(size, &setup.settings));
     for rank in 0..size {
         let mut command = setup.command(words);
-        detach(command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() }));
+        detach(command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() }), places.next());
         let child =
             exchange.spawn(&mut command).with_context(|| format!("cannot start {:?} as rank {rank}", words[0]))?;
         ranks.by_pid.insert(Pid::from_raw(child.id() as i32), rank);
@@ -136,12 +139,13 @@ fn heed_children() -> nix::Result<SigHandler> {
     unsafe { nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigDfl) }
 }
 
-/// Gives the child its own session and no blocked signals, and has it killed if we are.
+/// Gives the child its own session, its CPUs and no blocked signals, and has it killed if we are.
 #[expect(unsafe_code)]
-fn detach(command: &mut Command) {
+fn detach(command: &mut Command, place: Option<CpuSet>) {
     let launcher = getpid();
     let in_child = move || {
         setsid()?;
+        place.iter().try_for_each(|cpus| sched_setaffinity(None, cpus))?;
         SigSet::empty().thread_set_mask()?;
         nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
         if getppid() != launcher {

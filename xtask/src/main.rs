@@ -1,6 +1,7 @@
 //! `cargo xtask`: what Cargo alone cannot do.
 
 mod bindings;
+mod compare;
 mod fuzz;
 mod install;
 mod packages;
@@ -48,6 +49,17 @@ enum Task {
         #[arg(long, default_values = verbs::KERNELS, value_parser = verbs::KERNELS)]
         kernel: Vec<String>,
     },
+    /// Measure Estafet beside other MPIs, on a machine that does nothing else meanwhile
+    Compare {
+        /// Which tables [default: all]
+        groups: Vec<compare::Group>,
+        /// Which stacks [default: all]
+        #[arg(long, value_delimiter = ',')]
+        only: Vec<compare::Stack>,
+        /// For about how long, each table
+        #[arg(long, default_value_t = 120)]
+        seconds: u64,
+    },
     /// Make the bindings to system libraries anew
     Bindings,
     /// Fuzz the decoders of the handshake and of frames
@@ -67,6 +79,9 @@ fn main() -> Result<()> {
         }
         Task::Verbs { filters, kernel } => {
             test::prepare().and_then(|()| kernel.iter().try_for_each(|kernel| verbs::verbs(kernel, &filters)))
+        }
+        Task::Compare { groups, only, seconds } => {
+            test::prepare().and_then(|()| compare::compare(&groups, &only, seconds))
         }
         Task::Bindings => bindings::bindings(),
         Task::Fuzz { seconds } => fuzz::fuzz(seconds),

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use crate::compare::{self, Group, Stack};
 use crate::shell::{cargo, run, target};
 use crate::suites::{Extent, Network, Suite, suites};
 use crate::{install, packages, verbs};
@@ -44,6 +45,7 @@ pub fn test() -> Result<()> {
     run(&mut cargo("clippy --locked --workspace --all-targets --all-features -- -D warnings"))?;
     run(cargo("doc --locked --workspace --no-deps --document-private-items").env("RUSTDOCFLAGS", "-D warnings"))?;
     prepare()?;
+    compare::compare(&[Group::Overlap], &[Stack::Estafet], 0)?;
     // The examples in the docs open endpoints too.
     run(cargo("test --locked --workspace --no-fail-fast").env("ESTAFET_MCA_btl_tcp_if_include", "lo"))?;
     verbs::quick()?;

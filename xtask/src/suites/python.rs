@@ -40,11 +40,16 @@ fn environment() -> Result<PathBuf> {
 pub fn mpi4py(network: Network, extent: Extent) -> Result<()> {
     let home = environment()?;
     // Its spawn tests hang on ob1 as well.
-    let selection: &[_] =
-        if extent == Extent::Sample { &["-i", "p2p", "-i", "request", "-i", "threads"] } else { &["-e", "spawn"] };
-    let mut words = vec![home.join("bin/python").into(), "test/main.py".into()];
-    words.extend(selection.iter().map(Into::into));
-    let output = Job { network, ranks: 2, words, directory: home.join(format!("mpi4py-{MPI4PY}")), seconds: 900 }
+    let (ranks, options, selection) = match (extent, network) {
+        (Extent::Sample, _) => (2, "", "-i p2p -i request -i threads"),
+        // Between hosts, Open MPI has windows only through `pt2pt`, which refuses threads. One test needs a name server.
+        (_, Network::Hosts) => (4, "--mca osc ^ucx", "-e spawn -x testJoin --thread-level serialized"),
+        _ => (2, "", "-e spawn"),
+    };
+    let mut words: Vec<_> = options.split_whitespace().map(Into::into).collect();
+    words.extend([home.join("bin/python").into(), "test/main.py".into()]);
+    words.extend(selection.split(' ').map(Into::into));
+    let output = Job { network, ranks, words, directory: home.join(format!("mpi4py-{MPI4PY}")), seconds: 900 }
         .expect(Pml::Estafet)?;
     let numbers_after = |mark| -> Vec<usize> {
         let starts = output.stderr.split(mark).skip(1);
@@ -52,9 +57,11 @@ pub fn mpi4py(network: Network, extent: Extent) -> Result<()> {
     };
     let (ran, skipped) = (numbers_after("Ran "), numbers_after("skipped="));
     println!("mpi4py: {ran:?} run, {skipped:?} skipped, with {} messages through Estafet", output.traffic().1);
-    let enough = |&ran: &usize| if extent == Extent::Sample { ran > 0 } else { ran == TESTS };
+    let enough = |&ran: &usize| {
+        if extent == Extent::Sample { ran > 0 } else { ran == TESTS - usize::from(network == Network::Hosts) }
+    };
     ensure!(
-        ran.len() == 2 && ran.iter().all(enough) && skipped.iter().all(|&n| n <= SKIPPED_ON_OB1),
+        ran.len() == ranks && ran.iter().all(enough) && skipped.iter().all(|&n| n <= SKIPPED_ON_OB1),
         "tests went missing"
     );
     Ok(())

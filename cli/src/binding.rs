@@ -1,0 +1,54 @@
+//! Where the ranks of `estafet run` go.
+
+use clap::ValueEnum;
+use estafet_progress::Cpus;
+use estafet_sys::Topology;
+use rustix::thread::CpuSet;
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+pub enum Binding {
+    /// Any CPU that this command may run on
+    #[default]
+    None,
+    /// One core, with neighbouring ranks on cores that share a cache; with more ranks than cores it starts over
+    Core,
+}
+
+impl Binding {
+    /// The CPUs of each rank in turn, or none at all.
+    pub fn places(self) -> Vec<CpuSet> {
+        let set = |cpus: Vec<usize>| {
+            let mut set = CpuSet::new();
+            cpus.into_iter().for_each(|cpu| set.set(cpu));
+            set
+        };
+        match self {
+            Self::None => Vec::new(),
+            Self::Core => cores(Topology::load(None).as_ref(), &Vec::from_iter(Cpus::current().iter()))
+                .into_iter()
+                .map(set)
+                .collect(),
+        }
+    }
+}
+
+/// The `allowed` CPUs, by core. Without hwloc, each counts as one.
+fn cores(topology: Option<&Topology>, allowed: &[usize]) -> Vec<Vec<usize>> {
+    let allowed_of = |core: &[usize]| Vec::from_iter(core.iter().copied().filter(|cpu| allowed.contains(cpu)));
+    let cores: Vec<_> =
+        topology.into_iter().flat_map(Topology::cores).map(allowed_of).filter(|core| !core.is_empty()).collect();
+    if cores.is_empty() { allowed.iter().map(|&cpu| vec![cpu]).collect() } else { cores }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_core_has_those_of_its_threads_that_are_allowed() {
+        let topology =
+            Topology::load(Some(c"package:1 core:4 pu:2(indexes=0,4,1,5,2,6,3,7)")).expect("hwloc is installed");
+        assert_eq!(cores(Some(&topology), &[0, 3, 4, 6]), [vec![0, 4], vec![6], vec![3]]);
+        assert_eq!(cores(None, &[0, 4]), [[0], [4]]);
+    }
+}

@@ -1,0 +1,90 @@
+//! `cargo xtask compare`: the programs in `benches/mpi` on Estafet and on its peers, in turn.
+//!
+//! It prints the tables of `docs/performance.md`, and draws the README's plot.
+
+mod report;
+mod stacks;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use clap::ValueEnum;
+use report::Samples;
+pub use stacks::Stack;
+
+use crate::shell::{output, target};
+
+/// One table.
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Group {
+    Sm,
+    Overlap,
+    Threads,
+    Tcp,
+    Crowd8,
+    Crowd64,
+}
+
+impl Group {
+    fn ranks(self) -> usize {
+        match self {
+            Self::Crowd8 => 8,
+            Self::Crowd64 => 64,
+            _ => 2,
+        }
+    }
+
+    /// The cases of each job. Memory is measured in a job of its own.
+    fn jobs(self) -> &'static [&'static str] {
+        match self {
+            Self::Sm => &[
+                "latency:8 latency:256 latency:4096 latency:65536 latency:1048576 latency:16777216 touched:8 \
+                 touched:256 touched:4096 touched:16384 touched:65536 touched:262144 touched:1048576 touched:4194304 \
+                 rate:8 bandwidth:4096 bandwidth:65536 bandwidth:1048576 posted:10000 unexpected:10000 turns:100 \
+                 turns:2000 idle:500",
+                "flood:500000",
+            ],
+            Self::Overlap => &["both-ways:65536 both-ways:1048576 strided:65536 strided:1048576 busy-sender:4194304 \
+                                busy-receiver:65536 busy-receiver:4194304 both-asleep:4194304"],
+            Self::Threads => &["threads:1 threads:2 threads:4 threads:8 threads-sharing:4 threads-sharing:8"],
+            Self::Tcp => &["latency:8 latency:4096 latency:65536 latency:1048576 rate:8 bandwidth:4096 \
+                            bandwidth:65536 bandwidth:1048576 idle:500"],
+            Self::Crowd8 | Self::Crowd64 => &["token:8 allreduce:8 alltoall:1024 turn"],
+        }
+    }
+
+    fn stacks(self) -> &'static [Stack] {
+        match self {
+            Self::Overlap => &[Stack::Estafet, Stack::Background, Stack::Ob1],
+            _ => &[Stack::Estafet, Stack::Ob1, Stack::Ucx, Stack::Intel],
+        }
+    }
+}
+
+fn directory() -> PathBuf {
+    target().join("compare")
+}
+
+/// Gives each of `groups`, or of all, about that many `seconds`, on the stacks in `only`, or on all.
+pub fn compare(groups: &[Group], only: &[Stack], seconds: u64) -> Result<()> {
+    std::fs::create_dir_all(directory())?;
+    for &group in if groups.is_empty() { Group::value_variants() } else { groups } {
+        let stacks: Vec<_> = group.stacks().iter().copied().filter(|it| only.is_empty() || only.contains(it)).collect();
+        if stacks.is_empty() {
+            continue;
+        }
+        stacks.iter().try_for_each(|stack| stack.build())?;
+        let (began, mut samples) = (Instant::now(), Samples::default());
+        while samples.is_empty() || began.elapsed() < Duration::from_secs(seconds) {
+            for (stack, cases) in stacks.iter().flat_map(|stack| group.jobs().iter().map(move |cases| (stack, cases))) {
+                samples.read(*stack, &output(stack.launcher(group).args(cases.split_whitespace()))?)?;
+            }
+        }
+        println!("\n{group:?}\n\n{}", samples.table(&stacks));
+        if group == Group::Sm {
+            samples.plot(&stacks, &directory().join("shared-memory.svg"))?;
+        }
+    }
+    Ok(())
+}
