@@ -71,9 +71,10 @@ fn only_as_many_rings_grow_as_are_allowed() {
             let shared = status.lines().find_map(|line| line.strip_prefix("RssShmem:")).unwrap();
             let kibibytes: usize = shared.trim_end_matches("kB").trim().parse().unwrap();
             assert!([2048..2200, 256..400][world.rank() - 1].contains(&kibibytes), "{kibibytes} KiB");
-            return;
+            return signal(&world, 0);
         }
         (1..3).for_each(|to| world.send(to, 1, &bytes).unwrap());
+        (1..3).for_each(|from| await_signal(&world, from));
     })
     .quiet();
 }

@@ -14,6 +14,7 @@ fn every_size_arrives_by_each_method_and_the_counters_show_which() {
         Job::of(3)
             .mca("btl", btl)
             .mca("btl_tcp_eager_limit", "64k")
+            .mca("btl_self_eager_limit", "64k")
             .mca("pml_rendezvous", method)
             .case(method)
             .run(|| {
