@@ -6,6 +6,7 @@ use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, io};
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, recvmsg, send};
 
@@ -60,11 +61,15 @@ impl Job {
     /// Gives `value`, which is not empty, and returns every rank's. The launcher keeps the deadline.
     pub fn exchange(self, value: &[u8]) -> Result<Directory, Error> {
         let Some(launcher) = self.launcher else { return Directory::new(&[value.to_vec()]).map_err(Error::Directory) };
+        // It keeps a place for the directory: ranks that have theirs may dial us until we have no descriptor left.
+        let spare = launcher.try_clone().map_err(Error::Directory)?;
         // If the launcher has given up already, its reason is waiting to be read.
         let _ = retry_on_intr(|| send(&launcher, value, SendFlags::NOSIGNAL));
+        let _ = retry_on_intr(|| poll(&mut [PollFd::new(&launcher, PollFlags::IN)], None));
         let (mut message, mut space) =
             (vec![0; LONGEST_MESSAGE], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
         let mut control = RecvAncillaryBuffer::new(&mut space);
+        drop(spare);
         let receive =
             || recvmsg(&launcher, &mut [IoSliceMut::new(&mut message)], &mut control, RecvFlags::CMSG_CLOEXEC);
         let len = retry_on_intr(receive).map_err(io::Error::from)?.bytes;

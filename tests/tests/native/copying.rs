@@ -71,10 +71,11 @@ fn only_as_many_rings_grow_as_are_allowed() {
             let shared = status.lines().find_map(|line| line.strip_prefix("RssShmem:")).unwrap();
             let kibibytes: usize = shared.trim_end_matches("kB").trim().parse().unwrap();
             assert!([2048..2200, 256..400][world.rank() - 1].contains(&kibibytes), "{kibibytes} KiB");
-            return signal(&world, 0);
+            return barrier(&world);
         }
         (1..3).for_each(|to| world.send(to, 1, &bytes).unwrap());
-        (1..3).for_each(|from| await_signal(&world, from));
+        // A link that ended would pass its allowance on.
+        barrier(&world);
     })
     .quiet();
 }
