@@ -1,106 +1,122 @@
-//! A rank's side.
+//! A rank's view of its job, whichever launcher has started it.
 
-use std::io::IoSliceMut;
-use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::{env, io};
+use std::io::{self, ErrorKind};
+use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::{Errno, FdFlags, fcntl_setfd, retry_on_intr};
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, recvmsg, send};
+use estafet_mca::Settings;
 
-use crate::{DIRECTORY, Directory, LONGEST_MESSAGE, RANK_VARIABLE, SIZE_VARIABLE, SOCKET_VARIABLE};
+use crate::record::{Label, Mismatch};
+use crate::{Event, Key, LONGEST_VALUE, Launcher, Members, Place, TIMEOUT, detect};
 
-/// Why a rank could not join its job.
+/// What has failed, why, and what to do about it.
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The environment speaks of a launcher that is not there.
-    #[error(
-        "the socket to `estafet run` is gone: a rank can start Estafet once, and whatever starts it must leave \
-         descriptors open. To run this program as a job of its own, unset {SOCKET_VARIABLE}"
-    )]
-    NoLauncher,
-    /// The launcher has given up on the exchange, for this reason.
-    #[error("{0}")]
-    Refused(String),
-    /// This process cannot hold the job's addresses.
-    #[error("cannot open the job's addresses ({0}); check `ulimit -n`")]
-    Directory(io::Error),
-    /// The launcher has ended.
-    #[error("`estafet run` ended before all ranks had started ({0}); see its output")]
-    LauncherEnded(#[from] io::Error),
-}
+#[error("{0}")]
+pub struct Error(pub(crate) String);
 
-/// This process's place in its job.
-#[derive(Debug)]
+/// This process's membership of its job.
 pub struct Job {
-    /// Its number, from zero.
-    pub rank: usize,
-    /// The number of ranks.
-    pub size: usize,
-    launcher: Option<OwnedFd>,
+    launcher: Box<dyn Launcher>,
+    place: Place,
+    timeout: Duration,
 }
 
 impl Job {
-    /// This process's rank, if `estafet run` started it.
-    pub fn launched_rank() -> Option<usize> {
-        env::var_os(SOCKET_VARIABLE).and(number(RANK_VARIABLE))
-    }
-
-    /// Finds out from the environment.
-    pub fn join() -> Result<Self, Error> {
-        if env::var_os(SOCKET_VARIABLE).is_none() {
-            return Ok(Self { rank: 0, size: 1, launcher: None });
+    /// Joins it through `host`, or else through the launcher that the environment speaks of.
+    pub fn join(settings: &Settings, host: Option<Box<dyn Launcher>>) -> Result<Self, Error> {
+        let launcher = host.map_or_else(|| detect::launcher(settings), Ok)?;
+        let place @ Place { rank, size, .. } = launcher.place();
+        if rank >= size || size > i32::MAX as usize {
+            return Err(Error(format!("{} calls this rank {rank} of {size}; check its set-up", launcher.name())));
         }
-        let place = number(RANK_VARIABLE).zip(number(SIZE_VARIABLE)).filter(|(rank, size)| rank < size);
-        let ((rank, size), socket) = place.zip(inherited_socket()).ok_or(Error::NoLauncher)?;
-        Ok(Self { rank, size, launcher: Some(socket) })
+        Ok(Self { launcher, place, timeout: settings.get(&TIMEOUT) })
     }
 
-    /// Gives `value`, which is not empty, and returns every rank's. The launcher keeps the deadline.
-    pub fn exchange(self, value: &[u8]) -> Result<Directory, Error> {
-        let Some(launcher) = self.launcher else { return Directory::new(&[value.to_vec()]).map_err(Error::Directory) };
-        // It keeps a place for the directory: ranks that have theirs may dial us until we have no descriptor left.
-        let spare = launcher.try_clone().map_err(Error::Directory)?;
-        // If the launcher has given up already, its reason is waiting to be read.
-        let _ = retry_on_intr(|| send(&launcher, value, SendFlags::NOSIGNAL));
-        let _ = retry_on_intr(|| poll(&mut [PollFd::new(&launcher, PollFlags::IN)], None));
-        let (mut message, mut space) =
-            (vec![0; LONGEST_MESSAGE], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        drop(spare);
-        let receive =
-            || recvmsg(&launcher, &mut [IoSliceMut::new(&mut message)], &mut control, RecvFlags::CMSG_CLOEXEC);
-        let len = retry_on_intr(receive).map_err(io::Error::from)?.bytes;
-        match (&message[..len], control.drain().next()) {
-            ([DIRECTORY], Some(RecvAncillaryMessage::ScmRights(mut rights))) if rights.len() == 1 => {
-                Ok(rights.next().expect("there is one").into())
-            }
-            ([DIRECTORY], _) => Err(Error::Directory(Errno::MFILE.into())),
-            ([_, reason @ ..], _) => Err(Error::Refused(String::from_utf8_lossy(reason).into())),
-            ([], _) => Err(io::Error::from(io::ErrorKind::UnexpectedEof).into()),
+    /// This process's identity.
+    pub fn place(&self) -> &Place {
+        &self.place
+    }
+
+    /// For what needs no seal and cannot fail.
+    pub fn launcher(&self) -> &dyn Launcher {
+        &*self.launcher
+    }
+
+    /// How long any one wait may take.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// What messages call `rank` of `job`.
+    pub fn role(&self, job: &str, rank: usize) -> String {
+        if job == self.place.job { format!("rank {rank}") } else { format!("rank {rank} of job {job}") }
+    }
+
+    /// Publishes `value`, before the fence.
+    pub fn put(&self, key: Key<'_>, value: &[u8]) -> Result<(), Error> {
+        let record = Label { key, job: &self.place.job, rank: self.place.rank }.seal(value);
+        if record.len() > LONGEST_VALUE {
+            return Err(Error(format!(
+                "this rank's {:?} takes {} bytes, and the limit is {LONGEST_VALUE}; give it fewer transports or \
+                 interfaces",
+                key.name,
+                record.len()
+            )));
+        }
+        let put = self.launcher.put(key.name, &record, self.timeout);
+        put.map_err(|cause| self.failed(&format!("take this rank's {:?}", key.name), &cause))
+    }
+
+    /// Returns when every rank has published.
+    pub fn fence(&self) -> Result<(), Error> {
+        self.launcher.fence(self.timeout).map_err(|cause| self.failed("bring the ranks together", &cause))
+    }
+
+    /// What `rank` of `job` has published, and nothing else.
+    pub fn get(&self, job: &str, rank: usize, key: Key<'_>) -> Result<Vec<u8>, Error> {
+        let wanted = || format!("{:?} of {}", key.name, self.role(job, rank));
+        let record = self.launcher.get(job, rank, key.name, self.timeout);
+        let record = record.map_err(|cause| self.failed(&format!("find {}", wanted()), &cause))?;
+        Label { key, job, rank }.open(&record).map(Vec::from).map_err(|mismatch| match mismatch {
+            Mismatch::Returned(found) => Error(format!(
+                "{} was asked for {}, and returned {found}; its store is at fault, so update the launcher or use \
+                 another",
+                self.launcher.name(),
+                wanted()
+            )),
+            Mismatch::Version(both) => Error(format!("{} has {both}; load the same Estafet on every host", wanted())),
+        })
+    }
+
+    /// Connects this job with `other`, of the same realm. Every rank of both calls it.
+    pub fn connect(&self, other: &str) -> Result<(), Error> {
+        let connected = self.launcher.connect(&Members::new([&self.place.job, other]), self.timeout);
+        connected.map_err(|cause| self.failed(&format!("connect this job with {other}"), &cause))
+    }
+
+    /// Undoes that, in the same way.
+    pub fn disconnect(&self, other: &str) -> Result<(), Error> {
+        let parted = self.launcher.disconnect(&Members::new([&self.place.job, other]), self.timeout);
+        parted.map_err(|cause| self.failed(&format!("disconnect this job from {other}"), &cause))
+    }
+
+    /// Has `handler` told of every event, those that have come already too. It must not block, nor use this job.
+    pub fn listen(&self, handler: impl FnMut(Event) + Send + 'static) {
+        if let Some(events) = self.launcher.events() {
+            events.listen(handler);
         }
     }
-}
 
-fn number(variable: &str) -> Option<usize> {
-    env::var(variable).ok()?.parse().ok()
-}
-
-#[expect(unsafe_code)]
-fn inherited_socket() -> Option<OwnedFd> {
-    static TAKEN: AtomicBool = AtomicBool::new(false);
-    let variable = env::var(SOCKET_VARIABLE).ok()?;
-    let (number, inode) = variable.split_once(':')?;
-    let number = number.parse::<RawFd>().ok().filter(|&number| number >= 0)?;
-    // SAFETY: it is only looked at, and a closed descriptor gives an error.
-    let found = rustix::fs::fstat(unsafe { BorrowedFd::borrow_raw(number) }).ok()?;
-    // Relaxed: the flag guards no other memory.
-    if inode != found.st_ino.to_string() || TAKEN.swap(true, Ordering::Relaxed) {
-        return None;
+    /// Tells the launcher that this rank leaves in good order.
+    pub fn leave(&self) {
+        self.launcher.leave(self.timeout);
     }
-    // SAFETY: it is the launcher's socket, which is here for us alone, and is taken once.
-    let socket = unsafe { OwnedFd::from_raw_fd(number) };
-    fcntl_setfd(&socket, FdFlags::CLOEXEC).ok().map(|()| socket)
+
+    fn failed(&self, task: &str, cause: &io::Error) -> Error {
+        let remedy = match cause.kind() {
+            ErrorKind::TimedOut => "see what holds up the other ranks or the launcher, or raise bootstrap_timeout",
+            ErrorKind::NotFound => "make sure that every rank starts Estafet",
+            _ => "see its output, and that of the other ranks",
+        };
+        Error(format!("{} did not {task}: {cause}; {remedy}", self.launcher.name()))
+    }
 }

@@ -1,35 +1,49 @@
-//! How the ranks of a job find each other: each gives one value, and can then read anybody's.
+//! How the ranks of a job find each other: each publishes a few values, and can then read anybody's.
 //!
-//! Under `estafet run`, a rank inherits a socket to the launcher, which runs an [`Exchange`].
-//! A process that was started in any other way is a job of its own.
+//! A [`Job`] stands on one [`Launcher`], which is a host's own or is found in the environment.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `launcher`, `detect` | The one interface, and which launcher is behind it |
+//! | `run`, `pmix`, `pmi`, `alone` | `estafet run`, a PMIx server, PMI-1, and no launcher at all |
+//! | `record` | The seal that shows a value to be the one that was asked for |
+//! | `events` | News that waits for its handler |
+//! | `job` | Deadlines and seals over any launcher, and its failures in words |
 
-mod directory;
-mod exchange;
+mod alone;
+mod detect;
+mod events;
+mod inherited;
 mod job;
+mod launcher;
+mod pmi;
+mod pmix;
+mod record;
+mod run;
 
 use std::time::Duration;
 
-pub use directory::Directory;
+pub use detect::is_launched;
 use estafet_mca::{Param, Spec};
-pub use exchange::Exchange;
+pub use events::{Event, Events};
 pub use job::{Error, Job};
+pub use launcher::{LONGEST_VALUE, Launcher, Members, Place};
+pub use record::Key;
+pub use run::Exchange;
 
-/// A rank's number and the number of ranks, for programs and scripts to read.
-const RANK_VARIABLE: &str = "ESTAFET_RANK";
-const SIZE_VARIABLE: &str = "ESTAFET_SIZE";
-/// `descriptor:inode` of the socket. The inode shows that the descriptor is still the one meant.
-const SOCKET_VARIABLE: &str = "ESTAFET_LAUNCHER";
-
-/// The launcher's answer starts with one of these. The first comes with the descriptor of a [`Directory`].
-const DIRECTORY: u8 = 0;
-const REFUSAL: u8 = 1;
-const LONGEST_MESSAGE: usize = 64 << 10;
+static LAUNCHER: Param<&str> = Param::choice(
+    "bootstrap_launcher",
+    &["auto", "pmix", "pmi", "none"],
+    "How a rank that is not in an MPI, and that `estafet run` has not started, finds its job: through a PMIx \
+     server, through PMI-1, or not at all.",
+);
 
 static TIMEOUT: Param<Duration> = Param::duration(
     "bootstrap_timeout",
     "2min",
-    "How long the ranks of `estafet run` wait for the last of them to start Estafet.",
+    "How long a rank waits for its launcher, for the last rank to start Estafet, and for another job to connect or \
+     accept.",
 );
 
 /// Every parameter of this layer.
-pub static PARAMS: &[&Spec] = &[&TIMEOUT.spec];
+pub static PARAMS: &[&Spec] = &[&LAUNCHER.spec, &TIMEOUT.spec];

@@ -199,8 +199,8 @@ impl Switchboard {
 }
 
 impl Duty for Switchboard {
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.epoll.as_fd())
     }
 
     fn attend(&mut self, now: Instant) -> Attended {

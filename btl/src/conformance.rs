@@ -98,12 +98,13 @@ struct End<T> {
     address: Address,
     record: Record,
     service: Option<Service>,
+    has_put: bool,
     has_get: bool,
 }
 
 impl<T> End<T> {
     fn new((transport, address): (T, Address)) -> Self {
-        Self { transport, address, record: Record::default(), service: None, has_get: true }
+        Self { transport, address, record: Record::default(), service: None, has_put: true, has_get: true }
     }
 }
 
@@ -131,6 +132,12 @@ impl<T: Transport> Pair<T> {
     pub fn without_get(mut self) -> Self {
         self.0.iter_mut().for_each(|end| end.has_get = false);
         self
+    }
+
+    /// Says that the transport has no RDMA.
+    pub fn without_rdma(mut self) -> Self {
+        self.0.iter_mut().for_each(|end| end.has_put = false);
+        self.without_get()
     }
 
     fn sender(&mut self) -> &mut End<T> {
@@ -271,7 +278,7 @@ pub fn a_waiting_frame_forbids_sleep<T: Transport>(mut pair: Pair<T>) {
     }
 }
 
-/// PUT, and GET if the transport has it, at an offset.
+/// PUT and GET, as far as the transport has them, at an offset.
 #[expect(unsafe_code)]
 pub fn rdma_moves_exactly_the_bytes_named<T: Transport>(mut pair: Pair<T>) {
     const LEN: usize = 100_000;
@@ -282,7 +289,7 @@ pub fn rdma_moves_exactly_the_bytes_named<T: Transport>(mut pair: Pair<T>) {
         let (from, into) = unsafe { (Region::new(source.as_ptr(), LEN), RegionMut::new(target.as_mut_ptr(), LEN)) };
         let exposed = if put { Exposed::Writable(into) } else { Exposed::Readable(from) };
         let key = pair.receiver().transport.register(PEER, exposed);
-        assert_eq!(key.is_some(), put || pair.receiver().has_get);
+        assert_eq!(key.is_some(), if put { pair.receiver().has_put } else { pair.receiver().has_get });
         let Some(key) = key else { continue };
         let range = 13..LEN - 17;
         let operation = if put {

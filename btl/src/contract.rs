@@ -205,12 +205,17 @@ pub trait Transport {
     fn flush(&mut self) {}
 
     /// Flushes, and hands `sink` a bounded share of what has happened. Says whether there was anything.
-    fn poll(&mut self, sink: &mut impl Sink) -> bool;
+    fn poll(&mut self, sink: &mut impl Sink) -> bool
+    where
+        Self: Sized;
 
     /// A short cut past `poll`: shows `take` the next frame from `peer`, if all of it is there.
     /// If there is none, it may look again up to `spins` times. The frame stays if `take` returns `None`.
     #[inline(always)]
-    fn take_next<T>(&mut self, peer: PeerId, spins: u32, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
+    fn take_next<T>(&mut self, peer: PeerId, spins: u32, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T>
+    where
+        Self: Sized,
+    {
         let _ = (peer, spins, take);
         None
     }
@@ -222,7 +227,10 @@ pub trait Transport {
     }
 
     /// How best to move `len` contiguous bytes from `peer` to here.
-    fn split(&mut self, peer: PeerId, len: usize) -> Split;
+    fn split(&mut self, peer: PeerId, len: usize) -> Split {
+        let _ = (peer, len);
+        Split::default()
+    }
 
     /// All `len` bytes of a message whose split is timed are here.
     fn arrived(&mut self, peer: PeerId, len: usize) {
@@ -230,13 +238,21 @@ pub trait Transport {
     }
 
     /// Lets `peer` reach `memory` until it is deregistered. `None` is no error: frames will do.
-    fn register(&mut self, peer: PeerId, memory: Exposed) -> Option<RemoteKey>;
+    fn register(&mut self, peer: PeerId, memory: Exposed) -> Option<RemoteKey> {
+        let _ = (peer, memory);
+        None
+    }
 
     /// Ends a registration. This alone may name a lost peer.
-    fn deregister(&mut self, peer: PeerId, key: RemoteKey);
+    fn deregister(&mut self, peer: PeerId, key: RemoteKey) {
+        let _ = (peer, key);
+    }
 
     /// Starts `operation`. `ticket` comes back if it completes later.
-    fn rdma(&mut self, peer: PeerId, operation: Rdma, ticket: usize) -> Started;
+    fn rdma(&mut self, peer: PeerId, operation: Rdma, ticket: usize) -> Started {
+        let _ = (peer, operation, ticket);
+        Started::Refused
+    }
 
     /// For the counters.
     fn pinning(&self) -> Pinning {

@@ -23,20 +23,22 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use estafet_bootstrap::Job;
+use estafet_bootstrap::is_launched;
 use indicatif::{ProgressBar, ProgressStyle};
 pub use options::{Options, with_long_flags};
 use results::Results;
 
 use crate::binding::Binding;
-use crate::run::run;
+use crate::run::{Shape, run};
 use crate::{Setup, print};
 
 /// Compares saved results, or starts ranks, which come back here.
 pub fn bench(setup: &Setup, options: &Options) -> Result<ExitCode> {
     let results = if !options.compare.is_empty() {
         Some(Results::load_all(&options.compare)?)
-    } else if Job::launched_rank().is_some() {
+    } else if is_launched(&setup.settings) {
+        let is_in_sweep = options.report_to.is_some();
+        ensure!(options.sweep.is_empty() || is_in_sweep, "a sweep starts its own jobs: leave out the launcher");
         let results = measure::job(setup, options)?;
         return results.map_or(Ok(()), |results| options.save(&results)).map(|()| ExitCode::SUCCESS);
     } else if options.sweep.is_empty() {
@@ -52,15 +54,11 @@ pub fn bench(setup: &Setup, options: &Options) -> Result<ExitCode> {
 
 /// Runs this very command as a job, with `more` arguments.
 fn launch(setup: &Setup, options: &Options, more: &[OsString]) -> Result<ExitCode> {
-    let is_one_of_many = |size| std::env::var(size).is_ok_and(|size| size != "1");
-    ensure!(
-        !["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].into_iter().any(is_one_of_many),
-        "`estafet bench` starts its own ranks: leave out the MPI launcher, and give it `-n N`"
-    );
     let mut words: Vec<_> = std::env::args_os().collect();
     let end = words.iter().position(|word| word == "--").unwrap_or(words.len());
     words[0] = std::env::current_exe()?.into();
-    run(setup, options.ranks.into(), Binding::Core, &[&words[..end], more, &words[end..]].concat())
+    let shape = Shape { size: options.ranks.into(), binding: Binding::Core, hold: false };
+    run(setup, shape, &[&words[..end], more, &words[end..]].concat())
 }
 
 /// It shows only on a terminal.

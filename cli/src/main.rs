@@ -4,6 +4,7 @@ mod bench;
 mod binding;
 mod info;
 mod mpi;
+mod mpir;
 mod run;
 mod shell;
 mod switch;
@@ -15,7 +16,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand};
-use estafet::engine::load_settings;
+use estafet::engine::{all_params, load_settings};
 use estafet_mca::{Assignment, ENV_PREFIX, Level, PREFIX_VARIABLE, Settings, Sources};
 
 /// The layer under MPI that moves messages.
@@ -33,6 +34,13 @@ struct Params {
     /// Set a parameter; `estafet info` lists them
     #[arg(long, num_args = 2, value_names = ["NAME", "VALUE"], allow_hyphen_values = true)]
     mca: Vec<String>,
+}
+
+impl Params {
+    fn pairs(params: [&Self; 2]) -> Vec<(String, String)> {
+        let pairs = params.into_iter().flat_map(|params| params.mca.as_chunks().0);
+        pairs.map(|[name, text]| (name.to_ascii_lowercase(), text.clone())).collect()
+    }
 }
 
 #[derive(Args)]
@@ -57,7 +65,7 @@ enum Action {
         #[arg(long, default_value = "mpirun")]
         launcher: OsString,
     },
-    /// Start a program that uses the Rust API as a job on this machine
+    /// Start a program that uses Estafet's own API as a job on this machine
     Run {
         /// The number of ranks
         #[arg(short = 'n', long = "np", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
@@ -65,10 +73,13 @@ enum Action {
         /// What each rank may run on
         #[arg(long, value_enum, default_value_t)]
         bind_to: binding::Binding,
+        /// Stop the ranks as they start Estafet, print their pids for a debugger, and go on at SIGUSR1
+        #[arg(long)]
+        hold: bool,
         #[command(flatten)]
         program: Program,
     },
-    /// Run benchmarks like IMB-MPI1's on this machine, tune a parameter, or compare saved results
+    /// Run benchmarks like IMB-MPI1's, here or under a launcher; tune a parameter, or compare saved results
     Bench {
         #[command(flatten)]
         options: Box<bench::Options>,
@@ -93,8 +104,7 @@ struct Setup {
 
 impl Setup {
     fn new(params: [&Params; 2]) -> Result<Self> {
-        let pairs = params.into_iter().flat_map(|params| params.mca.as_chunks().0);
-        Self::given(pairs.map(|[name, text]| (name.to_ascii_lowercase(), text.clone())).collect())
+        Self::given(Params::pairs(params))
     }
 
     /// The same with one more `--mca`, which must name a parameter.
@@ -107,13 +117,17 @@ impl Setup {
     }
 
     fn given(given: Vec<(String, String)>) -> Result<Self> {
+        Self::load(given, |sources| Ok(load_settings(sources)?))
+    }
+
+    fn load(given: Vec<(String, String)>, load: fn(&Sources) -> Result<Settings>) -> Result<Self> {
         let mut sources = Sources::from_environment();
         sources
             .assignments
             .extend(given.iter().map(|(name, text)| Assignment::new(name, text, Level::CommandLine, "--mca")));
         // A shell that another installation has switched must not lend us its plug-in.
         let prefix = sources.prefix.insert(own_prefix()?).clone();
-        Ok(Self { prefix, given, settings: load_settings(&sources)? })
+        Ok(Self { prefix, given, settings: load(&sources)? })
     }
 
     /// A command whose environment carries the prefix and every `--mca`.
@@ -123,6 +137,11 @@ impl Setup {
         command.envs(self.given.iter().map(|(name, text)| (format!("{ENV_PREFIX}{name}"), text)));
         command
     }
+}
+
+/// A program may bring transports of its own, so only its ranks can check their names.
+fn load_settings_but_btl(sources: &Sources) -> Result<Settings> {
+    Ok(Settings::load(&Vec::from_iter(all_params().into_iter().filter(|spec| spec.name != "btl")), sources)?)
 }
 
 /// This program is `PREFIX/bin/estafet`.
@@ -145,8 +164,9 @@ fn act(Cli { params: early, action }: Cli) -> Result<ExitCode> {
         Action::Env { format, launcher } => {
             print(&format.script(&switch::changes(&Setup::new([&early, &Params { mca: Vec::new() }])?, &launcher)?)?)
         }
-        Action::Run { ranks, bind_to, program } => {
-            run::run(&Setup::new([&early, &program.params])?, ranks.into(), bind_to, &program.command)
+        Action::Run { ranks, bind_to, hold, program } => {
+            let setup = Setup::load(Params::pairs([&early, &program.params]), load_settings_but_btl)?;
+            run::run(&setup, run::Shape { size: ranks.into(), binding: bind_to, hold }, &program.command)
         }
         Action::Bench { options, params } => bench::bench(&Setup::new([&early, &params])?, &options),
         Action::Info { params, name } => {

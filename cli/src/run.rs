@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode, Stdio};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -19,8 +20,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{WaitId, WaitIdOptions, waitid};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use crate::Setup;
 use crate::binding::Binding;
+use crate::{Setup, mpir};
 
 const FORWARDED: [Signal; 7] = [
     Signal::SIGHUP,
@@ -86,36 +87,63 @@ impl Drop for Ranks {
     }
 }
 
-/// Runs `words` as `size` ranks, and returns the status of the first that fails.
-pub fn run(setup: &Setup, size: usize, binding: Binding, words: &[OsString]) -> Result<ExitCode> {
+/// How to start a job.
+pub struct Shape {
+    pub size: usize,
+    pub binding: Binding,
+    /// The ranks wait in start-up for our first SIGUSR1.
+    pub hold: bool,
+}
+
+/// Runs `words` as a job, and returns the status of the first rank that fails.
+pub fn run(setup: &Setup, Shape { size, binding, hold }: Shape, words: &[OsString]) -> Result<ExitCode> {
     let mut places = binding.places().into_iter().cycle();
     let handled: SigSet = FORWARDED.into_iter().chain([Signal::SIGCHLD, Signal::SIGTSTP]).collect();
     handled.thread_block()?;
     heed_children()?;
     let signals = SignalFd::with_flags(&handled, nix::sys::signalfd::SfdFlags::SFD_CLOEXEC)?;
-    let (mut ranks, mut exchange) = (Ranks::default(), Exchange::new(size, &setup.settings));
+    let (mut ranks, mut pids, is_debugged) = (Ranks::default(), Vec::new(), mpir::is_being_debugged());
+    let mut exchange = Exchange::new(size, hold || is_debugged)?;
     for rank in 0..size {
         let mut command = setup.command(words);
         detach(command.stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() }), places.next());
         let child =
             exchange.spawn(&mut command).with_context(|| format!("cannot start {:?} as rank {rank}", words[0]))?;
         ranks.by_pid.insert(Pid::from_raw(child.id() as i32), rank);
+        pids.push(child.id());
     }
-    std::thread::spawn(|| exchange.serve());
+    mpir::announce(&words[0], &pids);
+    if is_debugged && !hold {
+        exchange.release();
+    }
+    let exchange = Arc::new(exchange);
+    let mut holder = hold.then(|| Arc::clone(&exchange));
+    std::thread::spawn(move || {
+        exchange.serve(|pids| {
+            if hold {
+                list_held(pids)
+            }
+        })
+    });
 
     let mut ending = ENDING.iter().peekable();
     while !ranks.by_pid.is_empty() {
         let left = ranks.failure.zip(ending.peek()).map(|((_, when), (after, _))| after.saturating_sub(when.elapsed()));
         match poll(&mut [PollFd::new(&signals, PollFlags::IN)], left.map(Timespec::try_from).transpose()?.as_ref()) {
             Ok(0) => ending.next().into_iter().for_each(|&(_, signal)| ranks.signal(signal)),
-            Ok(_) => take_signal(&signals, &mut ranks)?,
+            Ok(_) => take_signal(&signals, &mut ranks, &mut holder)?,
             Err(_) => {}
         }
     }
     Ok(ranks.failure.map_or(0, |(status, _)| status).into())
 }
 
-fn take_signal(signals: &SignalFd, ranks: &mut Ranks) -> Result<()> {
+fn list_held(pids: &[u32]) {
+    pids.iter().enumerate().for_each(|(rank, pid)| notice(&format!("rank {rank} (pid {pid})"), "held"));
+    notice("all ranks are held", format_args!("release them with `kill -USR1 {}`", getpid()));
+}
+
+fn take_signal(signals: &SignalFd, ranks: &mut Ranks, holder: &mut Option<Arc<Exchange>>) -> Result<()> {
     let Some(info) = signals.read_signal()? else { return Ok(()) };
     match Signal::try_from(info.ssi_signo as i32)? {
         Signal::SIGCHLD => {
@@ -127,6 +155,7 @@ fn take_signal(signals: &SignalFd, ranks: &mut Ranks) -> Result<()> {
             ranks.signal(Signal::SIGSTOP);
             raise(Signal::SIGSTOP)?;
         }
+        Signal::SIGUSR1 if let Some(exchange) = holder.take() => exchange.release(),
         signal => ranks.signal(signal),
     }
     Ok(())

@@ -13,22 +13,20 @@ static bool open_endpoint(void)
 {
     /* This file is PREFIX/lib/openmpiN/mca_pml_estafet.so. */
     Dl_info self;
-    char prefix[PATH_MAX] = "", role[64], error[ESTAFET_TEXT_SIZE];
+    char prefix[PATH_MAX] = "";
     const char *slash = dladdr(&endpoint, &self) ? strrchr(self.dli_fname, '/') : NULL;
     if (slash) snprintf(prefix, sizeof prefix, "%.*s/../..", (int)(slash - self.dli_fname), self.dli_fname);
-    name_process(OMPI_PROC_MY_NAME, role, sizeof role);
 
+    const estafet_launcher launcher = host_as_launcher(&(job_name_t){0});
     estafet_setting settings[MOST_SETTINGS];
-    endpoint = estafet_open(&(estafet_options){.role = role,
-                                               .ranks = ompi_process_info.num_procs,
-                                               .prefix = prefix,
-                                               .variable_prefix = "OMPI_MCA_pml_estafet_",
-                                               .settings = settings,
-                                               .setting_count = collect_settings(settings),
-                                               .speaks_for_job = OMPI_PROC_MY_NAME->vpid == 0,
-                                               .host_progress = drive_host},
-                            error);
-    if (endpoint == NULL) complain("%s: %s", role, error);
+    const estafet_options options = {.version = ESTAFET_API_VERSION,
+                                     .launcher = &launcher,
+                                     .settings = settings,
+                                     .setting_count = collect_settings(settings),
+                                     .prefix = prefix,
+                                     .variable_prefix = "OMPI_MCA_pml_estafet_",
+                                     .host_progress = drive_host};
+    if (estafet_open(&options, &endpoint) != ESTAFET_OK) complain("rank %u: %s", launcher.rank, estafet_last_error());
     return endpoint != NULL;
 }
 
@@ -41,7 +39,7 @@ static int enable(bool on)
 
 static int progress(void)
 {
-    return endpoint != NULL && estafet_poll(endpoint);
+    return estafet_poll(endpoint);
 }
 
 static int dump(ompi_communicator_t *comm, int verbose)
@@ -83,7 +81,7 @@ static mca_pml_base_module_t *init(int *priority, bool progress_threads, bool mp
     if (!host_is_the_one_built_for() || !host_keeps_to_main_memory() || !open_endpoint()) return NULL;
     errors_init();
     peers_init();
-    return publish_address() == OMPI_SUCCESS ? &module : NULL;
+    return &module;
 }
 
 static int finalize(void)

@@ -6,8 +6,10 @@
 #include "ompi/errhandler/errcode.h"
 #include "opal/class/opal_hash_table.h"
 
+#define LONGEST_LINE 8192
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-/* By outcome and peer. */
+/* By code and peer. */
 static opal_hash_table_t codes;
 
 void errors_init(void)
@@ -23,7 +25,7 @@ void errors_fini(void)
 
 void complain(const char *format, ...)
 {
-    char line[2 * ESTAFET_TEXT_SIZE];
+    char line[LONGEST_LINE];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(line, sizeof line, format, arguments);
@@ -34,20 +36,22 @@ void complain(const char *format, ...)
 /* It is printed too: Open MPI's collectives replace codes with their own, and MPI's strings are short. */
 static int new_code(const estafet_status *status)
 {
-    char text[ESTAFET_TEXT_SIZE];
-    estafet_explain(endpoint, status, text);
-    complain("%s", text);
+    char text[MPI_MAX_ERROR_STRING];
+    const char *story = estafet_explain(endpoint, status);
+    snprintf(text, sizeof text, "%s", story);
+    complain("%s", story);
     int code = ompi_mpi_errcode_add(MPI_ERR_OTHER);
-    text[MPI_MAX_ERROR_STRING - 1] = '\0';
     ompi_mpi_errnum_add_string(code, text, (int)strlen(text) + 1);
     return code;
 }
 
 int error_code_of(const estafet_status *status)
 {
-    if (status->outcome == ESTAFET_CANCELLED) return MPI_SUCCESS;
-    if (status->outcome == ESTAFET_TRUNCATED) return MPI_ERR_TRUNCATE;
-    uint64_t key = (uint64_t)status->outcome << 32 | status->peer;
+    if (status->code == ESTAFET_CANCELLED) return MPI_SUCCESS;
+    if (status->code == ESTAFET_TRUNCATED) return MPI_ERR_TRUNCATE;
+    /* The buffer is the only argument that comes from the program unchecked. */
+    if (status->code == ESTAFET_BAD_ARGUMENT) return MPI_ERR_BUFFER;
+    uint64_t key = (uint64_t)status->code << 32 | status->peer;
     void *code;
     pthread_mutex_lock(&lock);
     if (opal_hash_table_get_value_uint64(&codes, key, &code) != OPAL_SUCCESS) {

@@ -35,13 +35,13 @@ static size_t param_count;
 
 int register_params(void)
 {
-    estafet_param param;
-    for (param_count = 0; param_count < MOST_SETTINGS - INHERITED && estafet_describe_param(param_count, &param);
+    const estafet_param *param;
+    for (param_count = 0; param_count < MOST_SETTINGS - INHERITED && (param = estafet_describe_param(param_count));
          param_count++) {
-        params[param_count].name = param.name;
-        params[param_count].value = (char *)param.default_value;
+        params[param_count].name = param->name;
+        params[param_count].value = (char *)param->default_value;
         params[param_count].index = mca_base_component_var_register(
-            &component->pmlm_version, param.name, param.help, MCA_BASE_VAR_TYPE_STRING, NULL, 0, 0, OPAL_INFO_LVL_3,
+            &component->pmlm_version, param->name, param->help, MCA_BASE_VAR_TYPE_STRING, NULL, 0, 0, OPAL_INFO_LVL_3,
             MCA_BASE_VAR_SCOPE_READONLY, &params[param_count].value);
     }
     return OMPI_SUCCESS;
@@ -75,11 +75,11 @@ size_t collect_settings(estafet_setting settings[MOST_SETTINGS])
         if (source != MCA_BASE_VAR_SOURCE_FILE && source != MCA_BASE_VAR_SOURCE_OVERRIDE) continue;
         settings[count++] = (estafet_setting){
             params[i].name, params[i].value ? params[i].value : "", file ? file : "Open MPI's parameter files",
-            source == MCA_BASE_VAR_SOURCE_FILE ? ESTAFET_HOST_FILE : ESTAFET_OVERRIDE};
+            source == MCA_BASE_VAR_SOURCE_FILE ? ESTAFET_LEVEL_HOST_FILE : ESTAFET_LEVEL_OVERRIDE};
     }
     for (size_t i = 0; i < INHERITED; i++) {
         const char *value = inherit(inherited + i);
-        if (value) settings[count++] = (estafet_setting){inherited[i].ours, value, "Open MPI", ESTAFET_INHERITED};
+        if (value) settings[count++] = (estafet_setting){inherited[i].ours, value, "Open MPI", ESTAFET_LEVEL_INHERITED};
     }
     return count;
 }

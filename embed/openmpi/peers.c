@@ -3,7 +3,6 @@
 
 #include "ompi/mca/pml/base/base.h"
 #include "opal/class/opal_hash_table.h"
-#include "opal/mca/pmix/pmix.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* The engine's numbers, by job and rank. */
@@ -20,39 +19,15 @@ void peers_fini(void)
     OBJ_DESTRUCT(&peers);
 }
 
-void name_process(const opal_process_name_t *name, char *role, size_t size)
+/* Without a `peer` it only takes note of the process. */
+static int fetch_peer(ompi_proc_t *proc, uint32_t *peer)
 {
-    if (name->jobid == OMPI_PROC_MY_NAME->jobid) snprintf(role, size, "rank %u", name->vpid);
-    else snprintf(role, size, "rank %u of job %u", name->vpid, name->jobid);
-}
-
-int publish_address(void)
-{
-    size_t len;
-    int error;
-    void *address = (void *)estafet_address(endpoint, &len);
-    OPAL_MODEX_SEND(error, OPAL_PMIX_GLOBAL, &component->pmlm_version, address, len);
-    if (error != OPAL_SUCCESS) complain("the launcher did not take this rank's address (%s)", opal_strerror(error));
-    return error;
-}
-
-static int fetch_peer(opal_process_name_t *name, uint32_t *peer)
-{
-    char role[64], why[ESTAFET_TEXT_SIZE];
-    uint8_t *address = NULL;
-    size_t len = 0;
-    int error;
-    name_process(name, role, sizeof role);
-    OPAL_MODEX_RECV(error, &component->pmlm_version, name, &address, &len);
-    if (error != OPAL_SUCCESS || address == NULL) {
-        complain("%s has published no address (%s); every rank must run with `--mca pml estafet`", role,
-                 opal_strerror(error));
-        return OMPI_ERR_UNREACH;
-    }
-    bool added = estafet_add_peer(endpoint, role, address, len, peer, why);
-    if (!added) complain("%s", why);
-    free(address);
-    return added ? OMPI_SUCCESS : OMPI_ERR_UNREACH;
+    const opal_process_name_t *name = &proc->super.proc_name;
+    if (estafet_find_peer(endpoint, name_job(name->jobid).text, name->vpid, peer) == ESTAFET_OK) return OMPI_SUCCESS;
+    complain("%s", estafet_last_error());
+    /* Now the host may say which PML that rank has chosen. Its check trusts the store, so it decides nothing. */
+    mca_pml_base_pml_check_selected("estafet", &proc, 1);
+    return OMPI_ERR_UNREACH;
 }
 
 static uint64_t key_of(const ompi_proc_t *proc)
@@ -67,7 +42,7 @@ static int resolve_proc(ompi_proc_t *proc, uint32_t *peer)
     pthread_mutex_lock(&lock);
     if (opal_hash_table_get_value_uint64(&peers, key_of(proc), &known) == OPAL_SUCCESS)
         *peer = (uint32_t)(uintptr_t)known;
-    else if ((error = fetch_peer(&proc->super.proc_name, peer)) == OMPI_SUCCESS)
+    else if ((error = fetch_peer(proc, peer)) == OMPI_SUCCESS)
         opal_hash_table_set_value_uint64(&peers, key_of(proc), (void *)(uintptr_t)*peer);
     pthread_mutex_unlock(&lock);
     return error;
@@ -82,12 +57,14 @@ int resolve_rank(ompi_communicator_t *comm, int rank)
     return error;
 }
 
-/* Local processes are surveyed at once, because their number decides how we wait. */
+/* Local processes are surveyed at once, because their number decides how we wait. Rank 0 is too: the other PMLs
+ * compare their choice with its, so every disagreement is found at start-up. */
 int add_procs(ompi_proc_t **procs, size_t count)
 {
-    int error = count ? mca_pml_base_pml_check_selected("estafet", procs, count) : OMPI_SUCCESS;
+    const opal_process_name_t first = {OMPI_PROC_MY_NAME->jobid, 0};
+    int error = fetch_peer((ompi_proc_t *)ompi_proc_for_name(first), NULL);
     for (size_t i = 0; i < count && error == OMPI_SUCCESS; i++)
-        if (OPAL_PROC_ON_LOCAL_NODE(procs[i]->super.proc_flags)) error = fetch_peer(&procs[i]->super.proc_name, NULL);
+        if (OPAL_PROC_ON_LOCAL_NODE(procs[i]->super.proc_flags)) error = fetch_peer(procs[i], NULL);
     return error;
 }
 
@@ -99,28 +76,13 @@ int del_procs(ompi_proc_t **procs, size_t count)
     return OMPI_SUCCESS;
 }
 
-static int meet_everybody(ompi_communicator_t *comm)
-{
-    char why[ESTAFET_TEXT_SIZE];
-    const int size = ompi_comm_size(comm);
-    uint32_t *all = calloc((size_t)size, sizeof *all);
-    int error = all ? OMPI_SUCCESS : OMPI_ERR_OUT_OF_RESOURCE;
-    for (int rank = 0; rank < size && error == OMPI_SUCCESS; rank++) error = find_peer(comm, rank, all + rank);
-    if (error == OMPI_SUCCESS && estafet_preconnects(endpoint) &&
-        !estafet_connect_all(endpoint, all, (size_t)size, why)) {
-        complain("%s", why);
-        error = OMPI_ERR_UNREACH;
-    }
-    free(all);
-    return error;
-}
-
 int add_comm(ompi_communicator_t *comm)
 {
     comm->c_pml_comm = calloc((size_t)comm->c_remote_group->grp_proc_count + 1, sizeof(uint32_t));
     if (comm->c_pml_comm == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
-    const bool meets = comm == MPI_COMM_WORLD && (estafet_preconnects(endpoint) || estafet_surveys(endpoint));
-    return meets ? meet_everybody(comm) : OMPI_SUCCESS;
+    if (comm != MPI_COMM_WORLD || estafet_join(endpoint) == ESTAFET_OK) return OMPI_SUCCESS;
+    complain("%s", estafet_last_error());
+    return OMPI_ERR_UNREACH;
 }
 
 int del_comm(ompi_communicator_t *comm)

@@ -3,6 +3,7 @@
  *   component.c  loading, start-up and shutdown
  *   params.c     our parameters among the host's, and those of the host's that we follow
  *   host.c       whether this Open MPI is one that we can live in
+ *   modex.c      the host as Estafet's launcher
  *   peers.c      processes and communicators
  *   buffer.c     datatypes
  *   request.c    requests, persistent ones too
@@ -63,22 +64,43 @@ ALWAYS_INLINE void copy_status(const estafet_status *status, ompi_status_public_
     into->MPI_SOURCE = (int)status->source;
     into->MPI_TAG = (int)status->tag;
     into->_ucount = status->len;
-    into->_cancelled = status->outcome == ESTAFET_CANCELLED;
+    into->_cancelled = status->code == ESTAFET_CANCELLED;
 }
 
 /* Fills in all of `into` but its error, unless it is ignored, and returns the error. */
 ALWAYS_INLINE int report(const estafet_status *status, ompi_status_public_t *into)
 {
     if (into != MPI_STATUS_IGNORE) copy_status(status, into);
-    return OPAL_LIKELY(status->outcome == ESTAFET_DONE) ? MPI_SUCCESS : error_code_of(status);
+    return OPAL_LIKELY(status->code == ESTAFET_OK) ? MPI_SUCCESS : error_code_of(status);
 }
+
+/* Likewise for a blocking call, which fills in `status`, zeroed beforehand, only if the operation has begun. */
+ALWAYS_INLINE int report_call(estafet_code code, estafet_status *status, ompi_status_public_t *into)
+{
+    status->code = code;
+    return report(status, into);
+}
+
+/* For a call that starts an operation. */
+ALWAYS_INLINE int started(estafet_code code)
+{
+    return OPAL_LIKELY(code == ESTAFET_OK) ? OMPI_SUCCESS : error_code_of(&(estafet_status){.code = code});
+}
+
+/* modex.c */
+
+typedef struct {
+    char text[16];
+} job_name_t;
+
+job_name_t name_job(opal_jobid_t job);
+/* It borrows `own`. */
+estafet_launcher host_as_launcher(job_name_t *own);
 
 /* peers.c */
 
 void peers_init(void);
 void peers_fini(void);
-int publish_address(void);
-void name_process(const opal_process_name_t *name, char *role, size_t size);
 int add_procs(ompi_proc_t **procs, size_t count);
 int del_procs(ompi_proc_t **procs, size_t count);
 int add_comm(ompi_communicator_t *comm);
@@ -251,13 +273,19 @@ ALWAYS_INLINE bool recycle(ompi_request_t *handle)
     return true;
 }
 
-/* Makes the engine an owner of the request, and of its buffer. */
+/* Makes the engine an owner of the request, and of its buffer. Pass what it answers to handed_over. */
 ALWAYS_INLINE estafet_callback *hand_over(request_t *request)
 {
     /* A persistent request may be restarted while its last callback is still on the way out. */
     if (OPAL_UNLIKELY(request->super.req_persistent)) OPAL_THREAD_ADD_FETCH32(&request->owners, 1);
     else request->owners = 2;
     return &request->callback;
+}
+
+/* A request that the engine has refused ends here, with that error. */
+ALWAYS_INLINE void handed_over(request_t *request, estafet_code code)
+{
+    if (OPAL_UNLIKELY(code != ESTAFET_OK)) request->callback.run(&request->callback, &(estafet_status){.code = code});
 }
 
 /* Gives the caller the request, unless its launch has failed. */
@@ -298,7 +326,7 @@ int pml_imrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t *
 
 void hook_waits(void);
 void unhook_waits(void);
-bool drive_host(void);
+bool drive_host(void *unused);
 extern unsigned blocking_calls;
 
 /* A call that finds its message ready does not wait, and so would never drive the host. Relaxed: a
@@ -307,7 +335,7 @@ ALWAYS_INLINE void give_host_its_turn(void)
 {
     const unsigned calls = __atomic_load_n(&blocking_calls, __ATOMIC_RELAXED) + 1;
     __atomic_store_n(&blocking_calls, calls, __ATOMIC_RELAXED);
-    if (OPAL_UNLIKELY(calls % 128 == 0)) drive_host();
+    if (OPAL_UNLIKELY(calls % 128 == 0)) drive_host(NULL);
 }
 
 #pragma GCC visibility pop

@@ -16,10 +16,11 @@ static __attribute__((noinline)) int recv_any(void *base, size_t count, ompi_dat
     if (error != OMPI_SUCCESS || (error = open_buffer((data_t){base, count, type}, RECEIVING, &buffer))) return error;
     /* Another thread may free it meanwhile, and its context must not be used again under us. */
     if (opal_using_threads()) OBJ_RETAIN(comm);
-    estafet_status status = estafet_recv(endpoint, route.peer, route.envelope, &buffer);
+    estafet_status status = {0};
+    const estafet_code code = estafet_recv(endpoint, route.peer, route.envelope, &buffer, &status);
     if (opal_using_threads()) OBJ_RELEASE(comm);
     close_buffer(&buffer);
-    return report(&status, into);
+    return report_call(code, &status, into);
 }
 
 int pml_recv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
@@ -40,7 +41,7 @@ static int post(request_t *request, data_t data, route_t route, mca_pml_base_sen
     (void)unused;
     int error = open_buffer(data, RECEIVING, &request->buffer);
     if (error == OMPI_SUCCESS)
-        estafet_irecv(endpoint, route.peer, route.envelope, &request->buffer, hand_over(request));
+        handed_over(request, estafet_irecv(endpoint, route.peer, route.envelope, &request->buffer, hand_over(request)));
     return error;
 }
 
@@ -66,7 +67,8 @@ int pml_irecv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag
     request_t *request = reuse_request(comm);
     request->owners = 2;
     *out = &request->super;
-    estafet_irecv(endpoint, peer, envelope_of(comm, rank, tag), &request->buffer, &request->callback);
+    handed_over(request,
+                estafet_irecv(endpoint, peer, envelope_of(comm, rank, tag), &request->buffer, &request->callback));
     return OMPI_SUCCESS;
 }
 
@@ -83,8 +85,8 @@ static int look(int rank, int tag, ompi_communicator_t *comm, bool wait, int *fo
                 ompi_status_public_t *into)
 {
     route_t route;
-    estafet_status status;
-    size_t claim;
+    estafet_status status = {0};
+    uint64_t claim;
     int error = route_from(comm, rank, tag, &route);
     *found = 0;
     if (message) *message = MPI_MESSAGE_NULL;
@@ -92,15 +94,16 @@ static int look(int rank, int tag, ompi_communicator_t *comm, bool wait, int *fo
     /* For as long as we wait, and then for the message. */
     OBJ_RETAIN(comm);
     give_host_its_turn();
-    if (estafet_probe(endpoint, route.peer, route.envelope, wait, message ? &claim : NULL, &status))
-        *found = (error = report(&status, into)) == MPI_SUCCESS;
+    const estafet_code code = estafet_probe(endpoint, route.peer, route.envelope, wait ? ESTAFET_PROBE_WAIT : 0,
+                                            message ? &claim : NULL, &status);
+    if (code != ESTAFET_NO_MESSAGE) *found = (error = report_call(code, &status, into)) == MPI_SUCCESS;
     if (!*found || message == NULL) {
         OBJ_RELEASE(comm);
         return error;
     }
     if ((*message = ompi_message_alloc()) == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
     (*message)->comm = comm;
-    (*message)->req_ptr = (void *)claim;
+    (*message)->req_ptr = (void *)(uintptr_t)claim;
     (*message)->peer = (int)status.source;
     (*message)->count = status.len;
     return OMPI_SUCCESS;
@@ -134,7 +137,8 @@ int pml_imrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t *
     if (request == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
     int error = open_buffer((data_t){base, count, type}, RECEIVING, &request->buffer);
     if (error == OMPI_SUCCESS) {
-        estafet_imrecv(endpoint, (size_t)(*message)->req_ptr, &request->buffer, hand_over(request));
+        handed_over(request,
+                    estafet_imrecv(endpoint, (uintptr_t)(*message)->req_ptr, &request->buffer, hand_over(request)));
         ompi_message_return(*message);
         *message = MPI_MESSAGE_NULL;
         OBJ_RELEASE(comm);

@@ -46,9 +46,13 @@ static int send_buffered(data_t data, route_t route)
         return MPI_ERR_BUFFER;
     }
     *buffered = (buffered_t){{.run = buffered_send_ended}, copy};
-    estafet_isend(endpoint, route.peer, route.envelope, &(estafet_buffer){copy, source.len, NULL}, false,
-                  &buffered->callback);
-    return OMPI_SUCCESS;
+    source = (estafet_buffer){.data = copy, .len = source.len};
+    return started(estafet_isend(endpoint, route.peer, route.envelope, &source, 0, &buffered->callback));
+}
+
+ALWAYS_INLINE uint32_t flags_of(mca_pml_base_send_mode_t mode)
+{
+    return mode == MCA_PML_BASE_SEND_SYNCHRONOUS ? ESTAFET_SEND_SYNCHRONOUS : 0;
 }
 
 static __attribute__((noinline)) int send_and_wait(data_t data, route_t route, mca_pml_base_send_mode_t mode)
@@ -57,10 +61,10 @@ static __attribute__((noinline)) int send_and_wait(data_t data, route_t route, m
     estafet_buffer buffer;
     int error = open_buffer(data, SENDING, &buffer);
     if (error != OMPI_SUCCESS) return error;
-    estafet_status status =
-        estafet_send(endpoint, route.peer, route.envelope, &buffer, mode == MCA_PML_BASE_SEND_SYNCHRONOUS);
+    estafet_status status = {0};
+    const estafet_code code = estafet_send(endpoint, route.peer, route.envelope, &buffer, flags_of(mode), &status);
     close_buffer(&buffer);
-    return report(&status, MPI_STATUS_IGNORE);
+    return report_call(code, &status, MPI_STATUS_IGNORE);
 }
 
 int pml_send(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag, mca_pml_base_send_mode_t mode,
@@ -74,11 +78,13 @@ int pml_send(const void *base, size_t count, ompi_datatype_t *type, int rank, in
 
 static int launch(request_t *request, data_t data, route_t route, mca_pml_base_send_mode_t mode)
 {
-    const bool buffered = mode == MCA_PML_BASE_SEND_BUFFERED, synchronous = mode == MCA_PML_BASE_SEND_SYNCHRONOUS;
+    const bool buffered = mode == MCA_PML_BASE_SEND_BUFFERED;
     int error = buffered ? send_buffered(data, route) : open_buffer(data, SENDING, &request->buffer);
     if (error != OMPI_SUCCESS) return error;
     if (buffered) finish_request(request, MPI_SUCCESS);
-    else estafet_isend(endpoint, route.peer, route.envelope, &request->buffer, synchronous, hand_over(request));
+    else
+        handed_over(request, estafet_isend(endpoint, route.peer, route.envelope, &request->buffer, flags_of(mode),
+                                           hand_over(request)));
     return OMPI_SUCCESS;
 }
 

@@ -11,8 +11,9 @@ static ompi_request_fns_t host;
 static int32_t foreign_waits;
 unsigned blocking_calls;
 
-bool drive_host(void)
+bool drive_host(void *unused)
 {
+    (void)unused;
     opal_progress();
     /* One-sided traffic comes through the host's own transports. The first entry is MPI_WIN_NULL. */
     return ompi_mpi_windows.size - ompi_mpi_windows.number_free > 1 ||
@@ -43,8 +44,8 @@ ALWAYS_INLINE void await(bool (*done)(void *), span_t *span)
         const bool foreign = types & ~(1u << OMPI_REQUEST_COLL);
         if (foreign) __atomic_add_fetch(&foreign_waits, 1, __ATOMIC_RELAXED);
         /* MPI_Wait would turn an error that no request carries into a success. */
-        if (!estafet_wait(endpoint, done, span, types != 0)) {
-            error_code_of(&(estafet_status){.outcome = ESTAFET_TOO_DEEP});
+        if (estafet_wait(endpoint, done, span, -1, types ? ESTAFET_WAIT_FOR_HOST : 0) != ESTAFET_OK) {
+            complain("%s", estafet_last_error());
             ompi_mpi_abort(MPI_COMM_WORLD, MPI_ERR_OTHER);
         }
         if (foreign) __atomic_sub_fetch(&foreign_waits, 1, __ATOMIC_RELAXED);

@@ -2,28 +2,36 @@
 
 use std::fmt;
 use std::io::{IoSlice, IoSliceMut, Read, Write};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use crate::engine::{Context, Envelope, Label, Mode, Pattern, PeerId, Rank, Tag};
+use crate::channel::Channel;
+use crate::engine::{Context, Envelope, Label, Mode, Pattern, PeerId, Rank};
+use crate::group::Group;
 use crate::lending::{Source, Target};
 use crate::world::Endpoint;
 use crate::{Pod, Request, Result, Status};
 
 /// In place of a rank: a message from any rank will do.
 ///
-/// When a peer that has a link to this rank dies, such receives fail with its error, since it may
-/// have been their sender. If none is pending, the next one fails. Later ones wait as usual.
+/// When a peer dies, and has a link to this rank or the launcher tells of it, such receives fail with its error,
+/// since it may have been their sender. If none is pending, the next one fails. Later ones wait as usual.
 pub const ANY_SOURCE: Option<usize> = None;
 /// In place of a tag: any tag will do.
 pub const ANY_TAG: Option<u32> = None;
 
-/// The ranks of the job, and a context that keeps their messages apart from those of other contexts.
+/// The ranks of a job, and a context that keeps their messages apart from those of other contexts.
 #[derive(Clone)]
 pub struct Communicator {
     pub(crate) endpoint: Arc<Endpoint>,
+    pub(crate) group: Arc<Group>,
+    rank: Rank,
     context: Context,
+    pub(crate) inbound: Channel,
+    outbound: Channel,
 }
 
 impl fmt::Debug for Communicator {
@@ -34,22 +42,41 @@ impl fmt::Debug for Communicator {
 
 impl Communicator {
     pub(crate) fn new(endpoint: Arc<Endpoint>) -> Self {
-        Self { endpoint, context: Context(0) }
+        let place = endpoint.job().place();
+        let (group, rank) = (Arc::new(Group::new(&place.job, place.size, Vec::new())), Rank(place.rank as u32));
+        Self { endpoint, group, rank, context: Context(0), inbound: Channel::WORLD, outbound: Channel::WORLD }
     }
 
-    /// This process's number, from zero.
+    pub(crate) fn on(&self, channel: Channel) -> Self {
+        Self { inbound: channel, outbound: channel, ..self.clone() }
+    }
+
+    pub(crate) fn to(&self, group: Group, inbound: Channel, outbound: Channel) -> Self {
+        Self { group: Arc::new(group), inbound, outbound, ..self.clone() }
+    }
+
+    pub(crate) fn privately(&self) -> Self {
+        Self { inbound: self.inbound.private(), outbound: self.outbound.private(), ..self.clone() }
+    }
+
+    /// This process's number in its job, from zero.
     pub fn rank(&self) -> usize {
-        self.endpoint.rank
+        self.rank.0 as usize
     }
 
-    /// The number of ranks.
+    /// The number of ranks in that job.
     pub fn size(&self) -> usize {
-        self.endpoint.peers.len()
+        self.endpoint.job().place().size
+    }
+
+    /// The number of ranks that operations can name. Those of a [`Connection`](crate::Connection) are the other job's.
+    pub fn remote_size(&self) -> usize {
+        self.group.size()
     }
 
     /// The same ranks in another context. A message is received only in the context in which it was sent.
     pub fn with_context(&self, context: u32) -> Self {
-        Self { endpoint: Arc::clone(&self.endpoint), context: Context(context) }
+        Self { context: Context(context), ..self.clone() }
     }
 
     /// Sends `data`, and returns when it can be reused. A long message waits for its receive.
@@ -158,19 +185,57 @@ impl Communicator {
         Ok(Request::receive(&self.endpoint, peer, pattern, into))
     }
 
-    /// Moves messages and runs callbacks, without waiting. Says whether there was anything to do.
+    /// Moves messages and runs callbacks, a bounded number of each, without waiting. Says whether there were any.
     pub fn progress(&self) -> bool {
         self.endpoint.engine.poll()
     }
 
+    /// For an event loop of your own: what becomes readable, after [`arm`](Self::arm), when there is work to do.
+    /// Watch it level-triggered, from one thread, and never read it.
+    ///
+    /// ```
+    /// use rustix::event::{PollFd, PollFlags, poll};
+    /// let world = estafet::init().unwrap();
+    /// let (tell, told) = std::sync::mpsc::channel();
+    /// world.irecv(0, 1, vec![0u8]).unwrap().on_completion(move |result| tell.send(result).unwrap());
+    /// world.send(0, 1, &[7u8]).unwrap();
+    ///
+    /// let mut watched = [PollFd::from_borrowed_fd(world.descriptor().unwrap(), PollFlags::IN)];
+    /// let received = loop {
+    ///     world.progress();
+    ///     if let Ok(result) = told.try_recv() {
+    ///         break result.unwrap().0;
+    ///     }
+    ///     poll(&mut watched, world.arm().map(|longest| longest.try_into().unwrap()).as_ref()).unwrap();
+    /// };
+    /// assert_eq!(received, [7]);
+    /// ```
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.endpoint.engine.descriptor()
+    }
+
+    /// Call it before each sleep on the [`descriptor`](Self::descriptor), and [`progress`](Self::progress) after.
+    /// Returns the longest that the sleep may last, which is zero if there is work already.
+    #[must_use]
+    pub fn arm(&self) -> Option<Duration> {
+        self.endpoint.engine.arm()
+    }
+
+    /// Ends that sleep, or else the next, from any thread.
+    pub fn wake(&self) {
+        self.endpoint.engine.wake();
+    }
+
     #[inline]
     fn address(&self, to: usize, tag: u32) -> Result<(PeerId, Label)> {
-        Ok((self.endpoint.peer(to)?, Envelope::new(self.context, Rank(self.rank() as u32), Tag(tag.into())).into()))
+        let envelope = Envelope::new(self.context, self.rank, self.outbound.tag(tag));
+        Ok((self.group.peer(&self.endpoint, to)?, envelope.into()))
     }
 
     #[inline]
     pub(crate) fn pattern(&self, from: Option<usize>, tag: Option<u32>) -> Result<(Option<PeerId>, Pattern)> {
-        let peer = from.map(|rank| self.endpoint.peer(rank)).transpose()?;
-        Ok((peer, Pattern::new(self.context, from.map(|rank| Rank(rank as u32)), tag.map(|tag| Tag(tag.into())))))
+        let peer = from.map(|rank| self.group.peer(&self.endpoint, rank)).transpose()?;
+        let (source, ignore) = (from.map(|rank| Rank(rank as u32)), if tag.is_some() { 0 } else { u32::MAX.into() });
+        Ok((peer, Pattern::ignoring(self.context, source, self.inbound.tag(tag.unwrap_or(0)), ignore)))
     }
 }

@@ -2,7 +2,10 @@
 //!
 //! This is what the front ends in this workspace build on. It is no part of the stable API.
 
+mod added;
 mod fallback;
+mod foreign;
+mod membership;
 mod routes;
 mod settings;
 mod transports;
@@ -11,6 +14,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+pub use added::{Addition, Component};
 pub use estafet_btl::{Address, Pack, PeerId, Region, RegionMut};
 use estafet_btl::{Armed, Failure, FailureKind, Identity, Transport};
 use estafet_btl_sm::Presence;
@@ -19,7 +23,8 @@ use estafet_mca::Settings;
 pub use estafet_pml::*;
 pub use estafet_progress::{AbortOnUnwind, Host, NoHost, notice};
 use estafet_progress::{Background, Cpus, Crowd, Policy, Progress, Service, Sleeper, Source, WaitError};
-pub use settings::{all_params, load_settings};
+pub use membership::Membership;
+pub use settings::{all_params, load_settings, load_settings_with};
 pub use transports::Transports;
 
 use crate::{Error, PeerError};
@@ -75,6 +80,7 @@ pub struct Engine<C> {
     crowd: Mutex<(HashSet<Identity>, Crowd)>,
     /// Its threads, until it is closed.
     service: Mutex<Option<(Option<Background>, Service)>>,
+    foreign: foreign::ForeignLoop,
     show_counters: bool,
     preconnects: bool,
     transports: String,
@@ -96,14 +102,20 @@ impl From<WaitError> for Error {
     }
 }
 
+impl From<estafet_bootstrap::Error> for Error {
+    fn from(error: estafet_bootstrap::Error) -> Self {
+        Self::Startup(error.to_string())
+    }
+}
+
 impl<C: Runnable> Engine<C> {
     /// Opens an endpoint that messages call `role`, such as "rank 3", in a job of that many `ranks`.
     /// It is its own first peer, [`Transports::SELF`].
-    pub fn open(settings: &Settings, role: &str, ranks: usize) -> Result<Self, Error> {
+    pub fn open(settings: &Settings, role: &str, ranks: usize, additions: &[Addition]) -> Result<Self, Error> {
         let (pid, system) = (std::process::id(), rustix::system::uname());
         let mut address = Address::local(format!("{role} (pid {pid} on {})", system.nodename().to_string_lossy()))?;
         address.add_entry(CPUS, Cpus::current().0);
-        let (transports, duties) = Transports::open(settings, &mut address, ranks)?;
+        let (transports, duties) = Transports::open(settings, &mut address, ranks, additions)?;
         let (sleeper, names) = (Sleeper::new(transports.descriptors())?, transports.names());
         let wants_background = settings.get(&estafet_progress::params::BACKGROUND);
         let stand_in = wants_background.then(|| Sleeper::new(transports.descriptors())).transpose()?;
@@ -121,6 +133,7 @@ impl<C: Runnable> Engine<C> {
             address,
             crowd: Mutex::new((HashSet::new(), Crowd::under_current_quota())),
             service: Mutex::new(Some((background, service))),
+            foreign: Default::default(),
             show_counters: settings.get(&settings::SHOW_COUNTERS),
             preconnects: settings.get(&settings::PRECONNECT),
             transports: names,
@@ -138,7 +151,7 @@ impl<C: Runnable> Engine<C> {
 
     /// Says what the user should hear once per job. One rank calls it, before it adds peers. If it
     /// returns true, there may be more to say of any of them, so that rank should add them all.
-    pub fn report(&self, settings: &Settings) -> bool {
+    fn report(&self, settings: &Settings) -> bool {
         settings.warnings().iter().for_each(|warning| notice("warning", warning));
         if settings.get(&settings::SHOW_TRANSPORTS) {
             notice(concat!("version ", env!("CARGO_PKG_VERSION")), format_args!("transports {}", self.transports));
@@ -168,11 +181,6 @@ impl<C: Runnable> Engine<C> {
             self.with(|pml| pml.transport().set_crowded(polite));
         }
         self.with(|pml| pml.transport().survey(address));
-    }
-
-    /// Whether the user wants [`connect_all`](Self::connect_all) at start-up.
-    pub fn preconnects(&self) -> bool {
-        self.preconnects
     }
 
     /// Makes the links to `peers`, or says why one cannot be made.
@@ -321,13 +329,14 @@ impl<C: Runnable> Engine<C> {
         Ok(self.wait(host, None, |pml| pml.take(request)).expect("the wait was allowed, and has no deadline"))
     }
 
-    /// Looks for a message, or with `wait` waits for one. With `claim`, it is set aside.
+    /// Looks for a message, or with `wait` waits for one until `deadline`. With `claim`, it is set aside.
     pub fn probe(
         &self,
         host: &impl Host,
         from: Option<PeerId>,
         pattern: Pattern,
         wait: bool,
+        deadline: Option<Instant>,
         claim: bool,
     ) -> Result<Option<(Status, Option<Claim>)>, WaitError> {
         let look = |pml: &mut Pml<Transports, C>| {
@@ -341,7 +350,7 @@ impl<C: Runnable> Engine<C> {
                 let news = pml.last_death().filter(|&death| from.is_none() && Some(death) != known);
                 look(pml).or(news.map(|peer| (Status::empty(Outcome::Failed(peer)), None)))
             };
-            return self.wait(host, None, look_or_mourn).map(Some);
+            return self.wait(host, deadline, look_or_mourn).map(Some);
         }
         self.flush();
         Ok(self.with(look).or_else(|| {

@@ -17,6 +17,9 @@ pub enum Error {
     /// The ranks could not find each other.
     #[error("{0}")]
     Startup(String),
+    /// Two jobs could not connect, or disconnect.
+    #[error("{0}")]
+    Connect(String),
     /// The system refused what an endpoint needs.
     #[error("cannot open an endpoint: {0}; check `ulimit -n`, `ulimit -u` and any seccomp filter")]
     System(#[from] std::io::Error),

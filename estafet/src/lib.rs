@@ -1,6 +1,7 @@
 //! Estafet moves messages between the processes of a job, by MPI's rules of matching.
 //!
-//! Start a program with `estafet run -n N PROGRAM`. Started in any other way, it is a job of one rank.
+//! Start a program with `estafet run -n N PROGRAM`, `mpirun`, `mpiexec` or `srun`. Started by itself, it is a
+//! job of one rank.
 //!
 //! ```
 //! # fn main() -> estafet::Result<()> {
@@ -26,22 +27,35 @@
 //!
 //! A panic in a callback aborts the process, since peers may be writing to buffers on the stack.
 
+mod channel;
 mod communicator;
+mod connection;
 #[doc(hidden)]
 pub mod engine;
 mod error;
+mod group;
 mod lending;
 mod orphans;
+mod port;
 mod probe;
 mod request;
 mod status;
+pub mod transport;
 mod world;
 
 pub use bytemuck::Pod;
 pub use communicator::{ANY_SOURCE, ANY_TAG, Communicator};
+pub use connection::Connection;
 pub use error::{Error, PeerError, PeerErrorKind, Result};
 pub use estafet_pml::Counters;
+pub use port::Port;
 pub use probe::Message;
 pub use request::{Request, wait_all, wait_any, wait_some};
 pub use status::Status;
-pub use world::{World, init, init_with};
+pub use world::{Builder, World, init, init_with};
+
+/// For a host that starts the ranks itself: implement [`Launcher`](launch::Launcher), and give it to
+/// [`Builder::launcher`].
+pub mod launch {
+    pub use estafet_bootstrap::{Event, Events, LONGEST_VALUE, Launcher, Members, Place};
+}

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Instant;
 
 use crate::engine::{Claim, NoHost, ReceiveBuffer, Unpack};
 use crate::lending::Target;
@@ -19,12 +20,12 @@ pub struct Message {
 impl Communicator {
     /// Waits for a message that [`recv`](Self::recv) would match, and leaves it there.
     pub fn probe(&self, from: impl Into<Option<usize>>, tag: impl Into<Option<u32>>) -> Result<Status> {
-        Ok(self.look(from.into(), tag.into(), true, false)?.expect("it has waited").status)
+        Ok(self.look(from.into(), tag.into(), true, None, false)?.expect("it has waited").status)
     }
 
     /// Like [`probe`](Self::probe), without waiting.
     pub fn iprobe(&self, from: impl Into<Option<usize>>, tag: impl Into<Option<u32>>) -> Result<Option<Status>> {
-        Ok(self.look(from.into(), tag.into(), false, false)?.map(|message| message.status))
+        Ok(self.look(from.into(), tag.into(), false, None, false)?.map(|message| message.status))
     }
 
     /// Waits for a message and sets it aside, so that no other thread can take it.
@@ -38,17 +39,33 @@ impl Communicator {
     /// assert_eq!(values, [1.5, 2.5]);
     /// ```
     pub fn mprobe(&self, from: impl Into<Option<usize>>, tag: impl Into<Option<u32>>) -> Result<Message> {
-        Ok(self.look(from.into(), tag.into(), true, true)?.expect("it has waited"))
+        self.mprobe_until(from.into(), tag.into(), None)
+    }
+
+    pub(crate) fn mprobe_until(
+        &self,
+        from: Option<usize>,
+        tag: Option<u32>,
+        deadline: Option<Instant>,
+    ) -> Result<Message> {
+        Ok(self.look(from, tag, true, deadline, true)?.expect("it has waited"))
     }
 
     /// Like [`mprobe`](Self::mprobe), without waiting.
     pub fn improbe(&self, from: impl Into<Option<usize>>, tag: impl Into<Option<u32>>) -> Result<Option<Message>> {
-        self.look(from.into(), tag.into(), false, true)
+        self.look(from.into(), tag.into(), false, None, true)
     }
 
-    fn look(&self, from: Option<usize>, tag: Option<u32>, wait: bool, claim: bool) -> Result<Option<Message>> {
+    fn look(
+        &self,
+        from: Option<usize>,
+        tag: Option<u32>,
+        wait: bool,
+        deadline: Option<Instant>,
+        claim: bool,
+    ) -> Result<Option<Message>> {
         let (endpoint, (peer, pattern)) = (&self.endpoint, self.pattern(from, tag)?);
-        let Some((status, claim)) = endpoint.engine.probe(&NoHost, peer, pattern, wait, claim)? else {
+        let Some((status, claim)) = endpoint.engine.probe(&NoHost, peer, pattern, wait, deadline, claim)? else {
             return Ok(None);
         };
         Ok(Some(Message { status: endpoint.check(status, 0)?, endpoint: Arc::clone(endpoint), claim }))

@@ -1,24 +1,30 @@
 //! Joining and leaving the job.
 
 use std::ops::Deref;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex};
 
-use estafet_bootstrap::{Directory, Job};
+use estafet_bootstrap::Launcher;
 use estafet_mca::{Assignment, Level, Sources};
 
-use crate::engine::{self, Engine, NoHost, Outcome, PeerId, load_settings};
+use crate::channel::Channel;
+use crate::engine::{self, Addition, Component, Membership, NoHost, Outcome, load_settings_with};
 use crate::orphans::Orphans;
 use crate::request::Callback;
-use crate::{Communicator, Counters, Error, Result, Status};
+use crate::{Communicator, Counters, Result, Status};
 
 /// What the world, its communicators and its requests share.
 pub(crate) struct Endpoint {
-    pub engine: Engine<Callback>,
-    pub rank: usize,
-    /// By rank. The engine hears of each when it is first named.
-    pub peers: Vec<OnceLock<PeerId>>,
-    directory: Directory,
+    membership: Membership<Callback>,
     pub orphans: Orphans,
+}
+
+impl Deref for Endpoint {
+    type Target = Membership<Callback>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.membership
+    }
 }
 
 impl Drop for Endpoint {
@@ -30,21 +36,6 @@ impl Drop for Endpoint {
 }
 
 impl Endpoint {
-    #[inline]
-    pub fn peer(&self, rank: usize) -> Result<PeerId> {
-        match self.peers.get(rank).and_then(OnceLock::get) {
-            Some(&peer) => Ok(peer),
-            None => self.add_peer(rank),
-        }
-    }
-
-    #[cold]
-    fn add_peer(&self, rank: usize) -> Result<PeerId> {
-        let known = self.peers.get(rank).ok_or(Error::NoSuchRank { rank, size: self.peers.len() })?;
-        let peer = self.engine.add_peer(&format!("rank {rank}"), &self.directory.get(rank)?)?;
-        Ok(*known.get_or_init(|| peer))
-    }
-
     /// The result of a request that had room for `capacity` bytes.
     #[inline]
     pub fn check(&self, status: engine::Status, capacity: usize) -> Result<Status> {
@@ -59,12 +50,16 @@ impl Endpoint {
 ///
 /// Dropping it closes it. Dropped by a panic, it does not wait, and its peers see a death.
 #[derive(Debug)]
-pub struct World(Communicator);
+pub struct World {
+    pub(crate) all: Communicator,
+    /// That of the next connection to another job. Its lock keeps this rank's collective calls apart.
+    pub(crate) next_channel: Mutex<Channel>,
+}
 
 /// Joins the job, with the parameters from the environment and the parameter files. Returns when
 /// every rank has called it.
 pub fn init() -> Result<World> {
-    init_with(&[])
+    Builder::default().init()
 }
 
 /// Like [`init`], with parameters that count as if given on the command line.
@@ -74,38 +69,58 @@ pub fn init() -> Result<World> {
 /// assert!(estafet::init_with(&[("btl_sm_eager_limit", "plenty")]).is_err());
 /// ```
 pub fn init_with(params: &[(&str, &str)]) -> Result<World> {
-    let mut sources = Sources::from_environment();
-    sources
-        .assignments
-        .extend(params.iter().map(|(name, text)| Assignment::new(name, text, Level::CommandLine, "the program")));
-    let settings = load_settings(&sources)?;
-    let startup = |error: estafet_bootstrap::Error| Error::Startup(error.to_string());
-    let job = Job::join().map_err(startup)?;
-    let (rank, engine) = (job.rank, Engine::open(&settings, &format!("rank {}", job.rank), job.size)?);
-    if rank == 0 {
-        engine.report(&settings);
+    params.iter().fold(Builder::default(), |builder, (name, text)| builder.param(name, text)).init()
+}
+
+/// [`init`], for a program that brings its own launcher or transports.
+#[derive(Default)]
+#[must_use]
+pub struct Builder {
+    params: Vec<Assignment>,
+    launcher: Option<Box<dyn Launcher>>,
+    additions: Vec<Addition>,
+}
+
+impl Builder {
+    /// Sets a parameter, as if on the command line.
+    pub fn param(mut self, name: &str, text: &str) -> Self {
+        self.params.push(Assignment::new(name, text, Level::CommandLine, "the program"));
+        self
     }
-    let (peers, directory) =
-        (vec![OnceLock::new(); job.size], job.exchange(&engine.address().to_bytes()).map_err(startup)?);
-    (0..peers.len()).try_for_each(|rank| engine.survey(&format!("rank {rank}"), &directory.get(rank)?).map(drop))?;
-    let endpoint = Endpoint { engine, rank, peers, directory, orphans: Orphans::default() };
-    if endpoint.engine.preconnects() {
-        let peers: Vec<_> = (0..endpoint.peers.len()).map(|rank| endpoint.peer(rank)).collect::<Result<_>>()?;
-        endpoint.engine.connect_all(&NoHost, &peers)?;
+
+    /// Finds the other ranks through `launcher`, whatever the environment says.
+    pub fn launcher(self, launcher: impl Launcher + 'static) -> Self {
+        Self { launcher: Some(Box::new(launcher)), ..self }
     }
-    Ok(World(Communicator::new(Arc::new(endpoint))))
+
+    /// Adds a transport. Every rank adds the same ones, in the same order, of which the first is preferred.
+    pub fn transport<T: Component>(mut self) -> Self {
+        self.additions.push(Addition::of::<T>());
+        self
+    }
+
+    /// Joins the job, and returns when every rank has.
+    pub fn init(self) -> Result<World> {
+        let mut sources = Sources::from_environment();
+        sources.assignments.extend(self.params);
+        let settings = load_settings_with(&sources, &self.additions)?;
+        let membership = Membership::open(&settings, self.launcher, &self.additions)?;
+        membership.join(&NoHost)?;
+        let all = Communicator::new(Arc::new(Endpoint { membership, orphans: Orphans::default() }));
+        Ok(World { all, next_channel: Mutex::new(Channel::FIRST_FREE) })
+    }
 }
 
 impl World {
     /// What this rank has done so far.
     pub fn counters(&self) -> Counters {
-        self.0.endpoint.engine.with(|pml| pml.counters())
+        self.endpoint.engine.with(|pml| pml.counters())
     }
 
     /// Leaves the job, once every send has been delivered or has failed. Receives that nothing has
     /// matched are cancelled. It does not wait for the other ranks to close.
     pub fn close(self) -> Result<()> {
-        Ok(self.0.endpoint.engine.close()?)
+        self.endpoint.leave()
     }
 }
 
@@ -113,7 +128,7 @@ impl Deref for World {
     type Target = Communicator;
 
     fn deref(&self) -> &Communicator {
-        &self.0
+        &self.all
     }
 }
 
@@ -121,7 +136,7 @@ impl Drop for World {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             // It fails only inside a callback that may not wait, and the peers then see a death.
-            let _ = self.0.endpoint.engine.close();
+            let _ = self.endpoint.leave();
         }
     }
 }

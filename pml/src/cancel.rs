@@ -14,7 +14,7 @@ use crate::request::Work;
 use crate::send::Stage;
 use crate::unexpected::{Arrival, Body};
 use crate::wire::Header;
-use crate::{Completion, Context, Core, Envelope, Outcome, Pml, RequestId};
+use crate::{Completion, Core, Envelope, Outcome, Pml, RequestId};
 
 impl<T: Transport, C: Completion> Pml<T, C> {
     /// Cancels a request unless it has been matched or is gone. Either way it completes, in its own time.
@@ -38,9 +38,9 @@ impl<T: Transport, C: Completion> Pml<T, C> {
         }
     }
 
-    /// Drops the unexpected messages of a context that has ended, so that its number can be used again.
-    pub fn discard_context(&mut self, context: Context) {
-        self.core.discard_unexpected(|envelope| envelope.context() == context);
+    /// Drops unexpected messages, such as those of a context that has ended, so that its number can be used again.
+    pub fn discard_messages(&mut self, doomed: impl Fn(Envelope) -> bool) {
+        self.core.discard_unexpected(doomed);
     }
 }
 

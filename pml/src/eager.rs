@@ -29,7 +29,7 @@ impl<T: Transport, C: Completion> Pml<T, C> {
     /// Completes a standard send here and now, or does nothing and returns false.
     #[inline(always)]
     pub fn inject(&mut self, to: PeerId, label: Label, bytes: &[u8]) -> bool {
-        let peer = &mut self.core.peers[to.index()];
+        let Some(peer) = self.core.peers.get_mut(to.index()) else { return false };
         if bytes.len() > peer.eager_limit || cost(bytes.len()) > peer.credit || peer.held_up {
             return false;
         }
@@ -53,7 +53,7 @@ impl<T: Transport, C: Completion> Pml<T, C> {
         // An older receive or an older message would have to go first.
         let first_in_line = core.posted.is_empty() && core.unexpected.find(&pattern).is_none();
         let its_turn = core.busy.is_empty() && !core.short_cuts.is_multiple_of(SHORT_CUTS_PER_POLL);
-        if !(first_in_line && its_turn && core.peers[from.index()].is_up()) {
+        if !(first_in_line && its_turn && core.peers.get(from.index())?.is_up()) {
             return None;
         }
         self.take_short(from, pattern, into, if spin { SHORT_CUT_LOOKS } else { 0 })

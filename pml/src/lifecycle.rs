@@ -35,6 +35,23 @@ impl<T: Transport, C: Completion> Pml<T, C> {
         }
     }
 
+    /// Takes the launcher's word that the endpoint at `address` has died. It is dialled all the same, since a link
+    /// with its last messages may be on the way up.
+    pub fn mourn(&mut self, address: &Address) {
+        let id = self.add_peer(address);
+        let peer = &mut self.core.peers[id.index()];
+        if matches!(peer.state, State::Idle(_) | State::Connecting) {
+            peer.detail().is_mourned = true;
+            self.connect(id);
+        }
+    }
+
+    /// Whether `peer` is a number that has been handed out.
+    #[inline(always)]
+    pub fn has_peer(&self, peer: PeerId) -> bool {
+        peer.index() < self.core.peers.len()
+    }
+
     /// Whether a link to `peer` has been asked for, and has neither come up nor failed.
     pub fn is_connecting(&self, peer: PeerId) -> bool {
         matches!(self.core.peers[peer.index()].state, State::Connecting)
@@ -164,6 +181,8 @@ impl<C: Completion> Core<C> {
     /// the dead peer may have been the one that they wait for. Later ones wait as usual.
     #[cold]
     pub(crate) fn lose(&mut self, peer: PeerId, failure: Failure) {
+        let is_explained = failure.kind == FailureKind::Unreachable && self.peers[peer.index()].detail().is_mourned;
+        let failure = if is_explained { Failure::died() } else { failure };
         let death = matches!(failure.kind, FailureKind::Died | FailureKind::Protocol);
         let partial = self.peers[peer.index()].detail().partial.take();
         self.peers[peer.index()].lose(failure);

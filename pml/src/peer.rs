@@ -39,6 +39,8 @@ pub struct Detail {
     /// What the passing of time must look at, and since when it has.
     pub watch: Option<(Watch, Option<Instant>)>,
     pub starvation_reported: bool,
+    /// The launcher has reported its death.
+    pub is_mourned: bool,
 }
 
 #[derive(Clone, Copy)]

@@ -13,6 +13,8 @@ use std::ops::{Deref, DerefMut};
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use estafet_sys::Sanitizer;
+
 use crate::primitive::{
     AtomicBool, AtomicUsize, Mutex, MutexGuard, SEATS, STREAK_FOR_BIAS, UnsafeCell, back_off, enable_heavy_fence,
     heavy_fence, light_fence, thread_id,
@@ -31,6 +33,8 @@ pub struct BiasedLock<T> {
     /// The guard of `ledger` while it is held. Kept here, it leaves [`Guard`] small enough for registers.
     held: UnsafeCell<Option<MutexGuard<'static, Ledger>>>,
     ledger: Mutex<Ledger>,
+    /// It is told of the mutex, and nobody is favoured.
+    sanitizer: Option<&'static Sanitizer>,
     value: UnsafeCell<T>,
 }
 
@@ -52,8 +56,10 @@ unsafe impl<T: Send> Send for BiasedLock<T> {}
 impl<T> BiasedLock<T> {
     /// Favours the calling thread, if the kernel offers `membarrier`.
     pub fn new(value: T) -> Self {
-        let (may_favour, me) = (enable_heavy_fence(), thread_id());
+        let (sanitizer, me) = (Sanitizer::get(), thread_id());
+        let may_favour = sanitizer.is_none() && enable_heavy_fence();
         Self {
+            sanitizer,
             favour: AtomicUsize::new(if may_favour { me * SEATS } else { NOBODY }),
             inside: std::array::from_fn(|_| AtomicBool::new(false)),
             holder: AtomicUsize::new(NOBODY),
@@ -104,6 +110,7 @@ impl<T> BiasedLock<T> {
         assert!(!seated && self.holder.load(Relaxed) != me, "a pack or unpack callback called back into Estafet");
 
         let mut ledger = self.ledger.lock().unwrap_or_else(PoisonError::into_inner);
+        self.sanitizer.inspect(|sanitizer| sanitizer.acquired(self));
         self.holder.store(me, Relaxed);
         let favour = self.favour.load(Relaxed);
         if favour != NOBODY {
@@ -131,6 +138,7 @@ impl<T> BiasedLock<T> {
         // SAFETY: we hold the mutex, which guards `held`.
         let ledger = self.held.with_mut(|held| unsafe { (*held).take() });
         self.holder.store(NOBODY, Relaxed);
+        self.sanitizer.inspect(|sanitizer| sanitizer.releasing(self));
         // Release, with the Acquire in `lock`.
         self.favour.store(ledger.as_ref().map_or(NOBODY, |ledger| ledger.next_favour), Release);
     }

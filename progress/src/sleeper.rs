@@ -64,15 +64,21 @@ impl Sleeper {
     }
 }
 
+impl AsFd for Sleeper {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
+
 impl Sleep for Sleeper {
     // The only error that these calls can give is EINTR, and that is one more early return.
     fn sleep(&self, mut timeout: Option<Duration>) {
-        if let Some(short) = timeout.filter(|timeout| timeout.as_millis() == 0) {
+        if let Some(short) = timeout.filter(|timeout| !timeout.is_zero() && timeout.as_millis() == 0) {
             // `epoll_wait` counts in milliseconds.
             let _ = poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], Some(&timespec(short)));
             timeout = Some(Duration::ZERO);
         }
-        let _ = epoll::wait(&self.epoll, &mut [MaybeUninit::uninit(); 8], timeout.map(timespec).as_ref());
+        let _ = epoll::wait(&self.epoll, &mut [MaybeUninit::uninit(); 16], timeout.map(timespec).as_ref());
     }
 
     fn wake(&self) {

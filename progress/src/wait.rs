@@ -17,6 +17,7 @@
 //! thread that runs next can poll for itself.
 
 mod background;
+mod foreign;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -137,6 +138,8 @@ enum Asleep {
     Nobody,
     Poller,
     StandIn,
+    /// A runtime's own event loop.
+    Foreign,
 }
 
 struct State<S> {
@@ -146,8 +149,9 @@ struct State<S> {
     /// How many waits that thread is inside.
     depth: usize,
     asleep: Asleep,
-    /// What the background thread sleeps on, if there is one.
+    /// What those two sleep on, if they are there.
     stand_in: Option<Arc<Sleeper>>,
+    foreign: Option<Arc<Sleeper>>,
     /// The pollers that have stepped aside.
     aside: usize,
     polite: bool,
@@ -169,9 +173,19 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
     /// `sleeper` must watch the descriptors that `source` arms.
     pub fn new(source: S, sleeper: Z, policy: Policy) -> Self {
         let (polite, followers) = (policy.is_polite(false), Followers::new());
-        let (asleep, stand_in) = (Asleep::Nobody, None);
-        let state =
-            State { source, poller: VACANT, depth: 0, asleep, stand_in, aside: 0, polite, events: 0, followers };
+        let (asleep, stand_in, foreign) = (Asleep::Nobody, None, None);
+        let state = State {
+            source,
+            poller: VACANT,
+            depth: 0,
+            asleep,
+            stand_in,
+            foreign,
+            aside: 0,
+            polite,
+            events: 0,
+            followers,
+        };
         Self { state: BiasedLock::new(state), sleeper, policy }
     }
 
@@ -412,12 +426,14 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
 
     #[cold]
     fn wake(&self, state: &mut State<S>) {
-        if std::mem::replace(&mut state.asleep, Asleep::Nobody) == Asleep::Poller {
+        let asleep = std::mem::replace(&mut state.asleep, Asleep::Nobody);
+        if asleep == Asleep::Poller {
             return self.sleeper.wake();
         }
-        // Here and now, since a poller may have armed it anew by the time that the stand-in runs.
+        // Here and now, since a poller may have armed it anew by the time that the sleeper runs.
         state.source.disarm();
-        state.stand_in.iter().for_each(|sleeper| sleeper.wake());
+        let sleeper = if asleep == Asleep::Foreign { &state.foreign } else { &state.stand_in };
+        sleeper.iter().for_each(|sleeper| sleeper.wake());
     }
 
     /// Unlocks, and wakes the followers that have a reason to.

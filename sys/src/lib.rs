@@ -5,12 +5,14 @@
 #![expect(unsafe_code)]
 
 mod fork;
+mod sanitizer;
 mod thread;
 mod topology;
 
 use std::sync::LazyLock;
 
 pub use fork::{CloseOnFork, Uninherited, forks};
+pub use sanitizer::Sanitizer;
 pub use thread::spawn_deaf;
 pub use topology::Topology;
 
@@ -40,6 +42,10 @@ library!(
 library!(
     /// librdmacm, of rdma-core.
     rdmacm, Rdmacm, "librdmacm.so.1"
+);
+library!(
+    /// OpenPMIx, version 3 or later.
+    pmix, Pmix, "libpmix.so.2"
 );
 library!(
     /// hwloc 2.

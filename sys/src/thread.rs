@@ -4,6 +4,8 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::thread::{Builder, JoinHandle};
 
+use crate::Sanitizer;
+
 /// Starts a thread with every signal blocked. It inherits the mask, so no signal meant for the
 /// program can land on it even briefly.
 pub fn spawn_deaf(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
@@ -13,7 +15,10 @@ pub fn spawn_deaf(name: &str, body: impl FnOnce() + Send + 'static) -> io::Resul
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
     }
-    let thread = Builder::new().name(name.into()).spawn(body);
+    let thread = Builder::new().name(name.into()).spawn(|| match Sanitizer::get() {
+        Some(sanitizer) => sanitizer.unseen(body),
+        None => body(),
+    });
     // SAFETY: the first call filled in `before`.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
     thread

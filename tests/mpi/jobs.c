@@ -104,6 +104,29 @@ static void spawn(void)
     MPI_Comm_disconnect(&across);
 }
 
+/* The even ranks accept and the odd ones connect, so that neither side's members come first in the job. */
+static void halves(void)
+{
+    MPI_Comm half, across;
+    char port[MPI_MAX_PORT_NAME];
+    const int side = rank % 2;
+    MPI_Comm_split(WORLD, side, rank, &half);
+    if (rank == 0) MPI_Open_port(MPI_INFO_NULL, port);
+    MPI_Bcast(port, sizeof port, MPI_CHAR, 0, WORLD);
+    for (int round = 0; round < 100; round++) {
+        int mine = rank + round, sum = 0, theirs[size / 2];
+        (side == 0 ? MPI_Comm_accept : MPI_Comm_connect)(port, MPI_INFO_NULL, 0, half, &across);
+        MPI_Allreduce(&mine, &sum, 1, MPI_INT, MPI_SUM, across);
+        MPI_Allgather(&mine, 1, MPI_INT, theirs, 1, MPI_INT, across);
+        for (int n = 0; n < size / 2; sum -= theirs[n++]) CHECK(theirs[n] == 2 * n + !side + round);
+        CHECK(sum == 0);
+        MPI_Barrier(across);
+        MPI_Comm_disconnect(&across);
+    }
+    if (rank == 0) MPI_Close_port(port);
+    MPI_Comm_free(&half);
+}
+
 /* Rank 1 is killed. Rank 0 prints the string of the error that it gets. */
 static void death(void)
 {
@@ -173,6 +196,6 @@ int main(int argc, char **argv)
 {
     const case_t cases[] = {CASE(cold_gather), CASE(cold_alltoall), CASE(flood), CASE(last_first), CASE(early_finalize),
                             CASE(spawn),       CASE(death),         CASE(ring),  CASE(cut),        CASE(burst),
-                            CASE(nothing)};
+                            CASE(nothing),     CASE(halves)};
     return run_case(argc, argv, cases, COUNT(cases));
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::{finish, program, root};
+use crate::{around, finish, program, root};
 
 /// Hosts `a` and `b`, joined by `e0`.
 pub const TWO_HOSTS: &str = "host a b; wire a b e0 10.0.0.x/24";
@@ -16,12 +16,8 @@ pub(crate) fn script() -> String {
 
 /// Has `command` run on host `a` of those that `setup` makes.
 pub fn on_hosts(setup: &str, command: &Command) -> Command {
-    let mut inside = program("sh");
-    inside
-        .args([&script(), "run", setup, "sh", &script(), "on", "a"])
-        .arg(command.get_program())
-        .args(command.get_args());
-    inside.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?)))).env_remove(INTERFACES);
+    let mut inside = around(&["sh", &script(), "run", setup, "sh", &script(), "on", "a"], command);
+    inside.env_remove(INTERFACES);
     inside
 }
 

@@ -1,6 +1,6 @@
 //! Tests whose body runs as the ranks of a job.
 //!
-//! The test program starts itself under `estafet run`, asking for that one test. In a rank, the
+//! The test program starts itself under a launcher, asking for that one test. In a rank, the
 //! test's first job runs its body and exits, so jobs of one test differ only in how they are started.
 
 use std::ffi::OsString;
@@ -13,6 +13,23 @@ const CASE: &str = "TEST_CASE";
 /// In a rank: what was given to [`Job::case`].
 pub fn case() -> String {
     std::env::var(CASE).unwrap_or_default()
+}
+
+/// The command that runs `body`, a closure written in the test itself, as one rank of any launcher's job.
+pub fn as_rank(case: &str, body: impl FnOnce()) -> Command {
+    let path = std::any::type_name_of_val(&body);
+    if std::env::var_os(CASE).is_some() {
+        body();
+        std::process::exit(0);
+    }
+    let test = path.split_once("::").unwrap().1.trim_end_matches("::{{closure}}");
+    let own = std::env::current_exe().unwrap();
+    // A name that matched no test would pass for a success.
+    let listed = finish(program(&own).args(["--list", "--exact", test]));
+    assert!(listed.stdout.starts_with(test), "the body of a job must be a closure in its test, not in {test}");
+    let mut command = program(own);
+    command.args(["--exact", test, "--nocapture", "--quiet"]).env(CASE, case);
+    command
 }
 
 /// How to start a job.
@@ -37,6 +54,12 @@ impl<'a> Job<'a> {
     /// Sets a parameter.
     pub fn mca(mut self, name: &str, value: &str) -> Self {
         self.params.extend(["--mca", name, value].map(String::from));
+        self
+    }
+
+    /// Gives the launcher an option.
+    pub fn option(mut self, option: &str) -> Self {
+        self.params.push(option.into());
         self
     }
 
@@ -78,13 +101,8 @@ impl<'a> Job<'a> {
 
     /// The command that would.
     pub fn command(self, body: impl FnOnce()) -> Command {
-        let path = std::any::type_name_of_val(&body);
-        if std::env::var_os("ESTAFET_RANK").is_some() {
-            body();
-            std::process::exit(0);
-        }
-        let test = path.split_once("::").unwrap().1.trim_end_matches("::{{closure}}");
-        let own = std::env::current_exe().unwrap();
+        let rank = as_rank(&self.case, body);
+        let own = std::path::PathBuf::from(rank.get_program());
         let (prefix, own) =
             self.sandbox.map_or((prefix(), own.clone()), |sandbox| (sandbox.path().into(), sandbox.add(&own)));
         let words = [self.around_job, vec![prefix.join("bin/estafet").into()]].concat();
@@ -95,10 +113,7 @@ impl<'a> Job<'a> {
             command.args(["sh", "-c", &format!("exec sh \"$0\" on {host} \"$@\""), &hosts::script()]);
         }
         command.args(self.around_rank);
-        // A name that matched no test would pass for a success.
-        let listed = finish(program(&own).args(["--list", "--exact", test]));
-        assert!(listed.stdout.starts_with(test), "the body of a job must be a closure in its test, not in {test}");
-        command.arg(own).args(["--exact", test, "--nocapture", "--quiet"]).env(CASE, self.case);
+        command.arg(own).args(rank.get_args()).env(CASE, self.case);
         match (self.sandbox, self.hosts) {
             (Some(sandbox), _) => sandbox.unprivileged(&command),
             (_, Some((setup, _))) => hosts::on_hosts(&setup, &command),

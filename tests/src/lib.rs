@@ -3,41 +3,71 @@
 pub mod costs;
 mod hosts;
 mod job;
+pub mod launchers;
 mod mpi;
 mod process;
 pub mod ranks;
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 pub use hosts::{TWO_HOSTS, on_hosts, rig};
-pub use job::{Job, case};
+pub use job::{Job, as_rank, case};
 pub use mpi::{compile, compile_component, compile_with, mpirun, mpirun_across, mpirun_in};
-pub use process::{Ended, Running, Sandbox, finish, start};
+pub use process::{Ended, Running, Sandbox, finish, start, start_with};
 
 /// The workspace.
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this crate is in the workspace")
 }
 
+fn prepared(path: &str) -> PathBuf {
+    let path = root().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into())).join(path);
+    assert!(path.exists(), "{} is missing; run `cargo xtask test`", path.display());
+    path
+}
+
 /// Where Estafet is installed for the tests.
 pub fn prefix() -> PathBuf {
-    let prefix = root().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into())).join("test-prefix");
-    assert!(prefix.exists(), "run `cargo xtask test`, or first `cargo xtask install --prefix {}`", prefix.display());
-    prefix
+    prepared("test-prefix")
+}
+
+/// A file of one of the MPIs that come from conda-forge, such as `openmpi/bin/mpirun`.
+pub fn conda(path: &str) -> PathBuf {
+    prepared(&format!("conda/{path}"))
+}
+
+/// `command`, with its environment, as the arguments of `words`.
+pub fn around(words: &[&str], command: &Command) -> Command {
+    let mut outer = program(words[0]);
+    outer.args(&words[1..]).arg(command.get_program()).args(command.get_args());
+    outer.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    outer
+}
+
+/// Runs `launcher` as a parallel debugger would, and prints the table of its ranks.
+pub fn under_gdb(launcher: &Command) -> Command {
+    around(&["gdb", "-nx", "-batch", "-x", &root().join("tests/mpir.gdb").to_string_lossy(), "--args"], launcher)
+}
+
+/// Runs `command` as that many `ranks` of a Slurm cluster of its own, with that `plug_in`.
+pub fn srun(plug_in: &str, ranks: usize, command: &Command) -> Command {
+    let script = root().join("tests/slurm.sh");
+    around(&["sh", &script.to_string_lossy(), "srun", "--mpi", plug_in, "-n", &ranks.to_string()], command)
 }
 
 /// The `estafet` command under `prefix`, deaf to the settings of whoever runs the tests.
-pub fn estafet_in(prefix: &Path) -> std::process::Command {
+pub fn estafet_in(prefix: &Path) -> Command {
     process::isolated(prefix.join("bin/estafet"))
 }
 
 /// The installed `estafet` command.
-pub fn estafet() -> std::process::Command {
+pub fn estafet() -> Command {
     estafet_in(&prefix())
 }
 
 /// Any other program, equally deaf.
-pub fn program(name: impl AsRef<std::ffi::OsStr>) -> std::process::Command {
+pub fn program(name: impl AsRef<std::ffi::OsStr>) -> Command {
     process::isolated(name)
 }
 

@@ -49,8 +49,14 @@ pub struct Running {
 
 /// Starts `command`.
 pub fn start(command: &mut Command) -> Running {
-    let started = command.process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    start_with(command, Stdio::null())
+}
+
+/// The same with that `input`, which the command does not keep.
+pub fn start_with(command: &mut Command, input: Stdio) -> Running {
+    let started = command.process_group(0).stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let mut child = started.unwrap_or_else(|error| panic!("cannot run {:?}: {error}", command.get_program()));
+    command.stdin(Stdio::null());
     let (sender, lines) = mpsc::channel();
     let pipes: [Box<dyn Read + Send>; 2] =
         [Box::new(child.stdout.take().unwrap()), Box::new(child.stderr.take().unwrap())];
@@ -94,6 +100,14 @@ impl Running {
         while self.seen.stdout.matches(text).count() < times {
             assert!(self.read(), "it ended without printing {text:?}: {:?}", self.seen);
         }
+    }
+
+    /// What it has printed by now.
+    pub fn output_so_far(&mut self) -> &str {
+        for (is_stdout, line) in self.lines.try_iter() {
+            *if is_stdout { &mut self.seen.stdout } else { &mut self.seen.stderr } += &(line + "\n");
+        }
+        &self.seen.stdout
     }
 
     /// Signals the program itself.
@@ -204,9 +218,7 @@ impl Sandbox {
 
     /// Has `command` run here, without privileges, and with at most 1024 descriptors.
     pub fn unprivileged(&self, command: &Command) -> Command {
-        let mut limited = isolated("prlimit");
-        limited.arg("--nofile=1024").arg(command.get_program()).args(command.get_args());
-        limited.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        let mut limited = crate::around(&["prlimit", "--nofile=1024"], command);
         limited.current_dir(self.path()).env("HOME", self.path()).env("TMPDIR", self.path());
         if geteuid().is_root() {
             limited.uid(NOBODY).gid(NOBODY);

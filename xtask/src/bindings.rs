@@ -13,55 +13,77 @@ const FROM_LIBC: &str = "pthread_mutex_t pthread_cond_t";
 
 struct Library {
     module: &'static str,
+    /// Its name for `pkg-config`, and its header.
+    package: &'static str,
     header: &'static str,
     credit: &'static str,
     /// Patterns, with spaces between them.
     functions: &'static str,
     types: &'static str,
+    constants: &'static str,
     opaque: &'static str,
 }
 
 const RDMA_CORE: &str = "rdma-core, used under the OpenIB.org BSD licence";
-const LIBRARIES: [Library; 3] = [
+const LIBRARIES: [Library; 4] = [
     Library {
         module: "verbs",
+        package: "libibverbs",
         header: "infiniband/verbs.h",
         credit: RDMA_CORE,
         functions: "ibv_(get|free)_device_list ibv_get_device_name ibv_(open|close)_device ibv_query_(device|port|gid|pkey) \
             ibv_(alloc|dealloc)_pd ibv_(reg|dereg)_mr ibv_(create|destroy)_(comp_channel|cq|srq|qp|ah) ibv_modify_(qp|srq) \
             ibv_get_(cq|async)_event ibv_ack_(cq_events|async_event) ibv_(wc_status|event_type)_str",
         types: "ibv_(access_flags|send_flags|qp_attr_mask|srq_attr_mask|port_attr)",
+        constants: "",
         opaque: "ibv_(wq|mw|mw_bind)",
     },
     Library {
         module: "rdmacm",
+        package: "librdmacm",
         header: "rdma/rdma_cma.h",
         credit: RDMA_CORE,
         functions: "rdma_(create|destroy)_(event_channel|id) rdma_(bind|resolve)_addr rdma_resolve_route rdma_listen \
             rdma_(connect|accept|reject|establish) rdma_(get|ack)_cm_event rdma_event_str rdma_init_qp_attr rdma_get_src_port",
         types: "",
+        constants: "",
         opaque: "ibv_sa_path_rec",
     },
     Library {
         module: "hwloc",
+        package: "hwloc",
         header: "hwloc.h",
         credit: "hwloc, used under the BSD 3-clause licence",
         functions: "hwloc_topology_(init|load|destroy|set_synthetic|get_depth) hwloc_get_(nbobjs|obj)_by_depth \
             hwloc_bitmap_(isset|weight)",
         types: "",
+        constants: "",
         opaque: "hwloc_(obj_attr_u|info_s)",
+    },
+    Library {
+        module: "pmix",
+        package: "pmix",
+        header: "pmix.h",
+        credit: "OpenPMIx, used under the BSD 3-clause licence",
+        functions: "PMIx_(Init|Finalize|Put|Commit|Fence|Get|Connect|Disconnect|Register_event_handler|Error_string)",
+        types: "",
+        constants: "PMIX_(SUCCESS|GLOBAL|BOOL|UINT32|STRING|BYTE_OBJECT|PROC|RANK_WILDCARD|JOB_SIZE|LOCAL_PEERS) \
+            PMIX_(SERVER_NSPACE|COLLECT_DATA|IMMEDIATE|OPTIONAL|EVENT_AFFECTED_PROC) \
+            PMIX_ERR_(NOT_FOUND|TIMEOUT|PROC_ABORTED|PROC_ABORTED_BY_SIG|PROC_TERM_WO_SYNC)",
+        opaque: "pmix_(proc_info|coord|geometry|device_distance|endpoint|data_buffer|.*_stats)",
     },
 ];
 
 pub fn bindings() -> Result<()> {
-    require(&["libclang-dev", "libhwloc-dev", "libibverbs-dev", "librdmacm-dev"])?;
+    require(&["libclang-dev", "libhwloc-dev", "libibverbs-dev", "libpmix-dev", "librdmacm-dev", "pkgconf"])?;
     if output(Command::new("bindgen").arg("--version")).is_err() {
         run(&mut cargo("install --locked bindgen-cli"))?;
     }
-    for Library { module, header, credit, functions, types, opaque } in LIBRARIES {
+    for Library { module, package, header, credit, functions, types, constants, opaque } in LIBRARIES {
         let mut bindgen = Command::new("bindgen");
         let name = module[..1].to_uppercase() + &module[1..];
-        bindgen.current_dir(root()).arg(format!("/usr/include/{header}")).args(["--dynamic-loading", &name]);
+        let includes = output(Command::new("pkg-config").args(["--variable=includedir", package]))?;
+        bindgen.current_dir(root()).arg(format!("{}/{header}", includes.trim())).args(["--dynamic-loading", &name]);
         bindgen.args("--dynamic-link-require-all --no-layout-tests --no-doc-comments --no-derive-debug".split(' '));
         bindgen.args(
             "--with-derive-default --no-prepend-enum-name --ctypes-prefix libc --rust-target 1.85 --rust-edition 2024"
@@ -75,12 +97,13 @@ pub fn bindings() -> Result<()> {
         for (option, patterns) in [
             ("allowlist-function", functions),
             ("allowlist-type", types),
+            ("allowlist-var", constants),
             ("opaque-type", opaque),
             ("blocklist-type", FROM_LIBC),
         ] {
             bindgen.args(patterns.split_whitespace().map(|pattern| format!("--{option}={pattern}")));
         }
-        let code = output(&mut bindgen)?;
+        let code = output(bindgen.args(["--", "-I", includes.trim()]))?;
         let used: Vec<_> = FROM_LIBC.split(' ').filter(|name| code.contains(&format!(" {name},"))).collect();
         imports.extend(used.iter().map(|name| format!("use libc::{name};\n")));
         let notice = format!("// Made by `cargo xtask bindings` from {header} of {credit}.\n");

@@ -19,9 +19,9 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Build the command and the Open MPI plug-in, and put them under a prefix
+    /// Build the command, the C library and the Open MPI plug-in, and put them under a prefix
     Install {
-        /// Where bin/ and lib/ go
+        /// Where bin/, include/ and lib/ go
         #[arg(long, value_name = "DIR")]
         prefix: PathBuf,
         /// The compiler wrapper of the Open MPI to build for [default: mpicc.openmpi or mpicc]
@@ -49,6 +49,8 @@ enum Task {
         #[arg(long, default_values = verbs::KERNELS, value_parser = verbs::KERNELS)]
         kernel: Vec<String>,
     },
+    /// Run the tests under Slurm, which need root
+    Slurm,
     /// Measure Estafet beside other MPIs, on a machine that does nothing else meanwhile
     Compare {
         /// Which tables [default: all]
@@ -83,6 +85,7 @@ fn main() -> Result<()> {
         Task::Compare { groups, only, seconds } => {
             test::prepare().and_then(|()| compare::compare(&groups, &only, seconds))
         }
+        Task::Slurm => test::prepare().and_then(|()| test::slurm()),
         Task::Bindings => bindings::bindings(),
         Task::Fuzz { seconds } => fuzz::fuzz(seconds),
     }

@@ -1,17 +1,21 @@
 //! `cargo xtask test`.
 
 use std::path::PathBuf;
+use std::process::Command;
 
 use anyhow::Result;
 
 use crate::compare::{self, Group, Stack};
-use crate::shell::{cargo, run, target};
+use crate::packages::Conda;
+use crate::shell::{cargo, root, run, target};
 use crate::suites::{Extent, Network, Suite, suites};
 use crate::{install, packages, verbs};
 
 const PACKAGES: &[&str] = &[
     "binutils",
     "environment-modules",
+    "g++",
+    "gdb",
     "hpcc",
     "iproute2",
     "libfabric-dev",
@@ -21,6 +25,7 @@ const PACKAGES: &[&str] = &[
     "netpipe-openmpi",
     "nftables",
     "openmpi-bin",
+    "pkgconf",
     "strace",
     "tcsh",
     "util-linux",
@@ -36,7 +41,27 @@ pub fn prefix() -> PathBuf {
 /// Puts in place what every test needs.
 pub fn prepare() -> Result<()> {
     packages::require(PACKAGES)?;
+    Conda::OpenMpi.prefix()?;
     install::install(&prefix(), Some("mpicc.openmpi".into()), None)
+}
+
+/// The example of a transport in a crate that is not in the workspace.
+fn outside_transport() -> Result<()> {
+    let (home, products) = (root().join("examples/btl-unix"), target().join("btl-unix"));
+    // So that it builds with the versions that the workspace has.
+    std::fs::copy(root().join("Cargo.lock"), home.join("Cargo.lock"))?;
+    for arguments in ["fmt --check", "clippy --all-targets -- -D warnings", "test"] {
+        run(cargo(arguments).current_dir(&home).env("CARGO_TARGET_DIR", &products))?;
+    }
+    let mut job = Command::new("timeout");
+    job.arg("60").arg(prefix().join("bin/estafet")).args(["run", "-n", "3", "--mca", "btl", "self,unix"]);
+    run(job.args(["--mca", "btl_unix_eager_limit", "2k"]).arg(products.join("debug/btl-unix")))
+}
+
+/// The tests under `srun`.
+pub fn slurm() -> Result<()> {
+    packages::require(&["slurm-client", "slurmctld", "slurmd"])?;
+    run(&mut cargo("test --locked -p estafet-tests --features slurm --test slurm"))
 }
 
 pub fn test() -> Result<()> {
@@ -48,6 +73,7 @@ pub fn test() -> Result<()> {
     compare::compare(&[Group::Overlap], &[Stack::Estafet], 0)?;
     // The examples in the docs open endpoints too.
     run(cargo("test --locked --workspace --no-fail-fast").env("ESTAFET_MCA_btl_tcp_if_include", "lo"))?;
+    outside_transport()?;
     verbs::quick()?;
     suites(&[], &[Network::Sm], Extent::Sample)?;
     suites(&[Suite::Mpi4py, Suite::H5py], &[Network::Hosts], Extent::Sample)

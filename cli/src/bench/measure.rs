@@ -24,7 +24,10 @@ const CONTROL: u32 = 1;
 pub fn job(setup: &Setup, options: &Options) -> Result<Option<Results>> {
     let given: Vec<_> = setup.given.iter().map(|(name, text)| (&name[..], &text[..])).collect();
     let (world, lengths) = (estafet::init_with(&given)?, options.lengths()?);
-    ensure!(world.size() >= 2, "the benchmarks need two ranks");
+    ensure!(
+        world.size() >= 2,
+        "the benchmarks need two ranks; ask the launcher for more, or set bootstrap_launcher to none to start them here"
+    );
     let plan = plan(options, world.size());
     let is_shown = world.rank() == 0 && options.report_to.is_none();
     let rows = plan.iter().map(|(benchmark, _)| benchmark.sizes(&lengths).len()).sum();

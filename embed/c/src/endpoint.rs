@@ -1,278 +1,194 @@
-//! Parameters, opening and closing, peers, and waiting.
+//! Opening and closing, and peers.
 
-use std::ffi::{CStr, CString, c_char, c_void};
-use std::path::PathBuf;
-use std::sync::LazyLock;
+use std::ffi::{c_char, c_void};
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use estafet::engine::{Engine, Host, Outcome, PeerId, Status, all_params, load_settings, notice};
-use estafet::{Error, Result};
-use estafet_mca::{Assignment, Level, Sources};
+use estafet::engine::{Membership, load_settings};
+use estafet::launch::{Event, Events};
+use estafet_mca::{Level, Sources};
 
-use crate::types::{Callback, estafet_outcome, estafet_status};
+use crate::error::{bad_argument, code, estafet_code, given, text};
+use crate::launcher::{Callbacks, estafet_launcher};
+use crate::params::estafet_setting;
+use crate::types::Callback;
+use crate::waiting::Runtime;
 
-/// The room that `error` and `text` arguments must have.
-pub const ESTAFET_TEXT_SIZE: usize = 4096;
+/// For the `version` of `estafet_options`.
+pub const ESTAFET_API_VERSION: u32 = 1;
 
-/// One endpoint.
+/// One rank's end of all its links.
 pub struct estafet_endpoint {
-    pub(crate) engine: Engine<Callback>,
+    membership: Membership<Callback>,
     pub(crate) host: Runtime,
-    address: Vec<u8>,
-    surveys: bool,
+    /// Those of a host that stands in for the launcher.
+    events: Option<Arc<Events>>,
+    /// Relaxed: it only serves to refuse calls that come out of turn.
+    has_joined: AtomicBool,
 }
 
-pub(crate) struct Runtime {
-    progress: extern "C" fn() -> bool,
-    awaited: bool,
-}
+impl Deref for estafet_endpoint {
+    type Target = Membership<Callback>;
 
-impl Host for Runtime {
-    fn is_present(&self) -> bool {
-        true
-    }
-
-    fn is_awaited(&self) -> bool {
-        self.awaited
-    }
-
-    fn progress(&self) -> bool {
-        (self.progress)()
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.membership
     }
 }
 
-/// A parameter's declaration.
-#[repr(C)]
-pub struct estafet_param {
-    pub name: *const c_char,
-    pub default_value: *const c_char,
-    pub help: *const c_char,
-}
-
-/// Where the host got a value from.
-#[repr(C)]
-#[derive(Clone, Copy)]
-#[expect(dead_code, reason = "C makes them")]
-pub enum estafet_level {
-    /// One of its own parameters, which any of ours overrides.
-    ESTAFET_INHERITED,
-    /// Its parameter files.
-    ESTAFET_HOST_FILE,
-    /// Its command line or environment.
-    ESTAFET_COMMAND_LINE,
-    /// Its administrator's overrides.
-    ESTAFET_OVERRIDE,
-}
-
-/// A value from the host.
-#[repr(C)]
-pub struct estafet_setting {
-    pub name: *const c_char,
-    pub value: *const c_char,
-    pub origin: *const c_char,
-    pub level: estafet_level,
-}
-
-/// How to open an endpoint.
+/// How to open an endpoint. All but the version may be zero.
 #[repr(C)]
 pub struct estafet_options {
-    /// What messages call it, such as "rank 3".
-    pub role: *const c_char,
-    /// How many its job has.
-    pub ranks: usize,
-    /// Where Estafet is installed.
-    pub prefix: *const c_char,
-    /// Environment variables that start with this count as the command line.
-    pub variable_prefix: *const c_char,
+    /// `ESTAFET_API_VERSION`.
+    pub version: u32,
+    /// Without one, the launcher is found in the environment.
+    pub launcher: *const estafet_launcher,
     pub settings: *const estafet_setting,
     pub setting_count: usize,
-    /// Whether this endpoint prints what is said once per job.
-    pub speaks_for_job: bool,
-    /// Drives the host during our waits. Returns true while it has work that cannot wake us.
-    pub host_progress: extern "C" fn() -> bool,
+    /// Where Estafet's `etc` is, unless `ESTAFET_PREFIX` says so.
+    pub prefix: *const c_char,
+    /// Environment variables whose names are this and a parameter's count as the command line.
+    pub variable_prefix: *const c_char,
+    /// Drives the host while Estafet waits, at least every 10 ms. It returns true while it has work that should
+    /// keep Estafet from sleeping.
+    pub host_progress: Option<unsafe extern "C" fn(user_data: *mut c_void) -> bool>,
+    pub user_data: *mut c_void,
 }
 
-unsafe fn text(string: *const c_char) -> String {
-    // SAFETY: the caller passes a string.
-    unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
-}
-
-unsafe fn write_text(text: impl ToString, into: *mut c_char) {
-    let text = text.to_string();
-    let len = text.floor_char_boundary(ESTAFET_TEXT_SIZE - 1);
-    // SAFETY: the caller gives `ESTAFET_TEXT_SIZE` bytes.
-    unsafe {
-        into.copy_from_nonoverlapping(text.as_ptr().cast(), len);
-        into.add(len).write(0);
-    }
-}
-
-/// Describes the parameter at `index`, or returns false past the last.
-#[unsafe(no_mangle)]
-pub extern "C" fn estafet_describe_param(index: usize, param: &mut estafet_param) -> bool {
-    static TEXTS: LazyLock<Vec<[CString; 3]>> = LazyLock::new(|| {
-        let texts = all_params().into_iter().map(|spec| [spec.name, spec.default, spec.help]);
-        texts.map(|texts| texts.map(|text| CString::new(text).expect("declarations hold no NUL"))).collect()
-    });
-    let Some([name, default, help]) = TEXTS.get(index) else { return false };
-    *param = estafet_param { name: name.as_ptr(), default_value: default.as_ptr(), help: help.as_ptr() };
-    true
-}
-
-unsafe fn open(options: &estafet_options) -> Result<estafet_endpoint> {
-    let mut sources = Sources::from_environment();
-    // SAFETY: the options hold strings, and that many settings.
-    let role = unsafe {
-        sources.prefix.get_or_insert(PathBuf::from(text(options.prefix)));
-        sources.add_variables(&text(options.variable_prefix), Level::CommandLine);
-        for setting in std::slice::from_raw_parts(options.settings, options.setting_count) {
-            let level =
-                [Level::Inherited, Level::HostFile, Level::CommandLine, Level::Override][setting.level as usize];
-            sources.assignments.push(Assignment::new(
-                &text(setting.name),
-                &text(setting.value),
-                level,
-                text(setting.origin),
-            ));
+unsafe fn open(options: &estafet_options) -> Result<estafet_endpoint, estafet_code> {
+    let (mut sources, events) = (Sources::from_environment(), Arc::<Events>::default());
+    // SAFETY: by the caller's word.
+    let launcher = unsafe {
+        sources.prefix = sources.prefix.or(text(options.prefix).map(Into::into));
+        text(options.variable_prefix).iter().for_each(|start| sources.add_variables(start, Level::CommandLine));
+        for index in 0..options.setting_count {
+            given(options.settings.as_ref(), "options.settings")?;
+            sources.assignments.push((*options.settings.add(index)).assignment()?);
         }
-        text(options.role)
+        options.launcher.as_ref().map(|host| Callbacks::new(host, Arc::clone(&events))).transpose()?
     };
-    let settings = load_settings(&sources)?;
-    let engine = Engine::open(&settings, &role, options.ranks)?;
     Ok(estafet_endpoint {
-        surveys: options.speaks_for_job && engine.report(&settings),
-        address: engine.address().to_bytes(),
-        engine,
-        host: Runtime { progress: options.host_progress, awaited: false },
+        events: launcher.is_some().then_some(events),
+        membership: Membership::open(&load_settings(&sources)?, launcher.map(|it| Box::new(it) as _), &[])?,
+        // SAFETY: by the caller's word.
+        host: unsafe { Runtime::new(options.host_progress, options.user_data) },
+        has_joined: AtomicBool::new(false),
     })
 }
 
-/// Opens an endpoint, or returns null and says why in `error`.
+/// Opens an endpoint, and publishes its address. After a failure, `*endpoint` is null.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn estafet_open(options: &estafet_options, error: *mut c_char) -> Option<Box<estafet_endpoint>> {
-    // SAFETY: by the crate's rules.
-    unsafe { open(options).map_err(|why| write_text(why, error)).ok().map(Box::new) }
+pub unsafe extern "C" fn estafet_open(
+    options: *const estafet_options,
+    endpoint: *mut *mut estafet_endpoint,
+) -> estafet_code {
+    // SAFETY: by the caller's word. Every version's options start with it.
+    code(|| unsafe {
+        given(std::ptr::NonNull::new(endpoint), "endpoint")?.write(std::ptr::null_mut());
+        match *given(options.cast::<u32>().as_ref(), "options")? {
+            ESTAFET_API_VERSION => endpoint.write(Box::into_raw(Box::new(open(&*options)?))),
+            0 => return Err(bad_argument("`options.version` is 0, and must be ESTAFET_API_VERSION")),
+            later => {
+                let both = format_args!("version {later} of the API, and this library has {ESTAFET_API_VERSION}");
+                return Err(bad_argument(format_args!("the program needs {both}: load a later Estafet")));
+            }
+        }
+        Ok(())
+    })
 }
 
-/// Delivers what is owed, and frees the endpoint. It does not drive the host, nor run inside a wait.
+/// Returns when every rank has opened its endpoint. Call it once, before any message.
 #[unsafe(no_mangle)]
-pub extern "C" fn estafet_close(endpoint: Box<estafet_endpoint>) {
-    endpoint.engine.close().expect("an endpoint is not closed inside a wait");
+pub extern "C" fn estafet_join(endpoint: Option<&estafet_endpoint>) -> estafet_code {
+    code(|| {
+        let endpoint = given(endpoint, "endpoint")?;
+        if endpoint.has_joined.swap(true, Ordering::Relaxed) {
+            return Err(bad_argument("this endpoint has joined already"));
+        }
+        Ok(endpoint.join(&endpoint.host)?)
+    })
 }
 
-/// The bytes that peers need. They hold a secret, and last as long as the endpoint.
+/// Delivers what is owed, ends all other operations and runs their callbacks, and frees the endpoint. It does not
+/// wait for other ranks to close. It is the last call, from one thread, and not from a callback. Null is ignored.
 #[unsafe(no_mangle)]
-pub extern "C" fn estafet_address(endpoint: &estafet_endpoint, len: &mut usize) -> *const c_void {
-    *len = endpoint.address.len();
-    endpoint.address.as_ptr().cast()
+pub unsafe extern "C" fn estafet_close(endpoint: *mut estafet_endpoint) -> estafet_code {
+    code(|| {
+        // SAFETY: by the caller's word. Callbacks may use it until it has left.
+        unsafe {
+            let Some(open) = endpoint.as_ref() else { return Ok(()) };
+            open.leave()?;
+            drop(Box::from_raw(endpoint));
+        }
+        Ok(())
+    })
 }
 
-/// Gives the endpoint at `address` its number in `peer`, or returns false and says why in `error`.
-/// With a null `peer` it only takes note of it, as it should of every local one before the first wait.
+/// This process's number in its job, or 0 for null.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn estafet_add_peer(
-    endpoint: &estafet_endpoint,
-    role: *const c_char,
-    address: *const c_void,
-    len: usize,
-    peer: Option<&mut u32>,
-    error: *mut c_char,
-) -> bool {
-    // SAFETY: by the crate's rules.
-    unsafe {
-        let (role, address) = (text(role), std::slice::from_raw_parts(address.cast(), len));
-        let added = match peer {
-            Some(peer) => endpoint.engine.add_peer(&role, address).map(|id| *peer = id.0),
-            None => endpoint.engine.survey(&role, address).map(drop),
-        };
-        added.map_err(|why| write_text(why, error)).is_ok()
+pub extern "C" fn estafet_rank(endpoint: Option<&estafet_endpoint>) -> u32 {
+    endpoint.map_or(0, |endpoint| endpoint.job().place().rank as u32)
+}
+
+/// The number of ranks in that job, or 0 for null.
+#[unsafe(no_mangle)]
+pub extern "C" fn estafet_size(endpoint: Option<&estafet_endpoint>) -> u32 {
+    endpoint.map_or(0, |endpoint| endpoint.job().place().size as u32)
+}
+
+impl estafet_endpoint {
+    unsafe fn member(&self, job: *const c_char, rank: u32) -> Result<(String, usize), estafet_code> {
+        let (place, rank) = (self.job().place(), rank as usize);
+        // SAFETY: by the caller's word.
+        let job = unsafe { text(job) }.unwrap_or_else(|| place.job.clone());
+        if job == place.job && rank >= place.size {
+            return Err(bad_argument(format_args!("there is no rank {rank} in this job of {}", place.size)));
+        }
+        Ok((job, rank))
     }
 }
 
-/// Whether this endpoint should add all of its job at start-up, to tell the user what it finds.
+/// Gives the number by which operations name `rank` of `job`, or with a null `job` of this one. It asks the
+/// launcher each time, so keep the number. No link is made until it is used.
+///
+/// With a null `peer` it only takes note of that rank. A host with a launcher of its own does that for each rank on
+/// this machine, since their number decides whether waits may spin.
 #[unsafe(no_mangle)]
-pub extern "C" fn estafet_surveys(endpoint: &estafet_endpoint) -> bool {
-    endpoint.surveys
+pub unsafe extern "C" fn estafet_find_peer(
+    endpoint: Option<&estafet_endpoint>,
+    job: *const c_char,
+    rank: u32,
+    peer: *mut u32,
+) -> estafet_code {
+    // SAFETY: by the caller's word.
+    code(|| unsafe {
+        let endpoint = given(endpoint, "endpoint")?;
+        let (job, rank) = endpoint.member(job, rank)?;
+        if endpoint.events.is_none() && !endpoint.has_joined.load(Ordering::Relaxed) {
+            return Err(bad_argument("no peer can be found before estafet_join"));
+        }
+        if peer.is_null() {
+            return Ok(endpoint.survey(&job, rank)?);
+        }
+        peer.write(endpoint.find(&job, rank)?.0);
+        Ok(())
+    })
 }
 
-/// Whether the user wants `estafet_connect_all` at start-up.
+/// For a host with a launcher of its own: says that `rank` of `job` has died. What depends on it then fails, even
+/// if there was no link to it. The launcher's `get` is called for it on a thread of Estafet's.
 #[unsafe(no_mangle)]
-pub extern "C" fn estafet_preconnects(endpoint: &estafet_endpoint) -> bool {
-    endpoint.engine.preconnects()
-}
-
-/// Makes the links to `count` peers, or returns false and says why in `error`.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn estafet_connect_all(
-    endpoint: &estafet_endpoint,
-    peers: *const u32,
-    count: usize,
-    error: *mut c_char,
-) -> bool {
-    // SAFETY: by the crate's rules.
-    unsafe {
-        let peers: Vec<_> = std::slice::from_raw_parts(peers, count).iter().map(|&peer| PeerId(peer)).collect();
-        endpoint.engine.connect_all(&endpoint.host, &peers).map_err(|why| write_text(why, error)).is_ok()
-    }
-}
-
-/// Writes the peer, the cause and the remedy of a failure into `text`.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn estafet_explain(endpoint: &estafet_endpoint, status: &estafet_status, text: *mut c_char) {
-    let error = |outcome| endpoint.engine.error(&Status::empty(outcome), 0);
-    let error = match status.outcome {
-        estafet_outcome::ESTAFET_DECLINED => error(Outcome::Declined(PeerId(status.peer))),
-        estafet_outcome::ESTAFET_FAILED => error(Outcome::Failed(PeerId(status.peer))),
-        estafet_outcome::ESTAFET_TOO_DEEP => Some(Error::from(endpoint.engine.too_deep())),
-        _ => None,
-    };
-    // SAFETY: by the crate's rules.
-    unsafe { write_text(error.map(|error| error.to_string()).unwrap_or_default(), text) }
-}
-
-/// Prints one line to stderr, in the name of `endpoint` if that is not null.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn estafet_notice(endpoint: Option<&estafet_endpoint>, line: *const c_char) {
-    // SAFETY: by the crate's rules.
-    notice(endpoint.map_or("error", |endpoint| &endpoint.engine.address().name), unsafe { text(line) });
-}
-
-/// Moves messages and runs callbacks. Says whether there was anything to do.
-#[unsafe(no_mangle)]
-pub extern "C" fn estafet_poll(endpoint: &estafet_endpoint) -> bool {
-    endpoint.engine.poll()
-}
-
-/// Sends on what is staged. A host calls it where it tests or waits for a request that has ended already.
-#[unsafe(no_mangle)]
-pub extern "C" fn estafet_flush(endpoint: &estafet_endpoint) {
-    endpoint.engine.flush();
-}
-
-struct Condition(unsafe extern "C" fn(*mut c_void) -> bool, *mut c_void);
-
-// SAFETY: the caller is told that it runs on any waiting thread.
-unsafe impl Send for Condition {}
-
-impl Condition {
-    #[inline(always)]
-    fn holds(&mut self) -> bool {
-        // SAFETY: this is the call that the waiter asked for, and it is still waiting.
-        unsafe { self.0(self.1) }
-    }
-}
-
-/// Returns true once `done(state)` has, or false at once if this wait would be too deep. `done`
-/// runs on any waiting thread, and must not call Estafet. `for_host` says that it depends on the host's progress.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn estafet_wait(
-    endpoint: &estafet_endpoint,
-    done: unsafe extern "C" fn(state: *mut c_void) -> bool,
-    state: *mut c_void,
-    for_host: bool,
-) -> bool {
-    let mut condition = Condition(done, state);
-    endpoint
-        .engine
-        .wait(&Runtime { awaited: for_host, ..endpoint.host }, None, move |_| condition.holds().then_some(()))
-        .is_ok()
+pub unsafe extern "C" fn estafet_report_death(
+    endpoint: Option<&estafet_endpoint>,
+    job: *const c_char,
+    rank: u32,
+) -> estafet_code {
+    code(|| {
+        let endpoint = given(endpoint, "endpoint")?;
+        // SAFETY: by the caller's word.
+        let (job, rank) = unsafe { endpoint.member(job, rank) }?;
+        given(endpoint.events.as_ref(), "options.launcher")?.post(Event::Died(job, rank));
+        Ok(())
+    })
 }

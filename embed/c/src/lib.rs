@@ -1,12 +1,16 @@
-//! The C interface that the plug-ins link statically. `cargo xtask` generates `estafet.h` from it.
-//! It is not installed, and may change.
+//! The C API: `libestafet.so`, which the Open MPI plug-in links statically. `cargo xtask install` generates
+//! `estafet.h` from it.
 //!
 //! # Safety
-//! For every function: pointers are valid and not null unless it says so, strings end in NUL, peers
-//! come from `estafet_add_peer`, and a buffer is left alone until its operation has ended. Any
-//! thread may call any function but `estafet_close`. A panic aborts; it never unwinds into C.
+//! Null pointers, and numbers out of range, are refused. For the rest, every function relies on *the caller's word*:
+//! a pointer leads to what its type says, a string ends in NUL, a buffer is left alone until its operation has
+//! ended, and an endpoint is not used once it is being closed. A panic aborts; it never unwinds into C.
 #![expect(unsafe_code, non_camel_case_types)]
 
 mod endpoint;
+mod error;
+mod launcher;
 mod messages;
+mod params;
 mod types;
+mod waiting;

@@ -1,207 +1,263 @@
 //! Sends, receives and probes.
 
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
-use estafet::engine::{Begun, Claim, Context, Mode, PeerId, Region, RegionMut, RequestId, Runnable, Status};
-
-use crate::endpoint::estafet_endpoint;
-use crate::types::{
-    Callback, ESTAFET_ANY_TAG, estafet_buffer, estafet_callback, estafet_envelope, estafet_outcome, estafet_status,
-    source_peer,
+use estafet::Error;
+use estafet::engine::{
+    Begun, Claim, Context, Mode, PeerId, Pml, Region, RegionMut, RequestId, Runnable, Status, Transports,
 };
 
-/// Tells the caller what to cancel. The engine's lock must be held: after that, the callback may be gone.
+use crate::endpoint::estafet_endpoint;
+use crate::error::{ESTAFET_NO_MESSAGE, ESTAFET_OK, bad_argument, code, estafet_code, given};
+use crate::types::{
+    Callback, ESTAFET_ANY_SOURCE, ESTAFET_ANY_TAG, estafet_buffer, estafet_callback, estafet_envelope, estafet_status,
+    is_memory,
+};
+
+/// A flag of sends: it ends only once a receive has matched it.
+pub const ESTAFET_SEND_SYNCHRONOUS: u32 = 1;
+/// A flag of `estafet_probe`: it waits for a message.
+pub const ESTAFET_PROBE_WAIT: u32 = 1;
+
+/// Whether the one flag that a function has is set.
 #[inline(always)]
-unsafe fn name(callback: NonNull<estafet_callback>, request: RequestId) {
-    // SAFETY: it lives until it has run, and it cannot run while the lock is held.
-    unsafe { (*callback.as_ptr()).request = request.to_bits() };
+fn is_set(flags: u32, flag: u32) -> Result<bool, estafet_code> {
+    if flags & !flag == 0 { Ok(flags != 0) } else { Err(bad_argument("`flags` has one that is unknown")) }
 }
 
-fn mode(synchronous: bool) -> Mode {
-    if synchronous { Mode::Synchronous } else { Mode::Standard }
+fn mode(flags: u32) -> Result<Mode, estafet_code> {
+    Ok(if is_set(flags, ESTAFET_SEND_SYNCHRONOUS)? { Mode::Synchronous } else { Mode::Standard })
 }
 
 #[inline(always)]
-fn status_of<E>(waited: Result<Status, E>) -> estafet_status {
-    waited.map_or(estafet_status::empty(estafet_outcome::ESTAFET_TOO_DEEP), Into::into)
+fn known(pml: &Pml<Transports, Callback>, peer: u32) -> Result<PeerId, estafet_code> {
+    #[cold]
+    fn unknown(peer: u32) -> estafet_code {
+        bad_argument(format_args!("{peer} is no peer that estafet_find_peer has given"))
+    }
+    if pml.has_peer(PeerId(peer)) { Ok(PeerId(peer)) } else { Err(unknown(peer)) }
 }
 
-/// Completes a standard send here and now, or does nothing and returns false.
+#[inline(always)]
+fn source(pml: &Pml<Transports, Callback>, peer: u32) -> Result<Option<PeerId>, estafet_code> {
+    (peer != ESTAFET_ANY_SOURCE).then(|| known(pml, peer)).transpose()
+}
+
+impl estafet_endpoint {
+    /// Tells the caller how a blocking operation has ended.
+    #[inline(always)]
+    fn report(&self, status: Status, into: Option<&mut MaybeUninit<estafet_status>>) -> Result<(), estafet_code> {
+        let status = estafet_status::from(status);
+        into.into_iter().for_each(|into| _ = into.write(status));
+        if status.code == ESTAFET_OK { Ok(()) } else { Err(self.explain(&status)) }
+    }
+}
+
+/// A short cut: ends a standard send here and now, or does nothing at all and returns false. Then use
+/// `estafet_send` or `estafet_isend`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn estafet_inject(
-    endpoint: &estafet_endpoint,
+    endpoint: Option<&estafet_endpoint>,
     peer: u32,
     envelope: estafet_envelope,
     data: *const c_void,
     len: usize,
 ) -> bool {
+    let Some(endpoint) = endpoint.filter(|_| is_memory(data, len)) else { return false };
     // SAFETY: it is not used after this call.
     let region = unsafe { Region::new(data.cast(), len) };
     endpoint.engine.inject(PeerId(peer), envelope.label().envelope, region.bytes())
 }
 
-/// Sends, and returns when that has ended.
+/// Sends, and returns when that has ended. `status` may be null, and is left alone if the send has not begun.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn estafet_send(
-    endpoint: &estafet_endpoint,
+    endpoint: Option<&estafet_endpoint>,
     peer: u32,
     envelope: estafet_envelope,
-    buffer: &estafet_buffer,
-    synchronous: bool,
-) -> estafet_status {
-    // SAFETY: by the crate's rules.
-    let buffer = unsafe { buffer.to_send() };
-    status_of(endpoint.engine.send(&endpoint.host, PeerId(peer), envelope.label(), buffer, mode(synchronous)))
+    buffer: Option<&estafet_buffer>,
+    flags: u32,
+    status: Option<&mut MaybeUninit<estafet_status>>,
+) -> estafet_code {
+    code(|| {
+        let (endpoint, mode) = (given(endpoint, "endpoint")?, mode(flags)?);
+        let peer = endpoint.engine.with(|pml| known(pml, peer))?;
+        // SAFETY: by the caller's word.
+        let buffer = unsafe { estafet_buffer::checked(buffer)?.to_send() };
+        let ended = endpoint.engine.send(&endpoint.host, peer, envelope.label(), buffer, mode);
+        endpoint.report(ended.map_err(Error::from)?, status)
+    })
 }
 
-/// Starts a send.
+/// Starts a send. Unless it returns an error, `callback` is told of its end.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn estafet_isend(
-    endpoint: &estafet_endpoint,
+    endpoint: Option<&estafet_endpoint>,
     peer: u32,
     envelope: estafet_envelope,
-    buffer: &estafet_buffer,
-    synchronous: bool,
-    callback: NonNull<estafet_callback>,
-) {
-    // SAFETY: by the crate's rules, and the lock is held.
-    unsafe {
-        let (buffer, completion) = (buffer.to_send(), Some(Callback(callback)));
-        endpoint.engine.with(|pml| {
-            name(callback, pml.send(PeerId(peer), envelope.label(), buffer, mode(synchronous), completion))
-        });
-    }
+    buffer: Option<&estafet_buffer>,
+    flags: u32,
+    callback: Option<NonNull<estafet_callback>>,
+) -> estafet_code {
+    // SAFETY: by the caller's word, and the lock is held.
+    code(|| unsafe {
+        let (buffer, mode) = (estafet_buffer::checked(buffer)?.to_send(), mode(flags)?);
+        let callback = Callback::checked(callback)?;
+        given(endpoint, "endpoint")?.engine.with(|pml| {
+            callback.name(pml.send(known(pml, peer)?, envelope.label(), buffer, mode, Some(callback)));
+            Ok(())
+        })
+    })
 }
 
-/// Receives a short message that is here, or about to be, and returns its length. With a negative
-/// result it has done nothing: use `estafet_recv`. The envelope has no wildcard.
+/// A short cut: receives a short message that is here, or about to be, and returns its length. With a negative
+/// result it has done nothing at all. Then use `estafet_recv`. The envelope has no wildcard.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn estafet_recv_now(
-    endpoint: &estafet_endpoint,
+    endpoint: Option<&estafet_endpoint>,
     peer: u32,
     envelope: estafet_envelope,
     data: *mut c_void,
     len: usize,
 ) -> isize {
+    let Some(endpoint) = endpoint.filter(|_| is_memory(data, len)) else { return -1 };
     // SAFETY: it is not used after this call.
     let into = unsafe { RegionMut::new(data.cast(), len) };
     endpoint.engine.receive_now(PeerId(peer), envelope.exact(), into).map_or(-1, |status| status.len as isize)
 }
 
-/// Receives, and returns when that has ended.
+/// Receives, and returns when that has ended. `peer` is the one that the envelope's source stands for, or
+/// `ESTAFET_ANY_SOURCE`. `status` may be null, and is left alone if the receive has not begun.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn estafet_recv(
-    endpoint: &estafet_endpoint,
+    endpoint: Option<&estafet_endpoint>,
     peer: u32,
     envelope: estafet_envelope,
-    buffer: &estafet_buffer,
-) -> estafet_status {
-    // SAFETY: by the crate's rules.
-    if let (Some(peer), ESTAFET_ANY_TAG, Some(into)) = (source_peer(peer), envelope.tag, unsafe { buffer.region() })
-        && let Some(status) = endpoint.engine.receive_now(peer, envelope.pattern(), into)
-    {
-        return status.into();
-    }
-    // SAFETY: by the crate's rules.
-    let buffer = unsafe { buffer.to_receive() };
-    status_of(endpoint.engine.receive(&endpoint.host, source_peer(peer), envelope.pattern(), buffer))
+    buffer: Option<&estafet_buffer>,
+    status: Option<&mut MaybeUninit<estafet_status>>,
+) -> estafet_code {
+    code(|| {
+        let (endpoint, buffer) = (given(endpoint, "endpoint")?, estafet_buffer::checked(buffer)?);
+        // SAFETY: by the caller's word.
+        if let (ESTAFET_ANY_TAG, Some(into)) = (envelope.tag, unsafe { buffer.region() })
+            && peer != ESTAFET_ANY_SOURCE
+            && let Some(ended) = endpoint.engine.receive_now(PeerId(peer), envelope.pattern(), into)
+        {
+            return endpoint.report(ended, status);
+        }
+        let from = if peer == ESTAFET_ANY_SOURCE { None } else { endpoint.engine.with(|pml| source(pml, peer))? };
+        // SAFETY: by the caller's word.
+        let ended = endpoint.engine.receive(&endpoint.host, from, envelope.pattern(), unsafe { buffer.to_receive() });
+        endpoint.report(ended.map_err(Error::from)?, status)
+    })
 }
 
-/// Starts a receive. If its message is here, the callback may run before this returns.
+/// Starts a receive. Unless it returns an error, `callback` is told of its end, perhaps before it returns.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn estafet_irecv(
-    endpoint: &estafet_endpoint,
+    endpoint: Option<&estafet_endpoint>,
     peer: u32,
     envelope: estafet_envelope,
-    buffer: &estafet_buffer,
-    callback: NonNull<estafet_callback>,
-) {
-    // SAFETY: by the crate's rules.
-    if let (Some(from), Some(into)) = (source_peer(peer), unsafe { buffer.region() })
+    buffer: Option<&estafet_buffer>,
+    callback: Option<NonNull<estafet_callback>>,
+) -> estafet_code {
+    // SAFETY: by the caller's word.
+    let (into, sound) = unsafe { (buffer.and_then(|it| it.region()), Callback::new(callback)) };
+    if let (Some(endpoint), Some(into), Some(callback)) = (endpoint, into, sound)
         && envelope.tag != ESTAFET_ANY_TAG
     {
         let ended = endpoint.engine.try_with(
             #[inline(always)]
             |pml| {
-                Some(match pml.receive_soon(from, envelope.exact(), into, || Callback(callback)) {
+                pml.has_peer(PeerId(peer)).then_some(())?;
+                Some(match pml.receive_soon(PeerId(peer), envelope.exact(), into, || callback) {
                     Begun::Ended(status) => Some(status),
                     Begun::Pending(request) => {
                         // SAFETY: the lock is held.
-                        unsafe { name(callback, request) };
+                        unsafe { callback.name(request) };
                         None
                     }
                 })
             },
         );
         if let Some(ended) = ended {
-            return ended.into_iter().for_each(|status| Callback(callback).run(status));
+            ended.into_iter().for_each(|status| callback.run(status));
+            return ESTAFET_OK;
         }
     }
-    // SAFETY: by the crate's rules.
+    // SAFETY: by the caller's word.
     unsafe { irecv(endpoint, peer, envelope, buffer, callback) }
 }
 
 #[inline(never)]
 unsafe fn irecv(
-    endpoint: &estafet_endpoint,
+    endpoint: Option<&estafet_endpoint>,
     peer: u32,
     envelope: estafet_envelope,
-    buffer: &estafet_buffer,
-    callback: NonNull<estafet_callback>,
-) {
-    // SAFETY: by the crate's rules, and the lock is held.
-    unsafe {
-        let (buffer, completion) = (buffer.to_receive(), Some(Callback(callback)));
-        endpoint
-            .engine
-            .with(|pml| name(callback, pml.receive(source_peer(peer), envelope.pattern(), buffer, completion)));
-    }
+    buffer: Option<&estafet_buffer>,
+    callback: Option<NonNull<estafet_callback>>,
+) -> estafet_code {
+    // SAFETY: by the caller's word, and the lock is held.
+    code(|| unsafe {
+        let (buffer, callback) = (estafet_buffer::checked(buffer)?.to_receive(), Callback::checked(callback)?);
+        given(endpoint, "endpoint")?.engine.with(|pml| {
+            callback.name(pml.receive(source(pml, peer)?, envelope.pattern(), buffer, Some(callback)));
+            Ok(())
+        })
+    })
 }
 
-/// Looks for a message, or with `wait` waits for one. Returns true with its status, or with a
-/// failure. If `claim` is not null, a message is set aside for `estafet_imrecv`.
+/// Looks for the message that a receive would match. If `claim` is not null, that message is set aside for
+/// `estafet_imrecv`, and nothing else can match it. `status` may be null, and is left alone if there is no message.
 #[unsafe(no_mangle)]
 pub extern "C" fn estafet_probe(
-    endpoint: &estafet_endpoint,
+    endpoint: Option<&estafet_endpoint>,
     peer: u32,
     envelope: estafet_envelope,
-    wait: bool,
-    claim: Option<&mut usize>,
-    status: &mut estafet_status,
-) -> bool {
-    let probed = endpoint.engine.probe(&endpoint.host, source_peer(peer), envelope.pattern(), wait, claim.is_some());
-    let Some(probed) = probed.transpose() else { return false };
-    if let (Some(claim), Ok((_, Some(claimed)))) = (claim, &probed) {
-        *claim = claimed.0;
-    }
-    *status = status_of(probed.map(|(status, _)| status));
-    true
+    flags: u32,
+    claim: Option<&mut MaybeUninit<u64>>,
+    status: Option<&mut MaybeUninit<estafet_status>>,
+) -> estafet_code {
+    code(|| {
+        let (endpoint, wait) = (given(endpoint, "endpoint")?, is_set(flags, ESTAFET_PROBE_WAIT)?);
+        let from = endpoint.engine.with(|pml| source(pml, peer))?;
+        let probed = endpoint.engine.probe(&endpoint.host, from, envelope.pattern(), wait, None, claim.is_some());
+        let (found, claimed) = probed.map_err(Error::from)?.ok_or(ESTAFET_NO_MESSAGE)?;
+        claim.zip(claimed).into_iter().for_each(|(into, Claim(claimed))| _ = into.write(claimed as u64));
+        endpoint.report(found, status)
+    })
 }
 
-/// Starts the one receive of a claimed message.
+/// Starts the one receive of a claimed message. With any other `claim`, it ends as cancelled.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn estafet_imrecv(
-    endpoint: &estafet_endpoint,
-    claim: usize,
-    buffer: &estafet_buffer,
-    callback: NonNull<estafet_callback>,
-) {
-    // SAFETY: by the crate's rules, and the lock is held.
-    unsafe {
-        let (buffer, completion) = (buffer.to_receive(), Some(Callback(callback)));
-        endpoint.engine.with(|pml| name(callback, pml.receive_claimed(Claim(claim), buffer, completion)));
-    }
+    endpoint: Option<&estafet_endpoint>,
+    claim: u64,
+    buffer: Option<&estafet_buffer>,
+    callback: Option<NonNull<estafet_callback>>,
+) -> estafet_code {
+    // SAFETY: by the caller's word, and the lock is held.
+    code(|| unsafe {
+        let (buffer, callback) = (estafet_buffer::checked(buffer)?.to_receive(), Callback::checked(callback)?);
+        let endpoint = given(endpoint, "endpoint")?;
+        endpoint.engine.with(|pml| callback.name(pml.receive_claimed(Claim(claim as usize), buffer, Some(callback))));
+        Ok(())
+    })
 }
 
-/// Cancels a request unless it has been matched or is stale. Its callback runs either way.
+/// Cancels the `request` of a callback, unless it has been matched or has ended. That callback is told either way.
 #[unsafe(no_mangle)]
-pub extern "C" fn estafet_cancel(endpoint: &estafet_endpoint, request: u64) {
-    endpoint.engine.with(|pml| pml.cancel(RequestId::from_bits(request)));
+pub extern "C" fn estafet_cancel(endpoint: Option<&estafet_endpoint>, request: u64) -> estafet_code {
+    code(|| given(endpoint, "endpoint").map(|it| it.engine.with(|pml| pml.cancel(RequestId::from_bits(request)))))
 }
 
-/// Drops the unexpected messages of a context that has ended.
+/// Drops the messages of a context that nobody has received, so that its number can be used again.
 #[unsafe(no_mangle)]
-pub extern "C" fn estafet_discard_context(endpoint: &estafet_endpoint, context: u32) {
-    endpoint.engine.with(|pml| pml.discard_context(Context(context)));
+pub extern "C" fn estafet_discard_context(endpoint: Option<&estafet_endpoint>, context: u32) -> estafet_code {
+    code(|| {
+        given(endpoint, "endpoint")?.engine.with(|pml| pml.discard_messages(|it| it.context() == Context(context)));
+        Ok(())
+    })
 }

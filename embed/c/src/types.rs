@@ -1,11 +1,14 @@
 //! The C types, and what they stand for in the engine.
 
 use std::ffi::c_void;
+use std::ptr::NonNull;
 
 use estafet::engine::{
-    Completion, Context, Envelope, Label, Outcome, Pack, Pattern, PeerId, Rank, ReceiveBuffer, Region, RegionMut,
+    Completion, Context, Envelope, Label, Outcome, Pack, Pattern, Rank, ReceiveBuffer, Region, RegionMut, RequestId,
     Runnable, SendBuffer, Status, Tag, Unpack,
 };
+
+use crate::error::{bad_argument, estafet_code, given};
 
 /// As a receive's source and as its peer: any.
 pub const ESTAFET_ANY_SOURCE: u32 = 0xffff_ffff;
@@ -41,9 +44,10 @@ impl estafet_envelope {
     }
 }
 
+/// Whether `len` bytes can be at `data`.
 #[inline(always)]
-pub fn source_peer(peer: u32) -> Option<PeerId> {
-    (peer != ESTAFET_ANY_SOURCE).then_some(PeerId(peer))
+pub fn is_memory(data: *const c_void, len: usize) -> bool {
+    len == 0 || (!data.is_null() && len <= isize::MAX as usize)
 }
 
 /// A message's bytes, or room for them.
@@ -53,7 +57,7 @@ pub struct estafet_buffer {
     pub data: *mut c_void,
     pub len: usize,
     /// If not null, it packs the next `len` bytes of a send into `bytes`, or unpacks those of a
-    /// receive from there. It must not call Estafet.
+    /// receive from there. It runs on any thread that calls Estafet, and must not do so itself.
     pub convert: Option<unsafe extern "C" fn(data: *mut c_void, bytes: *mut c_void, len: usize)>,
 }
 
@@ -78,6 +82,15 @@ impl Unpack for Converter {
 
 impl estafet_buffer {
     #[inline(always)]
+    pub fn checked(buffer: Option<&Self>) -> Result<&Self, estafet_code> {
+        let buffer = given(buffer, "buffer")?;
+        if is_memory(if buffer.convert.is_some() { NonNull::dangling().as_ptr() } else { buffer.data }, buffer.len) {
+            return Ok(buffer);
+        }
+        Err(bad_argument("`buffer.data` is null, or `buffer.len` is longer than any memory"))
+    }
+
+    #[inline(always)]
     pub unsafe fn to_send(&self) -> SendBuffer {
         match self.convert {
             // SAFETY: the caller leaves the bytes alone until the send has ended.
@@ -90,7 +103,8 @@ impl estafet_buffer {
     #[inline(always)]
     pub unsafe fn region(&self) -> Option<RegionMut> {
         // SAFETY: the caller leaves the bytes alone until the receive has ended.
-        self.convert.is_none().then(|| unsafe { RegionMut::new(self.data.cast(), self.len) })
+        (self.convert.is_none() && is_memory(self.data, self.len))
+            .then(|| unsafe { RegionMut::new(self.data.cast(), self.len) })
     }
 
     #[inline(always)]
@@ -103,36 +117,17 @@ impl estafet_buffer {
     }
 }
 
-/// How an operation ended.
-#[repr(C)]
-#[derive(Clone, Copy, PartialEq)]
-pub enum estafet_outcome {
-    ESTAFET_DONE,
-    ESTAFET_TRUNCATED,
-    ESTAFET_CANCELLED,
-    /// `peer` will never receive the message.
-    ESTAFET_DECLINED,
-    /// `peer` is lost.
-    ESTAFET_FAILED,
-    /// It never began, since it would have waited too deep inside other waits.
-    ESTAFET_TOO_DEEP,
-}
-
 /// The result of an operation. `estafet_explain` puts a failure into words.
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub struct estafet_status {
-    pub outcome: estafet_outcome,
+    pub code: estafet_code,
+    /// The one that is lost, or has declined.
     pub peer: u32,
     pub source: u32,
     pub tag: i64,
     /// The whole message's, even if it was truncated.
     pub len: usize,
-}
-
-impl estafet_status {
-    pub const fn empty(outcome: estafet_outcome) -> Self {
-        Self { outcome, peer: 0, source: 0, tag: 0, len: 0 }
-    }
 }
 
 impl From<Status> for estafet_status {
@@ -141,23 +136,25 @@ impl From<Status> for estafet_status {
         if outcome != Outcome::Done {
             std::hint::cold_path();
         }
-        let (outcome, peer) = match outcome {
-            Outcome::Done => (estafet_outcome::ESTAFET_DONE, 0),
-            Outcome::Truncated => (estafet_outcome::ESTAFET_TRUNCATED, 0),
-            Outcome::Cancelled => (estafet_outcome::ESTAFET_CANCELLED, 0),
-            Outcome::Declined(peer) => (estafet_outcome::ESTAFET_DECLINED, peer.0),
-            Outcome::Failed(peer) => (estafet_outcome::ESTAFET_FAILED, peer.0),
+        let (code, peer) = match outcome {
+            Outcome::Done => (estafet_code::ESTAFET_OK, 0),
+            Outcome::Truncated => (estafet_code::ESTAFET_TRUNCATED, 0),
+            Outcome::Cancelled => (estafet_code::ESTAFET_CANCELLED, 0),
+            Outcome::Declined(peer) => (estafet_code::ESTAFET_DECLINED, peer.0),
+            Outcome::Failed(peer) => (estafet_code::ESTAFET_PEER_LOST, peer.0),
         };
-        Self { outcome, peer, source: envelope.source().0, tag: envelope.tag().0, len }
+        Self { code, peer, source: envelope.source().0, tag: envelope.tag().0, len }
     }
 }
 
-/// Lives in the caller's own request until it has been told of its end, once.
+/// It stays where it is, such as in the caller's own request, until it has been told of its operation's end, once.
 #[repr(C)]
 pub struct estafet_callback {
-    /// Called from a poll or a wait, with no lock held.
-    pub run: unsafe extern "C" fn(callback: *mut estafet_callback, status: *const estafet_status),
-    /// If not null, it may be offered a success first, even in the middle of a poll. It may
+    /// Runs on a thread that has called Estafet, with no lock held. It may call Estafet, wait, and free this.
+    pub run: Option<unsafe extern "C" fn(callback: *mut estafet_callback, status: *const estafet_status)>,
+    /// Estafet leaves it alone.
+    pub user_data: *mut c_void,
+    /// A short cut, or null. It may be offered a success first, even in the middle of a poll, and may
     /// only store to memory. If it returns true, `run` is not called.
     pub record:
         Option<unsafe extern "C" fn(callback: *mut estafet_callback, source: u32, tag: i64, len: usize) -> bool>,
@@ -165,7 +162,30 @@ pub struct estafet_callback {
     pub request: u64,
 }
 
-pub struct Callback(pub std::ptr::NonNull<estafet_callback>);
+/// One whose `run` is not null.
+#[derive(Clone, Copy)]
+pub struct Callback(NonNull<estafet_callback>);
+
+impl Callback {
+    #[inline(always)]
+    pub unsafe fn new(callback: Option<NonNull<estafet_callback>>) -> Option<Self> {
+        // SAFETY: by the caller's word.
+        callback.filter(|callback| unsafe { (*callback.as_ptr()).run }.is_some()).map(Self)
+    }
+
+    #[inline(always)]
+    pub unsafe fn checked(callback: Option<NonNull<estafet_callback>>) -> Result<Self, estafet_code> {
+        // SAFETY: by the caller's word.
+        given(unsafe { Self::new(Some(given(callback, "callback")?)) }, "callback.run")
+    }
+
+    /// Tells the caller what to cancel. The engine's lock must be held: after that, the callback may be gone.
+    #[inline(always)]
+    pub unsafe fn name(self, request: RequestId) {
+        // SAFETY: it lives until it has run, and it cannot run while the lock is held.
+        unsafe { (*self.0.as_ptr()).request = request.to_bits() };
+    }
+}
 
 // SAFETY: callers are told that callbacks run on any thread that uses the endpoint.
 unsafe impl Send for Callback {}
@@ -187,7 +207,7 @@ impl Runnable for Callback {
     fn run(self, status: Status) {
         if let Err(Self(callback)) = self.record(status) {
             // SAFETY: the caller keeps it until it has been told.
-            unsafe { ((*callback.as_ptr()).run)(callback.as_ptr(), &status.into()) }
+            unsafe { (*callback.as_ptr()).run.into_iter().for_each(|run| run(callback.as_ptr(), &status.into())) }
         }
     }
 }

@@ -9,20 +9,24 @@ use estafet_btl::{Address, Failure};
 use estafet_mca::Settings;
 use estafet_progress::notice;
 
-use super::routes::{Search, Via, best};
+use super::routes::{Menu, Search, Via};
 use super::settings::FALLBACK;
 
 /// The entry of an address that says why its endpoint's port is of no use.
 pub const EXCUSE: &str = "no verbs";
 
+fn has_verbs(address: &Address) -> bool {
+    address.entry(estafet_btl_verbs::NAME).is_some()
+}
+
 /// Whether the endpoint has an active port, of use or not.
 pub fn has_port(address: &Address) -> bool {
-    Via::Verbs.is_offered_by(address) || address.entry(EXCUSE).is_some()
+    has_verbs(address) || address.entry(EXCUSE).is_some()
 }
 
 /// Why verbs does not join two endpoints of which at least one has a port.
 pub fn excuse(own: &Address, other: &Address) -> Option<String> {
-    let lacking = [own, other].into_iter().find(|address| !Via::Verbs.is_offered_by(address))?;
+    let lacking = [own, other].into_iter().find(|address| !has_verbs(address))?;
     let unused = "it has no active RDMA port, or its `btl` parameter leaves verbs out".into();
     let why = lacking.entry(EXCUSE).map_or(unused, String::from_utf8_lossy);
     (has_port(own) || has_port(other)).then(|| format!("at {}, {why}", lacking.name))
@@ -41,8 +45,8 @@ impl Fallback {
     }
 
     /// Looks at a peer that has been added.
-    pub fn survey(&mut self, own: &Address, other: &Address) {
-        if self.speaks_for_job && best(own, other) == Some(Via::Tcp) {
+    pub fn survey(&mut self, menu: &Menu, own: &Address, other: &Address) {
+        if self.speaks_for_job && menu.between(own, other).next() == Some(Via::Tcp) {
             excuse(own, other).into_iter().for_each(|excuse| self.tell(excuse));
         }
     }

@@ -7,52 +7,58 @@ use std::collections::HashMap;
 
 use estafet_btl::{Address, Failure, Flow, Frame, Identity, Limits, PeerId, RegionMut, Sink};
 
+use super::Addition;
 use super::fallback::{self, Fallback};
 
-/// A transport.
+/// A transport. Those that come first are better.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Via {
     Own,
     Sm,
     Verbs,
+    /// By its place among those that are open.
+    Added(u8),
     Tcp,
 }
 
-impl Via {
-    /// Best first.
-    pub const ALL: [Self; 4] = [Self::Own, Self::Sm, Self::Verbs, Self::Tcp];
+struct Choice {
+    via: Via,
+    name: &'static str,
+    reaches: fn(&Address, &Address) -> bool,
+}
 
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Own => "self",
-            Self::Sm => estafet_btl_sm::NAME,
-            Self::Verbs => estafet_btl_verbs::NAME,
-            Self::Tcp => estafet_btl_tcp::NAME,
-        }
-    }
-
-    pub fn is_offered_by(self, address: &Address) -> bool {
-        self == Self::Own || address.entry(self.name()).is_some()
-    }
-
-    fn joins(self, own: &Address, other: &Address) -> bool {
-        let in_range = match self {
-            Self::Own => own.token == other.token,
-            Self::Sm => own.is_beside(other),
-            Self::Verbs | Self::Tcp => true,
-        };
-        in_range && self.is_offered_by(own) && self.is_offered_by(other)
+impl Choice {
+    fn is_offered_by(&self, address: &Address) -> bool {
+        self.via == Via::Own || address.entry(self.name).is_some()
     }
 }
 
-/// The first transport to try.
-pub fn best(own: &Address, other: &Address) -> Option<Via> {
-    Via::ALL.into_iter().find(|via| via.joins(own, other))
-}
+/// The transports that an endpoint knows of, best first.
+pub struct Menu(Vec<Choice>);
 
-/// The transports that the endpoint at `address` has, as the `btl` parameter would list them.
-pub fn names(address: &Address) -> String {
-    Via::ALL.into_iter().filter(|via| via.is_offered_by(address)).map(Via::name).collect::<Vec<_>>().join(",")
+impl Menu {
+    pub fn new(added: &[Addition]) -> Self {
+        let choice = |via, name, reaches| Choice { via, name, reaches };
+        let mut choices = vec![
+            choice(Via::Own, "self", |own, other| own.token == other.token),
+            choice(Via::Sm, estafet_btl_sm::NAME, Address::is_beside),
+            choice(Via::Verbs, estafet_btl_verbs::NAME, |_, _| true),
+        ];
+        choices.extend((0..).zip(added).map(|(index, it)| choice(Via::Added(index), it.name, it.reaches)));
+        choices.push(choice(Via::Tcp, estafet_btl_tcp::NAME, |_, _| true));
+        Self(choices)
+    }
+
+    /// The transports to try between two endpoints, in turn.
+    pub fn between(&self, own: &Address, other: &Address) -> impl Iterator<Item = Via> {
+        let joins = move |it: &&Choice| it.is_offered_by(own) && it.is_offered_by(other) && (it.reaches)(own, other);
+        self.0.iter().filter(joins).map(|choice| choice.via)
+    }
+
+    /// The transports that the endpoint at `address` has, as the `btl` parameter would list them.
+    pub fn names(&self, address: &Address) -> String {
+        self.0.iter().filter(|it| it.is_offered_by(address)).map(|it| it.name).collect::<Vec<_>>().join(",")
+    }
 }
 
 /// The search for a link to one peer.
@@ -68,11 +74,11 @@ impl Search {
     }
 
     /// The transport to try next, or else the end of the search.
-    pub fn next(&self, own: &Address) -> Result<Via, Failure> {
-        let mut untried = Via::ALL.into_iter().filter(|via| self.tried.as_ref().is_none_or(|(last, _)| via > last));
-        untried.find(|via| via.joins(own, &self.address)).ok_or_else(|| match &self.tried {
+    pub fn next(&self, menu: &Menu, own: &Address) -> Result<Via, Failure> {
+        let is_untried = |via: &Via| self.tried.as_ref().is_none_or(|(last, _)| via > last);
+        menu.between(own, &self.address).find(is_untried).ok_or_else(|| match &self.tried {
             Some((_, failure)) => failure.clone(),
-            None => self.nothing_in_common(own),
+            None => self.nothing_in_common(menu, own),
         })
     }
 
@@ -89,13 +95,14 @@ impl Search {
         self.tried = Some((via, all));
     }
 
-    fn nothing_in_common(&self, own: &Address) -> Failure {
+    fn nothing_in_common(&self, menu: &Menu, own: &Address) -> Failure {
         let place = match (own.host == self.address.host, own.is_beside(&self.address)) {
             (_, true) => "",
             (true, _) => "it is in another network namespace, ",
             _ => "it is on another host, ",
         };
-        let mut why = format!("{place}its transports are {} and this rank's are {}", names(&self.address), names(own));
+        let [theirs, ours] = [&self.address, own].map(|address| menu.names(address));
+        let mut why = format!("{place}its transports are {theirs} and this rank's are {ours}");
         why.extend(fallback::excuse(own, &self.address).map(|excuse| format!(" ({excuse})")));
         Failure::unreachable(why, "give the `btl` parameter a value that allows tcp on every rank")
     }
@@ -133,13 +140,13 @@ impl Routes {
 }
 
 /// The sink of one transport. It keeps the routes, and holds back a failure that ends no search.
-pub struct Routed<'a, S> {
+pub struct Routed<'a, S: ?Sized> {
     pub via: Via,
     pub routes: &'a mut Routes,
     pub sink: &'a mut S,
 }
 
-impl<S: Sink> Sink for Routed<'_, S> {
+impl<S: Sink + ?Sized> Sink for Routed<'_, S> {
     fn connected(&mut self, identity: Identity, name: &str, limits: Limits) -> Option<PeerId> {
         let peer = self.sink.connected(identity, name, limits)?;
         self.routes.set(peer, self.via);

@@ -2,11 +2,14 @@
 
 use estafet_mca::{Param, Selection, Settings, Sources, Spec};
 
+use super::Addition;
 use crate::Error;
+
+const BUILT_IN: &[&[&str]] = &[&["self"], &["sm", "vader"], &["tcp"], &["verbs", "openib"], &["ofi"]];
 
 pub(super) static BTL: Param<Selection> = Param::components(
     "btl",
-    &[&["self"], &["sm", "vader"], &["tcp"], &["verbs", "openib"], &["ofi"]],
+    BUILT_IN,
     "The transports to use, such as `self,sm`, or to leave out, such as `^sm`. A rank can always \
      reach itself. This release has self, sm, verbs and tcp.",
 );
@@ -57,5 +60,24 @@ pub fn all_params() -> Vec<&'static Spec> {
 
 /// Reads and checks them all.
 pub fn load_settings(sources: &Sources) -> Result<Settings, Error> {
-    Settings::load(&all_params(), sources).map_err(|error| Error::Parameter(error.to_string()))
+    load_settings_with(sources, &[])
+}
+
+/// The same with those of `additions`, whose names `btl` then takes too.
+pub fn load_settings_with(sources: &Sources, additions: &[Addition]) -> Result<Settings, Error> {
+    let (mut specs, mut names) = (all_params(), BUILT_IN.to_vec());
+    for Addition { name, params, .. } in additions {
+        if names.concat().contains(name) || name.contains(|c: char| !c.is_ascii_lowercase() && !c.is_ascii_digit()) {
+            let advice = "give it a name of its own, in lower-case letters and digits";
+            return Err(Error::Parameter(format!("a transport cannot be added as {name:?}; {advice}")));
+        }
+        // Declarations last for ever, and a program starts Estafet once or so.
+        names.push(vec![*name].leak());
+        specs.extend(*params);
+    }
+    if !additions.is_empty() {
+        specs.retain(|spec| spec.name != BTL.spec.name);
+        specs.push(Box::leak(Box::new(Param::components(BTL.spec.name, names.leak(), BTL.spec.help).spec)));
+    }
+    Settings::load(&specs, sources).map_err(|error| Error::Parameter(error.to_string()))
 }

@@ -1,4 +1,4 @@
-//! All transports as one. Dispatch is static, so the fast path inlines down to the ring.
+//! All transports as one. Dispatch to the built-in ones is static, so the fast path inlines down to the ring.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -13,8 +13,9 @@ use estafet_btl_verbs::{Absence, VerbsBtl};
 use estafet_mca::{Selection, Settings};
 use estafet_progress::{Duty, notice};
 
+use super::added::{Added, Addition};
 use super::fallback::{EXCUSE, Fallback, has_port};
-use super::routes::{Routed, Routes, Search, Via, names};
+use super::routes::{Menu, Routed, Routes, Search, Via};
 use super::settings::BTL;
 use crate::Error;
 
@@ -23,7 +24,9 @@ pub struct Transports {
     own: SelfBtl,
     sm: Option<SmBtl>,
     verbs: Option<Box<VerbsBtl>>,
+    added: Vec<Added>,
     tcp: Option<TcpBtl>,
+    menu: Menu,
     routes: Routes,
     address: Address,
 }
@@ -36,6 +39,10 @@ macro_rules! on {
             (Some(Via::Sm), Self { sm: Some($btl), .. }) => $call,
             (Some(Via::Verbs), Self { verbs: Some($btl), .. }) => $call,
             (Some(Via::Tcp), Self { tcp: Some($btl), .. }) => $call,
+            (Some(Via::Added(index)), Self { added, .. }) => {
+                let $btl = &mut added[usize::from(index)];
+                $call
+            }
             _ => unreachable!("a peer that is dialled or connected has a route"),
         }
     };
@@ -50,6 +57,9 @@ macro_rules! each {
         if let ($via, Some($btl)) = (Via::Verbs, &mut $self.verbs) {
             $call;
         }
+        for ($via, $btl) in (0..).map(Via::Added).zip(&mut $self.added) {
+            $call;
+        }
         if let ($via, Some($btl)) = (Via::Tcp, &mut $self.tcp) {
             $call;
         }
@@ -59,25 +69,25 @@ macro_rules! each {
 }
 
 /// Opens one transport, if it is allowed. One that the user has not asked for by name may be missing.
-fn open<T, D: Duty + 'static>(
-    via: Via,
+fn open<T>(
+    name: &str,
     selection: &Selection,
     own: &mut Address,
-    duties: &mut Vec<Box<dyn Duty>>,
-    open: impl FnOnce(&mut Address) -> io::Result<(T, D)>,
+    open: impl FnOnce(&mut Address) -> io::Result<T>,
 ) -> Result<Option<T>, Error> {
-    match selection.allows(via.name()).then(|| open(own)).transpose() {
-        Ok(opened) => Ok(opened.map(|(transport, duty)| {
-            duties.push(Box::new(duty));
-            transport
-        })),
-        Err(error) if selection.required().contains(&via.name()) => Err(error.into()),
+    match selection.allows(name).then(|| open(own)).transpose() {
+        Ok(opened) => Ok(opened),
+        Err(error) if selection.required().contains(&name) => Err(error.into()),
         Err(error) => {
-            let name = via.name();
             notice(&own.name, format_args!("{name} cannot be used ({error}); btl=^{name} silences this"));
             Ok(None)
         }
     }
+}
+
+fn enlist<T>((transport, duty): (T, impl Duty + 'static), duties: &mut Vec<Box<dyn Duty>>) -> T {
+    duties.push(Box::new(duty));
+    transport
 }
 
 /// The same for verbs, whose absence is news only where it makes a rank use TCP.
@@ -87,13 +97,10 @@ fn open_verbs(
     duties: &mut Vec<Box<dyn Duty>>,
 ) -> Result<Option<Box<VerbsBtl>>, Error> {
     let selection = settings.get(&BTL);
-    let is_required = selection.required().contains(&Via::Verbs.name());
-    match selection.allows(Via::Verbs.name()).then(|| VerbsBtl::open(settings, own)) {
-        Some(Ok((transport, duty))) => {
-            duties.push(Box::new(duty));
-            return Ok(Some(Box::new(transport)));
-        }
-        Some(Err(Absence::Unusable(why))) if !is_required || selection.allows(Via::Tcp.name()) => {
+    let is_required = selection.required().contains(&estafet_btl_verbs::NAME);
+    match selection.allows(estafet_btl_verbs::NAME).then(|| VerbsBtl::open(settings, own)) {
+        Some(Ok(opened)) => return Ok(Some(Box::new(enlist(opened, duties)))),
+        Some(Err(Absence::Unusable(why))) if !is_required || selection.allows(estafet_btl_tcp::NAME) => {
             own.add_entry(EXCUSE, why.into())
         }
         Some(Err(Absence::NoDevice(why) | Absence::Unusable(why))) if is_required => {
@@ -112,37 +119,37 @@ impl Transports {
         settings: &Settings,
         own: &mut Address,
         ranks: usize,
+        additions: &[Addition],
     ) -> Result<(Self, Vec<Box<dyn Duty>>), Error> {
-        let (selection, built, mut duties) = (settings.get(&BTL), Via::ALL.map(Via::name), Vec::new());
-        if let Some(missing) = selection.required().iter().find(|name| !built.contains(name)) {
-            return Err(Error::Parameter(format!(
-                "btl asks for {missing}, and this release has only {}",
-                built.join(", ")
-            )));
+        let (selection, mut duties) = (settings.get(&BTL), Vec::new());
+        if selection.required().contains(&"ofi") {
+            return Err(Error::Parameter("btl asks for ofi, and this release has only self, sm, verbs, tcp".into()));
         }
-        let sm = open(Via::Sm, &selection, own, &mut duties, |own| SmBtl::open(settings, own))?;
+        let sm = open(estafet_btl_sm::NAME, &selection, own, |own| SmBtl::open(settings, own))?;
+        let sm = sm.map(|opened| enlist(opened, &mut duties));
         let verbs = open_verbs(settings, own, &mut duties)?;
-        let tcp = open(Via::Tcp, &selection, own, &mut duties, |own| TcpBtl::open(settings, own, ranks))?;
-        Ok((
-            Self {
-                own: SelfBtl::new(settings, own),
-                sm,
-                verbs,
-                tcp,
-                routes: Routes::new(Fallback::new(settings, own)),
-                address: own.clone(),
-            },
-            duties,
-        ))
+        let (mut opened, mut added) = (Vec::new(), Vec::new());
+        for addition in additions {
+            if let Some(transport) = open(addition.name, &selection, own, |own| (addition.open)(settings, own))? {
+                opened.push(*addition);
+                added.push(transport);
+            }
+        }
+        let tcp = open(estafet_btl_tcp::NAME, &selection, own, |own| TcpBtl::open(settings, own, ranks))?;
+        let tcp = tcp.map(|opened| enlist(opened, &mut duties));
+        let (menu, routes, address) = (Menu::new(&opened), Routes::new(Fallback::new(settings, own)), own.clone());
+        Ok((Self { own: SelfBtl::new(settings, own), sm, verbs, added, tcp, menu, routes, address }, duties))
     }
 
     pub(super) fn names(&self) -> String {
-        names(&self.address)
+        self.menu.names(&self.address)
     }
 
     pub(super) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let verbs = self.verbs.as_deref().map(VerbsBtl::descriptor);
-        self.sm.iter().map(SmBtl::descriptor).chain(verbs).chain(self.tcp.iter().map(TcpBtl::descriptor))
+        let built_in =
+            self.sm.iter().map(SmBtl::descriptor).chain(verbs).chain(self.tcp.iter().map(TcpBtl::descriptor));
+        built_in.chain(self.added.iter().map(|added| added.descriptor()))
     }
 
     pub(super) fn presence(&self) -> Option<Presence> {
@@ -164,12 +171,12 @@ impl Transports {
     }
 
     pub(super) fn survey(&mut self, address: &Address) {
-        self.routes.fallback.survey(&self.address, address);
+        self.routes.fallback.survey(&self.menu, &self.address, address);
     }
 
     fn search(&mut self, peer: PeerId, mut search: Search) -> Result<(), Failure> {
         loop {
-            let via = search.next(&self.address)?;
+            let via = search.next(&self.menu, &self.address)?;
             if via == Via::Tcp {
                 self.routes.fallback.allow(&self.address, &search)?;
             }

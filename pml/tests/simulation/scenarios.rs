@@ -164,9 +164,9 @@ fn a_context_that_has_ended_leaves_nothing_for_its_successor() {
     let (mut cluster, source) = (Cluster::calm(2, &[]), Memory::empty(8));
     cluster.send(0, 1, 1, &source, Mode::Standard);
     cluster.settle();
-    cluster[1].discard_context(Context(1));
+    cluster[1].discard_messages(|envelope| envelope.context() == Context(1));
     assert!(cluster[1].probe(None, pattern(None, 1), false).is_some());
-    cluster[1].discard_context(Context(0));
+    cluster[1].discard_messages(|envelope| envelope.context() == Context(0));
     assert!(cluster[1].holds_nothing());
 }
 

@@ -63,13 +63,14 @@ impl<S: Source> Progress<S> {
                 state.asleep = Asleep::Nobody;
                 state.source.disarm();
             }
-            if state.poller == VACANT && work(&mut state.source) {
+            let is_needed = state.poller == VACANT && state.asleep != Asleep::Foreign;
+            if is_needed && work(&mut state.source) {
                 state.events += 1;
                 self.unlock(state);
                 last_use = Instant::now();
                 continue;
             }
-            let armed = (state.poller == VACANT).then(|| arm(&mut state.source));
+            let armed = is_needed.then(|| arm(&mut state.source));
             match armed {
                 Some(Armed::Busy) => state.source.disarm(),
                 Some(_) => state.asleep = Asleep::StandIn,

@@ -95,6 +95,6 @@ fn results_of_the_first_format_compare_with_new_ones_and_their_text_stays_text()
     bench(path, "--compare later.json").failed(&["later.json has format 2"]);
     bench(path, "--compare both.csv").failed(&["both.csv does not hold results"]);
     bench(path, "-multi 1").failed(&["'--multi'"]);
-    finish(estafet().arg("bench").env("PMI_SIZE", "4")).failed(&["give it `-n N`"]);
+    finish(estafet().args(["bench", "--sweep", "btl", "sm"]).env("PMI_FD", "9")).failed(&["leave out the launcher"]);
     bench(path, "-msglen both.csv").failed(&["both.csv:1: this is not a length"]);
 }

@@ -152,8 +152,8 @@ fn strangers_get_nothing_and_leave_nothing() {
 fn closing_gives_back_every_descriptor_and_thread() {
     Job::of(3).run_on_each(|| {
         let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
-        // One descriptor is the launcher's socket.
-        let before = (descriptors().len() - 1, threads());
+        // Two descriptors are the launcher's.
+        let before = (descriptors().len() - 2, threads());
         let world = init().unwrap();
         swap_with_all(&world, 100_000);
         world.close().unwrap();

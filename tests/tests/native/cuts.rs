@@ -86,7 +86,7 @@ fn a_path_that_drops_only_long_packets_is_an_error() {
 }
 
 #[test]
-fn a_rank_that_is_killed_on_another_host_is_named_connected_or_not() {
+fn a_rank_that_has_ended_on_another_host_is_named_connected_or_not() {
     let job = Job::of(3).on_hosts(TWO_HOSTS, "abb").around_rank(UNNOTICED).mca("btl_tcp_timeout", "2s").run(|| {
         let world = init().unwrap();
         match world.rank() {
@@ -96,7 +96,8 @@ fn a_rank_that_is_killed_on_another_host_is_named_connected_or_not() {
                 return eprintln!("{}", assert_lost(world.recv::<u8>(2, 1, &mut []), 2, PeerErrorKind::Unreachable));
             }
             1 => world.ssend::<u8>(0, 99, &[]).unwrap(),
-            _ => {}
+            // The launcher would tell of a death.
+            _ => return,
         }
         die();
     });

@@ -84,7 +84,7 @@ fn a_death_in_the_middle_of_a_transfer_is_an_error() {
 
 #[test]
 fn a_peer_that_ends_unconnected_or_closes_early_is_noticed_by_a_receive() {
-    Job::of(3).around_rank(UNNOTICED).run_on_each(|| {
+    Job::of(3).run_on_each(|| {
         let world = init().unwrap();
         match world.rank() {
             0 => {
@@ -92,7 +92,7 @@ fn a_peer_that_ends_unconnected_or_closes_early_is_noticed_by_a_receive() {
                 signal(&world, 2);
                 assert_lost(world.recv::<u8>(2, 1, &mut []), 2, PeerErrorKind::Closed);
             }
-            1 => die(),
+            1 => {}
             _ => world.recv::<u8>(ANY_SOURCE, 99, &mut []).map(drop).unwrap(),
         }
     });

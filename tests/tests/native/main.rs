@@ -2,12 +2,16 @@
 
 mod bench;
 mod command;
+mod connecting;
 mod containers;
 mod copying;
 mod costs;
 mod cuts;
+mod debuggers;
+mod embedding;
 mod failures;
 mod flow;
+mod launchers;
 mod memory;
 mod messages;
 mod paths;

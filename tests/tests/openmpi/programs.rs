@@ -1,6 +1,6 @@
 //! The programs in `tests/mpi`.
 
-use estafet_tests::{Ended, Sandbox, compile, compile_component, finish, mpirun, mpirun_in};
+use estafet_tests::{Ended, Sandbox, compile, compile_component, finish, mpirun, mpirun_in, under_gdb};
 
 /// With a limit that the programs' longer messages pass.
 const TCP: [&str; 6] = ["--mca", "pml_estafet_btl", "tcp", "--mca", "pml_estafet_btl_tcp_eager_limit", "64k"];
@@ -50,6 +50,33 @@ fn all_that_is_owed_arrives_after_an_immediate_finalize() {
 #[test]
 fn a_spawned_job_talks_to_its_parents() {
     run(2, &[], &["jobs", "spawn"]).quiet().carried_by_estafet(4);
+}
+
+#[test]
+fn two_halves_of_a_job_connect_a_hundred_times() {
+    run(4, &[], &["jobs", "halves"]).quiet().carried_by_estafet(4);
+}
+
+#[test]
+fn a_job_finishes_after_a_debugger_has_held_it() {
+    let scratch = tempfile::tempdir().unwrap();
+    let mut job = mpirun(3);
+    job.arg(compile("jobs", scratch.path())).arg("ring");
+    // `estafet exec` comes first, and becomes the debugger.
+    let words: Vec<_> = job.get_args().collect();
+    let (ours, theirs) = words.split_at(words.iter().position(|&word| word == "mpirun.openmpi").unwrap());
+    let debugger = under_gdb(estafet_tests::program(theirs[0]).args(&theirs[1..]));
+    let ended = finish(estafet_tests::estafet().args(ours).arg(debugger.get_program()).args(debugger.get_args()));
+    let output = ended.carried_by_estafet(3).stdout;
+    assert!(output.matches("table: rank ").count() == 3 && output.contains("exited normally"), "{output}");
+}
+
+#[test]
+fn ranks_that_have_chosen_different_pmls_are_told_who_chose_what() {
+    for odd_one in [0, 1] {
+        let choose = format!("[ $OMPI_COMM_WORLD_RANK = {odd_one} ] && export OMPI_MCA_pml=ob1; exec \"$@\"");
+        run(2, &["sh", "-c", &choose, "sh"], &["jobs", "ring"]).failed(&["selected pml estafet", "selected pml ob1"]);
+    }
 }
 
 #[test]

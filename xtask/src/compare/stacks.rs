@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::ValueEnum;
 
 use super::{Group, directory};
-use crate::shell::{output, root};
+use crate::packages::Conda;
+use crate::shell::{output, root, target};
 use crate::test::prefix;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
@@ -24,22 +25,6 @@ pub enum Stack {
     Intel,
 }
 
-/// The prefix of some packages, which are installed when they are first needed.
-fn packages(name: &str, specs: &str) -> Result<PathBuf> {
-    let prefix = directory().join(name);
-    if !prefix.join("bin/mpiexec").exists() {
-        eprintln!("installing {specs} under {}", prefix.display());
-        output(
-            Command::new("micromamba")
-                .args(["create", "-qy", "-c", "conda-forge", "-p"])
-                .arg(&prefix)
-                .args(specs.split(' ')),
-        )
-        .context("this peer needs micromamba; `--only estafet,ob1` does without")?;
-    }
-    Ok(prefix)
-}
-
 impl Stack {
     pub fn title(self) -> &'static str {
         ["Estafet", "With background progress", "ob1", "UCX", "Intel MPI"][self as usize]
@@ -51,9 +36,9 @@ impl Stack {
 
     pub fn build(self) -> Result<()> {
         let elsewhere = match self {
-            Self::Ucx => Some(packages("ucx", "openmpi=5.0 ucx").map(|it| (it.clone(), it))?),
+            Self::Ucx => Some(Conda::OpenMpi.prefix().map(|it| (it.clone(), it))?),
             // It comes without headers, and has MPICH's ABI.
-            Self::Intel => Some((packages("mpich", "mpich=5.0")?, packages("intel", "impi_rt")?)),
+            Self::Intel => Some((Conda::Mpich.prefix()?, Conda::Intel.prefix()?)),
             _ => None,
         };
         let mut compiler = Command::new(if elsewhere.is_some() { "gcc" } else { "mpicc.openmpi" });
@@ -74,7 +59,7 @@ impl Stack {
         let (is_crowd, is_tcp, mut command) = (group.ranks() > 2, group == Group::Tcp, Command::new("timeout"));
         let yields = is_crowd || group == Group::Threads;
         let pick = |sm, tcp| if is_tcp { tcp } else { sm };
-        let (ucx, intel) = (directory().join("ucx"), directory().join("intel"));
+        let (ucx, intel) = (target().join("conda/openmpi"), target().join("conda/intel"));
         command.current_dir(directory()).arg("300");
         let options = match self {
             Self::Estafet | Self::Background => {

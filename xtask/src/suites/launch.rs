@@ -61,6 +61,10 @@ impl Job {
         if self.network == Network::Hosts {
             command.args(["--mca", "plm_rsh_agent", &format!("sh {hosts} shell"), "--leave-session-attached"]);
             command.args(["--mca", "if_base_do_not_resolve", "1", "--host", "a:2,b:2", "--map-by", "node"]);
+            // Open MPI cannot know that these hosts have their cores in common.
+            command.args(["--mca", "mpi_yield_when_idle", "1"]);
+            // Debian turns off `pt2pt`, the only component that has windows between hosts.
+            command.args(["--mca", "osc", "^ucx"]);
         } else {
             command.args(["--mca", "oob_tcp_if_include", "lo", "--mca", "btl_tcp_if_include", "lo"]);
         }

@@ -1,0 +1,34 @@
+//! A process that nobody has launched is a job of one rank.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use crate::{Launcher, Place};
+
+#[derive(Default)]
+pub struct Alone(Mutex<HashMap<String, Vec<u8>>>);
+
+impl Launcher for Alone {
+    fn name(&self) -> &str {
+        "this process"
+    }
+
+    fn place(&self) -> Place {
+        Place::new(std::process::id().to_string(), 0, 1)
+    }
+
+    fn put(&self, key: &str, value: &[u8], _: Duration) -> io::Result<()> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(key.into(), value.into());
+        Ok(())
+    }
+
+    fn fence(&self, _: Duration) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn get(&self, _: &str, _: usize, key: &str, _: Duration) -> io::Result<Vec<u8>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(key).cloned().ok_or(io::ErrorKind::NotFound.into())
+    }
+}

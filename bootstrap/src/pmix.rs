@@ -1,0 +1,151 @@
+//! A PMIx server, such as that of Open MPI's `mpirun` or of `srun --mpi=pmix`.
+
+mod client;
+
+use std::io::{self, ErrorKind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{OnceLock, mpsc};
+use std::time::Duration;
+
+use client::{Client, Lookup};
+use estafet_sys::pmix::{PMIX_JOB_SIZE, PMIX_LOCAL_PEERS, PMIX_SERVER_NSPACE};
+
+use crate::launcher::{list_ranks, no_answer};
+use crate::{Events, Launcher, Members, Place};
+
+/// For asking the server who is missing, after a fence has timed out.
+const INQUIRY: Duration = Duration::from_secs(5);
+
+pub struct Pmix {
+    client: Client,
+    place: Place,
+    neighbours: Vec<usize>,
+    realm: Option<String>,
+    /// A rank that has arrived has put a value under it.
+    first_key: OnceLock<String>,
+    /// A call has not returned. Relaxed: it guards no other memory.
+    is_stuck: AtomicBool,
+}
+
+/// Not every server honours a time-out, nor could one that has stopped. So each call runs on a thread of its own,
+/// which is left behind if it does not return. PMIx's own threads inherit its blocked signals.
+fn within<T: Send + 'static>(
+    timeout: Duration,
+    call: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let (tell, told) = mpsc::channel();
+    let thread = estafet_sys::spawn_deaf("estafet-pmix", move || _ = tell.send(call()))?;
+    let result = told.recv_timeout(timeout).map_err(|_| no_answer(timeout))?;
+    let _ = thread.join();
+    result
+}
+
+impl Pmix {
+    pub fn open(timeout: Duration) -> Result<Self, String> {
+        let library = estafet_sys::pmix().map_err(|why| {
+            format!("the launcher speaks PMIx, which cannot be loaded ({why}); install it, or set LD_LIBRARY_PATH")
+        })?;
+        let open = move || {
+            let (client, job, rank) = Client::open(library)?;
+            let size = client.number(&job, PMIX_JOB_SIZE)?;
+            let peers = client.text(&job, None, PMIX_LOCAL_PEERS).unwrap_or_default();
+            Ok(Self {
+                client,
+                neighbours: peers.split(',').filter_map(|rank| rank.parse().ok()).collect(),
+                realm: client.text(&job, Some(rank), PMIX_SERVER_NSPACE).ok().filter(|_| !is_slurms(&job)),
+                place: Place::new(job, rank, size),
+                first_key: OnceLock::new(),
+                is_stuck: AtomicBool::new(false),
+            })
+        };
+        within(timeout, open)
+            .map_err(|cause| format!("the PMIx server did not let this rank in: {cause}; see its output"))
+    }
+
+    fn call<T: Send + 'static>(
+        &self,
+        timeout: Duration,
+        call: impl FnOnce(Client) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let client = self.client;
+        within(timeout, move || call(client))
+            .inspect_err(|error| _ = self.is_stuck.fetch_or(error.kind() == ErrorKind::TimedOut, Ordering::Relaxed))
+    }
+
+    /// A server knows of its own host's ranks alone until the fence has ended.
+    fn missing_here(&self) -> Option<Vec<usize>> {
+        let (job, key, mut ranks) = (self.place.job.clone(), self.first_key.get()?.clone(), self.neighbours.clone());
+        let inquire = move |client: Client| {
+            ranks.retain(|&rank| client.bytes(&job, rank, &key, Lookup::AtServer).is_err());
+            Ok(ranks)
+        };
+        self.call(INQUIRY, inquire).ok().filter(|missing| !missing.is_empty())
+    }
+}
+
+/// Slurm cannot connect jobs, and its server on a node ends with that node's ranks.
+fn is_slurms(job: &str) -> bool {
+    job.starts_with("slurm.")
+}
+
+impl Launcher for Pmix {
+    fn name(&self) -> &str {
+        "the PMIx server"
+    }
+
+    fn place(&self) -> Place {
+        self.place.clone()
+    }
+
+    fn put(&self, key: &str, value: &[u8], timeout: Duration) -> io::Result<()> {
+        self.first_key.get_or_init(|| key.into());
+        let (key, value) = (key.to_owned(), value.to_owned());
+        self.call(timeout, move |client| client.put(&key, &value))
+    }
+
+    fn fence(&self, timeout: Duration) -> io::Result<()> {
+        // Values stay with their own server until they are asked for, unless that may be gone by then.
+        let (job, collects) = (self.place.job.clone(), is_slurms(&self.place.job));
+        self.call(timeout, move |client| client.fence(&job, collects)).map_err(|error| {
+            let Some(missing) = (error.kind() == ErrorKind::TimedOut).then(|| self.missing_here()).flatten() else {
+                return error;
+            };
+            let why = format!("{} on this host had not started Estafet after {timeout:?}", list_ranks(&missing));
+            io::Error::new(ErrorKind::TimedOut, why)
+        })
+    }
+
+    fn get(&self, job: &str, rank: usize, key: &str, timeout: Duration) -> io::Result<Vec<u8>> {
+        let (job, key) = (job.to_owned(), key.to_owned());
+        self.call(timeout, move |client| client.bytes(&job, rank, &key, Lookup::Anywhere))
+    }
+
+    fn neighbours(&self) -> Vec<usize> {
+        self.neighbours.clone()
+    }
+
+    fn realm(&self) -> Option<String> {
+        self.realm.clone()
+    }
+
+    fn connect(&self, members: &Members, timeout: Duration) -> io::Result<()> {
+        let members = members.clone();
+        self.call(timeout, move |client| client.connect(&members))
+    }
+
+    fn disconnect(&self, members: &Members, timeout: Duration) -> io::Result<()> {
+        let members = members.clone();
+        self.call(timeout, move |client| client.disconnect(&members))
+    }
+
+    fn events(&self) -> Option<&Events> {
+        Some(&client::EVENTS)
+    }
+
+    fn leave(&self, timeout: Duration) {
+        // It would pull the library out from under a call that is still inside.
+        if !self.is_stuck.load(Ordering::Relaxed) {
+            let _ = self.call(timeout, Client::close);
+        }
+    }
+}

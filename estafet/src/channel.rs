@@ -1,0 +1,40 @@
+//! Keeping apart the messages of the world, of each connection between jobs, and of Estafet itself.
+
+use serde::{Deserialize, Serialize};
+
+use crate::engine::Tag;
+
+/// The upper half of the engine's tags. That of a connection is chosen by the job that receives.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Channel(u32);
+
+impl Channel {
+    pub const WORLD: Self = Self(0);
+    /// For Estafet's own collectives, and for knocks.
+    pub const JOB: Self = Self(1);
+    pub const PORTS: Self = Self(2);
+    pub const FIRST_FREE: Self = Self(4);
+
+    /// Takes this one and its [`private`](Self::private) one.
+    pub fn take(&mut self) -> Self {
+        std::mem::replace(self, Self(self.0.checked_add(2).unwrap_or(Self::FIRST_FREE.0)))
+    }
+
+    pub fn is_free(self) -> bool {
+        self.0 >= Self::FIRST_FREE.0
+    }
+
+    /// For Estafet's own messages about a connection.
+    pub fn private(self) -> Self {
+        Self(self.0 | 1)
+    }
+
+    #[inline]
+    pub fn tag(self, tag: u32) -> Tag {
+        Tag(i64::from(self.0) << 32 | i64::from(tag))
+    }
+
+    pub fn holds(self, Tag(tag): Tag) -> bool {
+        (tag >> 32) as u32 == self.0
+    }
+}

@@ -1,0 +1,215 @@
+//! Connecting two jobs (MPI 4.1, section 11.9).
+//!
+//! ```text
+//!   rank 0 that connects          rank 0 that accepts
+//!     its greeting, at the port ──►      synchronously, so that one which is too late can be taken back
+//!                               ◄──      its greeting, or why there is none
+//! ```
+//!
+//! Each then tells its own ranks. Jobs in one launcher's realm have that connect them, and ask it for addresses as
+//! they need them. Any others carry all their addresses in their greetings.
+
+use std::ops::Deref;
+use std::time::Instant;
+
+use estafet_bootstrap::Place;
+use estafet_btl::Token;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::channel::Channel;
+use crate::engine::lock;
+use crate::group::Group;
+use crate::port::Details;
+use crate::{ANY_SOURCE, Communicator, Error, Message, Port, Result, World, wait_all};
+
+const MOST_RANKS: usize = 1 << 24;
+/// The addresses of a million ranks.
+const LONGEST_GREETING: usize = 1 << 30;
+/// The one tag of the messages between rank 0 and the rest, and between the two ranks 0.
+const TAG: u32 = 0;
+
+/// What a job tells the other of itself.
+#[derive(Serialize, Deserialize)]
+struct Greeting {
+    job: String,
+    size: usize,
+    /// The realm, if the other job is in it too.
+    realm: Option<String>,
+    /// Where its ranks receive.
+    channel: Channel,
+    /// That of rank 0, or with no realm those of all.
+    addresses: Vec<Vec<u8>>,
+}
+
+/// A result that other ranks are told.
+type Told<T> = std::result::Result<T, String>;
+
+/// A [`Communicator`] whose operations name the ranks of another job.
+///
+/// If it is dropped without [`disconnect`](Self::disconnect), the other job's call of that waits until this job closes.
+#[derive(Debug)]
+pub struct Connection {
+    across: Communicator,
+    own: Communicator,
+    is_in_realm: bool,
+}
+
+impl World {
+    /// Makes a port at which this job can accept others. Any one rank calls it.
+    pub fn open_port(&self) -> Result<Port> {
+        let [a, b, c, d, ..] = Token::random()?.0;
+        let (job, number) = (self.endpoint.job(), u32::from_le_bytes([a, b, c, d]));
+        let address = self.endpoint.address_of(&job.place().job, 0)?;
+        Ok(Port(Details { number, realm: job.launcher().realm(), address }))
+    }
+
+    /// Waits, for at most `bootstrap_timeout`, until a job [connects](Self::connect) to `port`.
+    ///
+    /// Every rank calls it. Only rank 0 needs the port, and the others may pass `None`.
+    pub fn accept<'a>(&self, port: impl Into<Option<&'a Port>>) -> Result<Connection> {
+        self.meet(port.into(), Self::answer)
+    }
+
+    /// Waits, for at most `bootstrap_timeout`, until the job at `port` [accepts](Self::accept).
+    ///
+    /// Every rank calls it. Only rank 0 needs the port, and the others may pass `None`.
+    pub fn connect<'a>(&self, port: impl Into<Option<&'a Port>>) -> Result<Connection> {
+        self.meet(port.into(), Self::knock)
+    }
+
+    fn meet(&self, port: Option<&Port>, lead: fn(&Self, &Details, Channel) -> Result<Greeting>) -> Result<Connection> {
+        let mut next = lock(&self.next_channel);
+        let (channel, own) = (next.take(), self.on(Channel::JOB));
+        let theirs = own.share(|| {
+            let port = port.ok_or_else(|| Error::Connect("rank 0 has no port; give it the one to use".into()))?;
+            lead(self, &port.0, channel)
+        })?;
+        let is_in_realm = theirs.realm.is_some();
+        if is_in_realm {
+            self.endpoint.job().connect(&theirs.job).map_err(|why| Error::Connect(why.to_string()))?;
+        }
+        let group = Group::new(&theirs.job, theirs.size, theirs.addresses);
+        Ok(Connection { across: self.to(group, channel, theirs.channel), own, is_in_realm })
+    }
+
+    fn knock(&self, port: &Details, channel: Channel) -> Result<Greeting> {
+        let door = self.to(Group::new("", 1, vec![port.address.clone()]), channel.private(), Channel::PORTS);
+        let knock = [door.issend(0, port.number, encode(&Ok(self.greeting(channel, port.realm.as_deref())?)))?];
+        let timeout = self.endpoint.job().timeout();
+        let late = || {
+            let advice = "make sure that it calls `accept` with this port, or raise bootstrap_timeout";
+            Error::Connect(format!("the job at the port has not accepted in {timeout:?}; {advice}"))
+        };
+        if wait_all(&knock, Some(Instant::now() + timeout)).is_err() {
+            // It may be accepting at this very moment, and then the knock stands.
+            knock[0].cancel();
+            wait_all(&knock, Some(Instant::now() + timeout)).map_err(|_| late())?;
+        }
+        let [knock] = knock;
+        knock.wait().map_err(|error| if matches!(error, Error::Cancelled) { late() } else { error })?;
+        decode::<Greeting>(door.mprobe(0, TAG)?)?.checked()
+    }
+
+    fn answer(&self, port: &Details, channel: Channel) -> Result<Greeting> {
+        let (door, timeout) = (self.on(Channel::PORTS), self.endpoint.job().timeout());
+        let deadline = Instant::now() + timeout;
+        let theirs = loop {
+            match door.mprobe_until(ANY_SOURCE, Some(port.number), Some(deadline)).and_then(decode::<Greeting>) {
+                // The death of a job that has come earlier, or of one that was still knocking.
+                Err(Error::Peer(_) | Error::Cancelled) if Instant::now() < deadline => {}
+                Err(Error::TimedOut) => {
+                    let advice = "make sure that one is given this port, or raise bootstrap_timeout";
+                    return Err(Error::Connect(format!("no job has connected in {timeout:?}; {advice}")));
+                }
+                theirs => break theirs?.checked()?,
+            }
+        };
+        let caller = self.to(Group::new("", 1, theirs.addresses[..1].into()), channel, theirs.channel.private());
+        let ours = self.greeting(channel, theirs.realm.as_deref()).map_err(|why| why.to_string());
+        caller.send(0, TAG, &encode(&ours))?;
+        ours.map(|_| theirs).map_err(Error::Connect)
+    }
+
+    fn greeting(&self, channel: Channel, their_realm: Option<&str>) -> Result<Greeting> {
+        let (Place { job, size, .. }, launcher) = (self.endpoint.job().place(), self.endpoint.job().launcher());
+        let realm = launcher.realm().filter(|realm| Some(&realm[..]) == their_realm);
+        let ranks = 0..if realm.is_some() { 1 } else { *size };
+        let addresses = ranks.map(|rank| self.endpoint.address_of(job, rank)).collect::<Result<_>>()?;
+        Ok(Greeting { job: job.clone(), size: *size, realm, channel, addresses })
+    }
+}
+
+impl Greeting {
+    fn checked(self) -> Result<Self> {
+        let carried = if self.realm.is_some() { 1 } else { self.size };
+        let is_sound = (1..=MOST_RANKS).contains(&self.size) && self.addresses.len() == carried;
+        if is_sound && self.channel.is_free() { Ok(self) } else { Err(nonsense()) }
+    }
+}
+
+impl Connection {
+    /// Returns when every rank of both jobs has called it. Messages that nobody has received are dropped.
+    pub fn disconnect(self) -> Result<()> {
+        let (roots, endpoint) = (self.across.privately(), &self.own.endpoint);
+        // A failure here is told to all by the next step, or is met again there.
+        let gathered = self.own.gather();
+        self.own.share(|| {
+            gathered?;
+            roots.send::<u8>(0, TAG, &[])?;
+            roots.recv::<u8>(0, TAG, &mut []).map(drop)
+        })?;
+        endpoint.engine.with(|pml| pml.discard_messages(|envelope| self.across.inbound.holds(envelope.tag())));
+        if self.is_in_realm {
+            endpoint.job().disconnect(&self.across.group.job).map_err(|why| Error::Connect(why.to_string()))?;
+        }
+        Ok(())
+    }
+}
+
+impl Deref for Connection {
+    type Target = Communicator;
+
+    fn deref(&self) -> &Communicator {
+        &self.across
+    }
+}
+
+/// Collectives over a binary tree, so that no rank gains more than three links.
+impl Communicator {
+    fn parent(&self) -> Option<usize> {
+        self.rank().checked_sub(1).map(|before| before / 2)
+    }
+
+    fn children(&self) -> impl Iterator<Item = usize> {
+        (2 * self.rank() + 1..self.size()).take(2)
+    }
+
+    /// Returns at rank 0 when every rank has called it.
+    fn gather(&self) -> Result<()> {
+        let heard = self.children().try_for_each(|child| self.recv::<u8>(child, TAG, &mut []).map(drop));
+        self.parent().map_or(Ok(()), |parent| self.send::<u8>(parent, TAG, &[])).and(heard)
+    }
+
+    /// Gives every rank the result of rank 0's `work`.
+    fn share<T: Serialize + DeserializeOwned>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let result = self.parent().map_or_else(work, |parent| decode(self.mprobe(parent, TAG)?));
+        let bytes = encode(&result.as_ref().map_err(Error::to_string));
+        let told: Vec<_> = self.children().map(|child| self.send(child, TAG, &bytes)).collect();
+        result.and_then(|value| told.into_iter().collect::<Result<()>>().map(|()| value))
+    }
+}
+
+fn encode(told: &Told<impl Serialize>) -> Vec<u8> {
+    postcard::to_stdvec(told).expect("a vector takes any greeting")
+}
+
+fn decode<T: DeserializeOwned>(message: Message) -> Result<T> {
+    let mut bytes = vec![0; Some(message.status().len).filter(|&len| len <= LONGEST_GREETING).ok_or_else(nonsense)?];
+    message.recv(&mut bytes)?;
+    postcard::from_bytes::<Told<T>>(&bytes).map_err(|_| nonsense())?.map_err(Error::Connect)
+}
+
+fn nonsense() -> Error {
+    Error::Connect("the other job's greeting makes no sense; run the same release of Estafet in both".into())
+}

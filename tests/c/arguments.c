@@ -1,0 +1,85 @@
+/* Bad arguments give a code and a message, and leave the endpoint fit for use. */
+#include "check.h"
+
+#define BAD(call, part) FAILS(call, ESTAFET_BAD_ARGUMENT, part)
+
+static estafet_endpoint *endpoint;
+
+static estafet_code open_with(estafet_setting setting)
+{
+    return estafet_open(&(estafet_options){ESTAFET_API_VERSION, .settings = &setting, .setting_count = 1}, &endpoint);
+}
+
+static void opening(void)
+{
+    BAD(estafet_open(NULL, &endpoint), "`options` is null");
+    BAD(estafet_open(&(estafet_options){.version = ESTAFET_API_VERSION}, NULL), "`endpoint` is null");
+    BAD(estafet_open(&(estafet_options){0}, &endpoint), "must be ESTAFET_API_VERSION");
+    BAD(estafet_open(&(estafet_options){.version = ESTAFET_API_VERSION + 1}, &endpoint), "a later Estafet");
+    BAD(estafet_open(&(estafet_options){ESTAFET_API_VERSION, .setting_count = 1}, &endpoint), "options.settings");
+    BAD(estafet_open(&(estafet_options){ESTAFET_API_VERSION, .launcher = &(estafet_launcher){0}}, &endpoint), ".put");
+    BAD(open_with((estafet_setting){.name = "btl"}), "setting.value");
+    BAD(open_with((estafet_setting){.name = "btl", .value = "sm", .level = 9}), "level 9");
+    FAILS(open_with((estafet_setting){.name = "btl", .value = "pigeon"}), ESTAFET_BAD_PARAMETER, "\"pigeon\"");
+    CHECK(endpoint == NULL && estafet_describe_param(0)->name != NULL && estafet_describe_param(9999) == NULL);
+
+    OK(open_with((estafet_setting){.name = "btl", .value = "sm"}));
+    BAD(estafet_find_peer(endpoint, NULL, 0, NULL), "before estafet_join");
+    OK(estafet_join(endpoint));
+    BAD(estafet_join(endpoint), "already");
+    BAD(estafet_find_peer(endpoint, NULL, 1, NULL), "no rank 1");
+    FAILS(estafet_find_peer(endpoint, "elsewhere", 0, NULL), ESTAFET_LAUNCHER_FAILED, "rank 0 of job elsewhere");
+    BAD(estafet_report_death(endpoint, NULL, 0), "options.launcher");
+}
+
+int main(void)
+{
+    char bytes[8] = "message";
+    uint32_t self;
+    uint64_t claim;
+    estafet_status status;
+    estafet_callback callback = {.run = keep_status, .user_data = &status};
+    const estafet_buffer buffer = {.data = bytes, .len = 8}, nowhere = {.len = 8},
+                         short_one = {.data = bytes, .len = 2};
+    opening();
+    OK(estafet_find_peer(endpoint, NULL, 0, &self));
+
+    BAD(estafet_send(NULL, self, from(0, 1), &buffer, 0, NULL), "`endpoint` is null");
+    BAD(estafet_send(endpoint, 77, from(0, 1), &buffer, 0, NULL), "77 is no peer");
+    BAD(estafet_send(endpoint, ESTAFET_ANY_SOURCE, from(0, 1), &buffer, 0, NULL), "no peer");
+    BAD(estafet_send(endpoint, self, from(0, 1), &nowhere, 0, NULL), "`buffer.data` is null");
+    BAD(estafet_send(endpoint, self, from(0, 1), &buffer, 6, NULL), "`flags`");
+    BAD(estafet_isend(endpoint, 77, from(0, 1), &buffer, 0, &callback), "no peer");
+    BAD(estafet_isend(endpoint, self, from(0, 1), &buffer, 0, NULL), "`callback` is null");
+    BAD(estafet_recv(endpoint, 77, from(0, ESTAFET_ANY_TAG), &buffer, NULL), "no peer");
+    BAD(estafet_recv(endpoint, self, from(0, 1), NULL, NULL), "`buffer` is null");
+    BAD(estafet_irecv(endpoint, 77, from(0, 1), &buffer, &callback), "no peer");
+    BAD(estafet_irecv(endpoint, self, from(0, 1), &nowhere, &callback), "`buffer.data`");
+    BAD(estafet_irecv(endpoint, self, from(0, 1), &buffer, &(estafet_callback){0}), "`callback.run` is null");
+    BAD(estafet_probe(endpoint, 77, from(0, 1), 0, NULL, NULL), "no peer");
+    BAD(estafet_wait(endpoint, NULL, NULL, 0, 0), "`done` is null");
+    BAD(estafet_descriptor(endpoint, NULL), "`descriptor` is null");
+    BAD(estafet_cancel(NULL, 0), "`endpoint` is null");
+    CHECK(
+        strstr(estafet_explain(endpoint, &(estafet_status){.code = ESTAFET_PEER_LOST, .peer = 77}), "no such status"));
+    CHECK(!estafet_inject(endpoint, 77, from(0, 1), bytes, 8) && !estafet_inject(endpoint, self, from(0, 1), NULL, 8));
+    CHECK(estafet_recv_now(endpoint, 77, from(0, 1), bytes, 8) < 0 && !estafet_poll(NULL) && estafet_arm(NULL) == 0);
+    OK(estafet_cancel(endpoint, 0x123456789));
+
+    FAILS(estafet_wait(endpoint, has_run, &callback, 1, 0), ESTAFET_TIMED_OUT, "deadline");
+    CHECK(estafet_probe(endpoint, self, from(0, 1), 0, NULL, NULL) == ESTAFET_NO_MESSAGE);
+    for (int n = 0; n < 2; n++) OK(estafet_send(endpoint, self, from(0, 1), &buffer, 0, NULL));
+    FAILS(estafet_recv(endpoint, self, from(0, 1), &short_one, &status), ESTAFET_TRUNCATED, "8 bytes from rank 0");
+    OK(estafet_probe(endpoint, ESTAFET_ANY_SOURCE, from(ESTAFET_ANY_SOURCE, 1), ESTAFET_PROBE_WAIT, &claim, NULL));
+    for (int again = 0; again < 2; again++, callback.user_data = &status) {
+        OK(estafet_imrecv(endpoint, claim, &buffer, &callback));
+        OK(estafet_wait(endpoint, has_run, &callback, -1, 0));
+        CHECK(status.code == (again ? ESTAFET_CANCELLED : ESTAFET_OK));
+    }
+
+    OK(estafet_irecv(endpoint, self, from(0, 2), &buffer, &callback));
+    OK(estafet_close(endpoint));
+    CHECK(has_run(&callback) && status.code == ESTAFET_CANCELLED);
+    OK(estafet_close(NULL));
+    return 0;
+}

@@ -1,0 +1,28 @@
+//! Under `srun`, in a cluster of one node that has no authentication, and so no way out of its namespace.
+
+use estafet::init;
+use estafet_tests::ranks::swap_with_all;
+use estafet_tests::{as_rank, compile, estafet, finish, srun};
+
+#[test]
+fn one_program_runs_with_either_plug_in() {
+    let rank = as_rank("", || {
+        let world = init().unwrap();
+        assert_eq!((world.rank().to_string(), world.size()), (std::env::var("SLURM_PROCID").unwrap(), 3));
+        [8, 100_000].into_iter().for_each(|len| swap_with_all(&world, len));
+    });
+    for plug_in in ["pmix", "pmi2"] {
+        finish(&mut srun(plug_in, 3, &rank)).quiet();
+        let bench = finish(&mut srun(plug_in, 3, estafet().args("bench -msglog 1 -iter 5 Allreduce".split(' '))));
+        assert_eq!(bench.quiet().stdout.matches("# #processes = 3").count(), 1);
+    }
+    finish(&mut srun("none", 3, &rank)).failed(&["give srun --mpi=pmix or --mpi=pmi2"]);
+}
+
+#[test]
+fn open_mpi_runs_on_the_plug_in() {
+    let scratch = tempfile::tempdir().unwrap();
+    let mut rank = estafet();
+    rank.args(["exec", "--mca", "pml_show_counters", "1"]).arg(compile("jobs", scratch.path())).arg("ring");
+    finish(&mut srun("pmix", 3, &rank)).carried_by_estafet(3);
+}
