@@ -106,7 +106,7 @@ static void sample(const char *word, const case_t *it)
 
 static const case_t *find(const char *word)
 {
-    const case_t *const tables[] = {transfers, bare, overlap, crowding, waiting};
+    const case_t *const tables[] = {transfers, bare, bare_tcp, overlap, crowding, waiting};
     const size_t len = strcspn(word, ":");
     for (size_t table = 0; table < sizeof tables / sizeof *tables; table++)
         for (const case_t *it = tables[table]; it->name; it++)

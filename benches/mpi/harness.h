@@ -36,7 +36,7 @@ typedef struct {
 } case_t;
 
 /* Each ends with a case that has no name. */
-extern const case_t transfers[], bare[], overlap[], crowding[], waiting[];
+extern const case_t transfers[], bare[], bare_tcp[], overlap[], crowding[], waiting[];
 
 extern int rank, size;
 /* Ranks 0 and 1. */

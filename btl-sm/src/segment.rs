@@ -197,6 +197,12 @@ impl Memory for RingMemory {
     }
 
     #[inline(always)]
+    fn claim(&mut self, slot: u32) {
+        // SAFETY: a free slot is the writer's until it is published.
+        unsafe { self.line(slot).body.get().cast::<u8>().write_volatile(0) };
+    }
+
+    #[inline(always)]
     fn prefetch(&self, slot: u32) {
         prefetch_for_writing(std::ptr::from_ref(self.line(slot)).cast());
     }

@@ -22,6 +22,7 @@ pub enum Group {
     Overlap,
     Threads,
     Tcp,
+    Bounds,
     Crowd8,
     Crowd64,
 }
@@ -49,7 +50,17 @@ impl Group {
                                 busy-receiver:65536 busy-receiver:4194304 both-asleep:4194304"],
             Self::Threads => &["threads:1 threads:2 threads:4 threads:8 threads-sharing:4 threads-sharing:8"],
             Self::Tcp => &["latency:8 latency:4096 latency:65536 latency:1048576 rate:8 bandwidth:4096 \
-                            bandwidth:65536 bandwidth:1048576 idle:500"],
+                            bandwidth:65536 bandwidth:1048576 idle:500 bare-tcp-latency:8 bare-tcp-latency:4096 \
+                            bare-tcp-latency:65536 bare-tcp-latency:1048576 bare-tcp-bandwidth:65536 \
+                            bare-tcp-bandwidth:1048576"],
+            Self::Bounds => {
+                &["latency:8 bare-latency rate:8 bare-rate:64 latency:256 bare-plain:256 bare-streamed:256 \
+                               latency:4096 bare-plain:4096 bare-streamed:4096 latency:65536 bare-plain:65536 \
+                               bare-streamed:65536 bare-cma:65536 latency:1048576 bare-plain:1048576 \
+                               bare-streamed:1048576 bare-cma:1048576 touched:65536 bare-plain-touched:65536 \
+                               bare-streamed-touched:65536 touched:1048576 bare-plain-touched:1048576 \
+                               bare-streamed-touched:1048576"]
+            }
             Self::Crowd8 | Self::Crowd64 => &["token:8 allreduce:8 alltoall:1024 turn"],
         }
     }
@@ -57,6 +68,7 @@ impl Group {
     fn stacks(self) -> &'static [Stack] {
         match self {
             Self::Overlap => &[Stack::Estafet, Stack::Background, Stack::Ob1],
+            Self::Bounds => &[Stack::Estafet],
             _ => &[Stack::Estafet, Stack::Ob1, Stack::Ucx, Stack::Intel],
         }
     }

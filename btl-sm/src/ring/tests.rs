@@ -3,13 +3,15 @@
 
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 
+use estafet_btl::{Frame, Full, MAX_HEADER, Payload};
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicU32, AtomicU64};
 use loom::sync::mpsc;
 
 use super::*;
-use crate::{RingMemory, RingSizes};
+use crate::{Kernel, RingMemory, RingSizes};
 
 const SLOTS: usize = 2;
 const DATA: usize = SLOTS * BYTES_PER_SLOT;
@@ -67,6 +69,11 @@ impl Memory for Rc<Model> {
         // SAFETY: loom runs one thread at a time, and ends the test at a conflict.
         let word = body.with_mut(|body| fill(unsafe { &mut *body }));
         control.store(word, if self.weaken == Weaken::Publishing { Relaxed } else { order });
+    }
+
+    fn claim(&mut self, slot: u32) {
+        // SAFETY: as above.
+        self.slots[slot as usize % SLOTS].1.with_mut(|body| unsafe { (*body)[0] = 0 });
     }
 
     fn load_progress(&self, order: Ordering) -> u64 {
