@@ -11,6 +11,7 @@ enum { SAMPLES = 4, SAMPLE_MICROSECONDS = 12000, BOUNCES = 1000, PAGE = 4096 };
 
 int rank, size;
 MPI_Comm pair;
+double init_time, init_memory;
 /* A word for each of the pair to write, on lines of their own. */
 static struct {
     _Alignas(256) atomic_long count;
@@ -124,12 +125,25 @@ static void rest(void)
     MPI_Wait(&barrier, MPI_STATUS_IGNORE);
 }
 
+static double memory(void)
+{
+    char line[128];
+    long total = 0, part;
+    FILE *file = fopen("/proc/self/smaps_rollup", "r");
+    while (file && fgets(line, sizeof line, file))
+        if (sscanf(line, "Pss_Anon: %ld", &part) == 1 || sscanf(line, "Pss_Shmem: %ld", &part) == 1) total += part;
+    if (file) fclose(file);
+    return total / 1024.0;
+}
+
 int main(int argc, char **argv)
 {
     int wanted = MPI_THREAD_SINGLE, provided;
     for (int arg = 1; arg < argc; arg++)
         if (find(argv[arg])->kind == THREADED_PAIR) wanted = MPI_THREAD_MULTIPLE;
+    const double began = now(), before = memory();
     MPI_Init_thread(&argc, &argv, wanted, &provided);
+    init_time = (now() - began) / 1e3, init_memory = memory() - before;
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &size);
     require(provided >= wanted && size > 1, "it needs two ranks, and some cases need threads");

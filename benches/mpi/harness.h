@@ -39,6 +39,8 @@ typedef struct {
 extern const case_t transfers[], bare[], bare_tcp[], overlap[], crowding[], waiting[];
 
 extern int rank, size;
+/* What MPI_Init has taken, in milliseconds and in MiB of this rank's own memory and its part of what is shared. */
+extern double init_time, init_memory;
 /* Ranks 0 and 1. */
 extern MPI_Comm pair;
 

@@ -1,4 +1,4 @@
-/* What waiting costs, between ranks 0 and 1. */
+/* What waiting costs, between ranks 0 and 1, and what starting does. */
 #include "harness.h"
 
 #include <sys/resource.h>
@@ -106,7 +106,25 @@ static double isend_burst(long n, long rounds)
     return (void)rounds, burst(n, false);
 }
 
+static double mean(double value)
+{
+    MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_SUM, WORLD);
+    return value / size;
+}
+
+static double start_up(long n, long rounds)
+{
+    return (void)n, (void)rounds, mean(init_time);
+}
+
+static double start_up_memory(long n, long rounds)
+{
+    return (void)n, (void)rounds, mean(init_memory);
+}
+
 const case_t waiting[] = {
+    {"start-up", "ms", ONCE, start_up},
+    {"start-up-memory", "MiB", ONCE, start_up_memory},
     {"turns", "us", PAIR, turns},
     {"wake-up", "us", ONCE, wake_up},
     {"idle", "%", ONCE, idle},

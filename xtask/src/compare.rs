@@ -25,6 +25,9 @@ pub enum Group {
     Bounds,
     Crowd8,
     Crowd64,
+    Start2,
+    Start16,
+    Start128,
 }
 
 impl Group {
@@ -32,6 +35,8 @@ impl Group {
         match self {
             Self::Crowd8 => 8,
             Self::Crowd64 => 64,
+            Self::Start16 => 16,
+            Self::Start128 => 128,
             _ => 2,
         }
     }
@@ -62,6 +67,7 @@ impl Group {
                                bare-streamed-touched:1048576"]
             }
             Self::Crowd8 | Self::Crowd64 => &["token:8 allreduce:8 alltoall:1024 turn"],
+            Self::Start2 | Self::Start16 | Self::Start128 => &["start-up start-up-memory"],
         }
     }
 
@@ -69,6 +75,7 @@ impl Group {
         match self {
             Self::Overlap => &[Stack::Estafet, Stack::Background, Stack::Ob1],
             Self::Bounds => &[Stack::Estafet],
+            Self::Start2 | Self::Start16 | Self::Start128 => &[Stack::Estafet, Stack::Ob1],
             _ => &[Stack::Estafet, Stack::Ob1, Stack::Ucx, Stack::Intel],
         }
     }

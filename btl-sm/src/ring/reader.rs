@@ -38,11 +38,11 @@ pub enum Read<T> {
 /// The reading end. It trusts nothing in the memory.
 pub struct Reader<M> {
     memory: M,
-    at: Position,
+    pub(super) at: Position,
     /// When either count gets here, what has been read is given back.
-    due: Position,
+    pub(super) due: Position,
     /// What is still to come of the current frame.
-    rest: usize,
+    pub(super) rest: usize,
     /// How much of the data area the last whole frame took. The next is likely to take the same.
     last_payload: usize,
     is_frugal: bool,

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use estafet_btl::{Frame, Full, MAX_HEADER, Payload};
+use estafet_btl::{Full, MAX_HEADER, Payload};
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicU32, AtomicU64};
 use loom::sync::mpsc;
@@ -172,9 +172,9 @@ fn it_behaves_as_a_queue_across_the_wrap_of_its_counters() {
     let mut rng = fastrand::Rng::with_seed(1);
     for (narrow, wide) in [(1 << 10, 1 << 10), (1 << 10, 4 << 10), (64 << 10, 64 << 10), (64 << 10, 256 << 10)] {
         let (mut writer, mut reader) = real_ring(narrow, wide);
-        let start = Position { slots: 0u32.wrapping_sub(2 * writer.memory.slots()), bytes: 0u32.wrapping_sub(1 << 18) };
+        let start = Position { slots: 0u32.wrapping_sub(2 * writer.memory().slots()), bytes: 0u32.wrapping_sub(1 << 18) };
         (writer.at, writer.read, reader.at, reader.due) = (start, start, start, start);
-        writer.memory.swap_progress(start.to_word(), Relaxed);
+        writer.memory().swap_progress(start.to_word(), Relaxed);
         let (mut model, mut current) = (VecDeque::new(), Vec::new());
         for step in 0..20_000 {
             if step % 1000 == 0 {
@@ -182,7 +182,7 @@ fn it_behaves_as_a_queue_across_the_wrap_of_its_counters() {
                 reader.set_frugal(rng.bool());
             }
             if step == 10_000 {
-                let beyond = writer.memory.data(narrow..wide).unwrap();
+                let beyond = writer.memory().data(narrow..wide).unwrap();
                 assert!(beyond.iter().all(|&byte| byte == 0) && writer.widen() == (narrow < wide));
             }
             if rng.bool() {
@@ -227,7 +227,7 @@ fn a_frugal_ring_whose_reader_keeps_up_stays_within_a_few_pages() {
         assert_eq!(reader.take_whole(0, |frame| Some(frame.payload == [1; 1000])), Some(true));
         reader.give_back();
     }
-    assert!(writer.memory.data(FRUGAL_LEN..256 << 10).unwrap().iter().all(|&byte| byte == 0));
+    assert!(writer.memory().data(FRUGAL_LEN..256 << 10).unwrap().iter().all(|&byte| byte == 0));
 }
 
 #[test]
@@ -236,7 +236,7 @@ fn scribbles_never_lead_outside_the_ring_or_past_a_frames_end() {
     let (mut writer, mut reader) = real_ring(1 << 10, 2 << 10);
     for _ in 0..100_000 {
         let (slot, owed) = (reader.at.slots, reader.rest);
-        writer.memory.fill_slot(slot, Relaxed, |body| {
+        writer.memory().fill_slot(slot, Relaxed, |body| {
             body[MAX_HEADER..].copy_from_slice(&rng.u32(..300).to_le_bytes());
             rng.u32(..) >> rng.u32(..20)
         });

@@ -39,9 +39,9 @@ fn stream(kernel: Kernel, payload: &mut Payload<'_>, into: &mut [u8]) {
 /// The writing end.
 pub struct Writer<M> {
     memory: M,
-    at: Position,
+    pub(super) at: Position,
     /// How far the reader had got when we last looked.
-    read: Position,
+    pub(super) read: Position,
     /// How much of the data area it uses.
     reach: usize,
     /// From where it thinks of starting over.
