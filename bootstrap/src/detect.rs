@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use estafet_mca::Settings;
 
 use crate::alone::Alone;
-use crate::{Error, LAUNCHER, Launcher, TIMEOUT, pmi, pmix, run};
+use crate::{Error, LAUNCHER, Launcher, TIMEOUT, inherited, pmi, pmix, run};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -43,6 +43,17 @@ fn detected(settings: &Settings) -> Kind {
 /// Whether a launcher has started this process as a rank.
 pub fn is_launched(settings: &Settings) -> bool {
     detected(settings) != Kind::Alone
+}
+
+/// This process's rank and the size of its job, for the messages of one that cannot ask its launcher.
+pub fn apparent_place() -> Option<(usize, usize)> {
+    let names = [
+        [run::RANK_VARIABLE, run::SIZE_VARIABLE],
+        ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+        ["PMI_RANK", "PMI_SIZE"],
+        ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
+    ];
+    names.into_iter().find_map(|[rank, size]| inherited::number(rank).zip(inherited::number(size)))
 }
 
 pub fn launcher(settings: &Settings) -> Result<Box<dyn Launcher>, Error> {

@@ -23,7 +23,7 @@ mod run;
 
 use std::time::Duration;
 
-pub use detect::is_launched;
+pub use detect::{apparent_place, is_launched};
 use estafet_mca::{Param, Spec};
 pub use events::{Event, Events};
 pub use job::{Error, Job};

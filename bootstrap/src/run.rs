@@ -32,8 +32,8 @@ use crate::{Event, Events, LONGEST_VALUE, Launcher, Place, inherited};
 /// The inodes show that the descriptors are still the ones meant.
 pub const VARIABLE: &str = "ESTAFET_LAUNCHER";
 /// A rank's number and the number of ranks, which programs and scripts may read too.
-const RANK_VARIABLE: &str = "ESTAFET_RANK";
-const SIZE_VARIABLE: &str = "ESTAFET_SIZE";
+pub const RANK_VARIABLE: &str = "ESTAFET_RANK";
+pub const SIZE_VARIABLE: &str = "ESTAFET_SIZE";
 const LONGEST_MESSAGE: usize = 2 * LONGEST_VALUE;
 /// The launcher keeps a fence's deadline, since it can name who is missing. A rank waits this much longer for it.
 const GRACE: Duration = Duration::from_secs(2);

@@ -15,6 +15,7 @@ mod alarm;
 mod attention;
 mod buffers;
 mod burst;
+pub mod compact;
 mod farewell;
 mod greeting;
 mod inbound;

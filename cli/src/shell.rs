@@ -41,7 +41,15 @@ impl Format {
                     Self::Modulefile => format!("setenv {variable} {value}\n"),
                 })
             }
-            Change::Prepend { variable, first, otherwise } => {
+            Change::Prepend { variable, first, otherwise: None } => {
+                let first = quote(first)?;
+                Ok(match self {
+                    Self::Sh => format!("export {variable}={first}\"${{{variable}:+:${variable}}}\";\n"),
+                    Self::Csh => format!("setenv {variable} {first}\"`printenv {variable} | sed s/^/:/`\";\n"),
+                    Self::Modulefile => format!("prepend-path {variable} {first}\n"),
+                })
+            }
+            Change::Prepend { variable, first, otherwise: Some(otherwise) } => {
                 let (first, otherwise) = (quote(first)?, quote(otherwise)?);
                 Ok(match self {
                     Self::Sh => format!(

@@ -3,16 +3,16 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use estafet_mca::{ENV_PREFIX, PREFIX_VARIABLE};
 
 use crate::Setup;
-use crate::mpi::{is_launcher, open_mpi_version};
+use crate::mpi::{Host, is_launcher};
 
-const PML: &str = "OMPI_MCA_pml";
+const OURS: &str = "estafet";
 /// Open MPI's names for its own directory and the user's, which setting the path would replace.
 const DEFAULT_COMPONENTS: &str = "SYSTEM_DEFAULT:USER_DEFAULT";
 
@@ -23,50 +23,88 @@ pub enum Change {
     Prepend {
         variable: &'static str,
         first: PathBuf,
-        otherwise: &'static str,
+        otherwise: Option<&'static str>,
     },
+}
+
+fn set(variable: &str, value: &str) -> Change {
+    Change::Set(variable.into(), value.into())
+}
+
+/// The directory of a plug-in, if it is installed.
+fn directory(prefix: &Path, plug_in: &str, host: &str, option: &str) -> Result<PathBuf> {
+    let file = prefix.join("lib").join(plug_in);
+    ensure!(
+        file.exists(),
+        "{} holds no plug-in for {host}; make one with `cargo xtask install --prefix DIR{option}` and run DIR/bin/estafet",
+        prefix.display()
+    );
+    let directory = file.parent().expect("it is under the prefix");
+    env::join_paths([directory]).with_context(|| format!("{} cannot be part of a search path", directory.display()))?;
+    Ok(directory.into())
+}
+
+fn open_mpi(prefix: &Path, version: &str) -> Result<Vec<Change>> {
+    let series = version.split('.').next().unwrap_or_default();
+    let (plug_in, host) = (format!("openmpi{series}/mca_pml_estafet.so"), format!("Open MPI {version}"));
+    let first = directory(prefix, &plug_in, &host, " --mpicc PATH")?;
+    let path =
+        Change::Prepend { variable: "OMPI_MCA_mca_base_component_path", first, otherwise: Some(DEFAULT_COMPONENTS) };
+    let mut changes = vec![set("OMPI_MCA_pml", OURS), path];
+    if series != "4" {
+        // Its launcher would give PMIx that path too, and passes on only the variables that match.
+        changes.push(set("PMIX_MCA_mca_base_component_path", ""));
+        changes.push(set("PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,OPAL_*,ESTAFET_MCA_*,ESTAFET_PREFIX"));
+    }
+    Ok(changes)
+}
+
+/// `settings` keep the host from using its own shared memory.
+fn libfabric(prefix: &Path, host: &str, settings: &[(&str, &str)]) -> Result<Vec<Change>> {
+    let first = directory(prefix, "libfabric/libestafet-fi.so", host, "")?;
+    let ours = [set("FI_PROVIDER", OURS), Change::Prepend { variable: "FI_PROVIDER_PATH", first, otherwise: None }];
+    Ok(ours.into_iter().chain(settings.iter().map(|(variable, value)| set(variable, value))).collect())
 }
 
 /// The changes that switch `launcher`'s MPI to Estafet.
 pub fn changes(setup: &Setup, launcher: &OsStr) -> Result<Vec<Change>> {
-    let version = open_mpi_version(launcher)?;
     let prefix = std::path::absolute(&setup.prefix)?;
-    let plug_ins = prefix.join(format!("lib/openmpi{}", version.split('.').next().unwrap_or_default()));
-    ensure!(
-        plug_ins.join("mca_pml_estafet.so").exists(),
-        "{} holds no plug-in for Open MPI {version}; for Open MPI 4.1, make one with `cargo xtask install --prefix DIR \
-         --mpicc PATH` and run DIR/bin/estafet",
-        prefix.display()
-    );
-    env::join_paths([&plug_ins]).with_context(|| format!("{} cannot be part of a search path", plug_ins.display()))?;
-    let mut changes = vec![
-        Change::Set(PREFIX_VARIABLE.into(), prefix.clone().into()),
-        Change::Set(PML.into(), "estafet".into()),
-        Change::Prepend {
-            variable: "OMPI_MCA_mca_base_component_path",
-            first: plug_ins,
-            otherwise: DEFAULT_COMPONENTS,
-        },
-    ];
-    changes.extend(setup.given.iter().map(|(name, text)| Change::Set(format!("{ENV_PREFIX}{name}"), text.into())));
+    let mut changes = match Host::of(launcher)? {
+        Host::OpenMpi(version) => open_mpi(&prefix, &version)?,
+        Host::Mpich => libfabric(&prefix, "MPICH", &[("MPIR_CVAR_CH4_NETMOD", "ofi"), ("MPIR_CVAR_NOLOCAL", "1")])?,
+        Host::Intel => libfabric(&prefix, "Intel MPI", &[("I_MPI_FABRICS", "ofi"), ("I_MPI_OFI_PROVIDER", OURS)])?,
+    };
+    changes.insert(0, Change::Set(PREFIX_VARIABLE.into(), prefix.into()));
+    changes.extend(setup.given.iter().map(|(name, text)| set(&format!("{ENV_PREFIX}{name}"), text)));
     Ok(changes)
 }
 
-/// Becomes `words`, with those changes. Anything but a launcher is taken to use the `mpirun` on PATH.
+/// Open MPI 5's launcher cannot load a plug-in that would make this check, as 4's does.
+fn check_options(words: &[OsString]) -> Result<()> {
+    for option in words.windows(3).filter(|it| ["--mca", "-mca", "--omca"].iter().any(|&flag| it[0] == flag)) {
+        let (pml, advice) = (option[2].display(), "remove it, or leave out `estafet exec`");
+        ensure!(option[1] != "pml" || option[2] == OURS, "`--mca pml {pml}` conflicts with Estafet; {advice}");
+    }
+    Ok(())
+}
+
+/// Becomes `words`, with those changes. Anything but a launcher is taken to use the MPI of the `mpirun` on PATH.
 pub fn exec(setup: &Setup, words: &[OsString]) -> Result<ExitCode> {
-    // The plug-in that mpirun loads makes the same check of its command line.
-    let chosen = env::var(PML).unwrap_or_default();
-    ensure!(
-        ["", "estafet"].contains(&&chosen[..]),
-        "{PML}={chosen} conflicts with Estafet; unset it, or leave out `estafet exec`"
-    );
-    let mut command = setup.command(words);
-    for change in changes(setup, if is_launcher(&words[0]) { &words[0] } else { "mpirun".as_ref() })? {
+    let (mut command, is_launcher) = (setup.command(words), is_launcher(&words[0]));
+    check_options(if is_launcher { words } else { &[] })?;
+    for change in changes(setup, if is_launcher { &words[0] } else { "mpirun".as_ref() })? {
         match change {
-            Change::Set(variable, value) => command.env(variable, value),
+            Change::Set(variable, value) => {
+                let chosen = env::var(&variable).unwrap_or_default();
+                ensure!(
+                    value != OURS || ["", OURS].contains(&&chosen[..]),
+                    "{variable}={chosen} conflicts with Estafet; unset it, or leave out `estafet exec`"
+                );
+                command.env(variable, value)
+            }
             Change::Prepend { variable, first, otherwise } => {
-                let rest = env::var_os(variable).filter(|list| !list.is_empty()).unwrap_or(otherwise.into());
-                command.env(variable, [first.into(), rest].join(OsStr::new(":")))
+                let rest = env::var_os(variable).filter(|list| !list.is_empty()).or(otherwise.map(Into::into));
+                command.env(variable, Vec::from_iter([first.into()].into_iter().chain(rest)).join(OsStr::new(":")))
             }
         };
     }

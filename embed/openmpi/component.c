@@ -4,7 +4,11 @@
 #include <dlfcn.h>
 #include <limits.h>
 
-#define MOST_CONTEXTS (1u << 30)
+#if OMPI_MAJOR_VERSION >= 5
+#define PML_VERSION MCA_PML_BASE_VERSION_2_1_0
+#else
+#define PML_VERSION MCA_PML_BASE_VERSION_2_0_0
+#endif
 
 estafet_endpoint *endpoint;
 bool finalizing;
@@ -48,6 +52,15 @@ static int dump(ompi_communicator_t *comm, int verbose)
     return OMPI_ERR_NOT_SUPPORTED;
 }
 
+#if OMPI_MAJOR_VERSION >= 5
+/* Only a job that is started --with-ft gets here, and `init` has refused that. */
+static int revoke_comm(ompi_communicator_t *comm, bool collectives_only)
+{
+    (void)comm, (void)collectives_only;
+    return OMPI_ERR_NOT_SUPPORTED;
+}
+#endif
+
 static mca_pml_base_module_t module = {
     .pml_add_procs = add_procs,
     .pml_del_procs = del_procs,
@@ -71,6 +84,10 @@ static mca_pml_base_module_t module = {
     .pml_dump = dump,
     .pml_max_contextid = MOST_CONTEXTS,
     .pml_max_tag = INT_MAX,
+#if OMPI_MAJOR_VERSION >= 5
+    .pml_flags = MCA_PML_BASE_FLAG_SUPPORTS_EXT_CID,
+    .pml_revoke_comm = revoke_comm,
+#endif
 };
 
 static mca_pml_base_module_t *init(int *priority, bool progress_threads, bool mpi_threads)
@@ -78,7 +95,8 @@ static mca_pml_base_module_t *init(int *priority, bool progress_threads, bool mp
     (void)progress_threads, (void)mpi_threads;
     /* Open MPI considers only the PMLs that it knows or that the user has named. */
     *priority = 100;
-    if (!host_is_the_one_built_for() || !host_keeps_to_main_memory() || !open_endpoint()) return NULL;
+    if (!host_is_the_one_built_for() || !host_asks_nothing_we_lack() || !open_endpoint()) return NULL;
+    finalizing = false;
     errors_init();
     peers_init();
     return &module;
@@ -98,7 +116,7 @@ static int finalize(void)
 }
 
 __attribute__((visibility("default"))) mca_pml_base_component_t mca_pml_estafet_component = {
-    .pmlm_version = {MCA_PML_BASE_VERSION_2_0_0, .mca_component_name = "estafet",
+    .pmlm_version = {PML_VERSION, .mca_component_name = "estafet",
                      MCA_BASE_MAKE_VERSION(component, OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION, OMPI_RELEASE_VERSION),
                      .mca_register_component_params = register_params},
     .pmlm_init = init,

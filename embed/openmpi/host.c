@@ -38,12 +38,37 @@ bool host_is_the_one_built_for(void)
     return true;
 }
 
-/* A plain copy of device memory would crash, or worse. */
-bool host_keeps_to_main_memory(void)
+#if OMPI_MAJOR_VERSION >= 5
+
+#include "ompi/runtime/params.h"
+#include "opal/mca/accelerator/base/base.h"
+
+/* So that an older host can load us, and hear why we do not fit. */
+#pragma weak opal_accelerator_base_selected_component
+#define ACCEPTS_GPU_BUFFERS                                                                                            \
+    (strcmp(opal_accelerator_base_selected_component.base_version.mca_component_name, "null") != 0)
+#define WITHOUT_GPU "accelerator null"
+
+#else
+
+extern bool opal_cuda_support;
+#define ACCEPTS_GPU_BUFFERS opal_cuda_support
+#define WITHOUT_GPU "opal_cuda_support 0"
+
+#endif
+
+bool host_asks_nothing_we_lack(void)
 {
-    extern bool opal_cuda_support;
-    if (opal_cuda_support)
+#if OMPI_MAJOR_VERSION >= 5 && OPAL_ENABLE_FT_MPI
+#pragma weak ompi_ftmpi_enabled
+    if (ompi_ftmpi_enabled) {
+        complain("Estafet cannot revoke communicators; leave out `--with-ft`, or run without Estafet");
+        return false;
+    }
+#endif
+    /* A plain copy of device memory would crash, or worse. */
+    if (ACCEPTS_GPU_BUFFERS)
         complain("this Open MPI accepts GPU buffers, and Estafet cannot move them; if the program passes none, "
-                 "add `--mca opal_cuda_support 0`");
-    return !opal_cuda_support;
+                 "add `--mca " WITHOUT_GPU "`");
+    return !ACCEPTS_GPU_BUFFERS;
 }

@@ -1,7 +1,30 @@
 /* The host as Estafet's launcher. It makes the fence itself, between the start of a PML and its first process. */
 #include "pml_estafet.h"
 
+#if OMPI_MAJOR_VERSION >= 5
+#include "opal/mca/pmix/pmix-internal.h"
+#else
 #include "opal/mca/pmix/pmix.h"
+#endif
+
+#define UNPUBLISHED "that rank has published none, so it has not chosen `--mca pml estafet` as this one has"
+#define MISTYPED "its store has returned a value of another type"
+
+/* Sessions let a job start its PML again, and the store still has the last address then. Ranks start in step, so
+ * within a job the key says which start is meant. Other jobs know only the plain key. */
+static unsigned starts;
+
+typedef struct {
+    char text[64];
+} key_name_t;
+
+static key_name_t name_key(const char *key, opal_jobid_t job)
+{
+    key_name_t name;
+    const bool is_plain = starts == 1 || job != OMPI_PROC_MY_NAME->jobid;
+    snprintf(name.text, sizeof name.text, is_plain ? "%s" : "%s-%u", key, starts);
+    return name;
+}
 
 job_name_t name_job(opal_jobid_t job)
 {
@@ -10,33 +33,86 @@ job_name_t name_job(opal_jobid_t job)
     return name;
 }
 
-static const char *put(void *unused, const char *key, const void *value, size_t len)
+static const char *copy_value(const void *bytes, size_t size, void *into, size_t *len)
 {
-    (void)unused;
+    if (size > 0 && size <= *len) memcpy(into, bytes, size);
+    *len = size;
+    return NULL;
+}
+
+/* The host's own macros for reading would take a value of any type for bytes. */
+#if OMPI_MAJOR_VERSION >= 5
+
+static const char *store(char *key, const void *value, size_t len)
+{
     int error;
-    OPAL_MODEX_SEND_STRING(error, OPAL_PMIX_GLOBAL, (char *)key, value, len);
+    OPAL_MODEX_SEND_STRING(error, PMIX_GLOBAL, key, value, len);
+    return error == PMIX_SUCCESS ? NULL : PMIx_Error_string(error);
+}
+
+static const char *fetch(opal_process_name_t owner, const char *key, void *into, size_t *len, int seconds)
+{
+    pmix_proc_t process;
+    pmix_value_t *value = NULL;
+    pmix_info_t limit = {.key = PMIX_TIMEOUT, .value = {.type = PMIX_INT, .data.integer = seconds}};
+    OPAL_PMIX_CONVERT_NAME(&process, &owner);
+    const int error = PMIx_Get(&process, key, &limit, 1, &value);
+    if (error != PMIX_SUCCESS || value == NULL)
+        return error == PMIX_ERR_NOT_FOUND ? UNPUBLISHED : PMIx_Error_string(error);
+    const char *failure =
+        value->type == PMIX_BYTE_OBJECT ? copy_value(value->data.bo.bytes, value->data.bo.size, into, len) : MISTYPED;
+    PMIX_VALUE_RELEASE(value);
+    return failure;
+}
+
+#else
+
+static const char *store(char *key, const void *value, size_t len)
+{
+    int error;
+    OPAL_MODEX_SEND_STRING(error, OPAL_PMIX_GLOBAL, key, value, len);
     return error == OPAL_SUCCESS ? NULL : opal_strerror(error);
 }
 
-/* The host's own macro would take a value of any type for bytes. */
+static const char *fetch(opal_process_name_t owner, const char *key, void *into, size_t *len, int seconds)
+{
+    opal_list_t options;
+    opal_value_t *value = NULL, *limit = OBJ_NEW(opal_value_t);
+    OBJ_CONSTRUCT(&options, opal_list_t);
+    limit->key = strdup(OPAL_PMIX_TIMEOUT);
+    limit->type = OPAL_INT;
+    limit->data.integer = seconds;
+    opal_list_append(&options, &limit->super);
+    const int error = opal_pmix.get(&owner, key, &options, &value);
+    OPAL_LIST_DESTRUCT(&options);
+    if (error != OPAL_SUCCESS || value == NULL) return error == OPAL_ERR_TIMEOUT ? opal_strerror(error) : UNPUBLISHED;
+    const char *failure = value->type == OPAL_BYTE_OBJECT
+                              ? copy_value(value->data.bo.bytes, (size_t)value->data.bo.size, into, len)
+                              : MISTYPED;
+    OBJ_RELEASE(value);
+    return failure;
+}
+
+#endif
+
+static const char *put(void *unused, const char *key, const void *value, size_t len)
+{
+    (void)unused;
+    const char *failure = store((char *)key, value, len);
+    return failure || starts == 1 ? failure : store(name_key(key, OMPI_PROC_MY_NAME->jobid).text, value, len);
+}
+
 static const char *get(void *unused, const char *job, uint32_t rank, const char *key, void *into, size_t *len,
                        uint64_t timeout_ms)
 {
-    (void)unused, (void)timeout_ms;
-    opal_value_t *value = NULL;
+    (void)unused;
     const opal_process_name_t owner = {(opal_jobid_t)strtoul(job, NULL, 10), rank};
-    if (opal_pmix.get(&owner, key, NULL, &value) != OPAL_SUCCESS || value == NULL)
-        return "that rank has published none, so it has not chosen `--mca pml estafet` as this one has";
-    const bool is_bytes = value->type == OPAL_BYTE_OBJECT;
-    const size_t room = *len;
-    *len = is_bytes ? (size_t)value->data.bo.size : 0;
-    if (*len > 0 && *len <= room) memcpy(into, value->data.bo.bytes, *len);
-    OBJ_RELEASE(value);
-    return is_bytes ? NULL : "its store has returned a value of another type";
+    return fetch(owner, name_key(key, owner.jobid).text, into, len, (int)(timeout_ms / 1000 + 1));
 }
 
 estafet_launcher host_as_launcher(job_name_t *own)
 {
+    starts++;
     *own = name_job(OMPI_PROC_MY_NAME->jobid);
     return (estafet_launcher){.name = "Open MPI's launcher",
                               .job = own->text,

@@ -1,4 +1,4 @@
-/* Estafet as an Open MPI PML. This shim translates; all protocol is in the engine.
+/* Estafet as a PML of Open MPI 4.1 and 5.0. This shim translates; all protocol is in the engine.
  *
  *   component.c  loading, start-up and shutdown
  *   params.c     our parameters among the host's, and those of the host's that we follow
@@ -11,7 +11,7 @@
  *   wait.c       the four waits, on the engine's wait-sync
  *   error.c      failures as MPI error codes
  *
- * mpirun/ holds a second, tiny plug-in, which the launcher loads.
+ * mpirun/ holds a second, tiny plug-in, which the launcher of 4.1 loads.
  */
 #ifndef PML_ESTAFET_H
 #define PML_ESTAFET_H
@@ -35,6 +35,9 @@
 
 /* component.c */
 
+/* Of those that the host numbers alike in all their ranks. */
+#define MOST_CONTEXTS (1u << 30)
+
 extern estafet_endpoint *endpoint;
 extern mca_pml_base_component_t *const component;
 /* Open MPI has begun to free what callbacks would touch. */
@@ -50,7 +53,7 @@ size_t collect_settings(estafet_setting settings[MOST_SETTINGS]);
 /* host.c */
 
 bool host_is_the_one_built_for(void);
-bool host_keeps_to_main_memory(void);
+bool host_asks_nothing_we_lack(void);
 
 /* error.c */
 
@@ -113,11 +116,17 @@ typedef struct {
     estafet_envelope envelope;
 } route_t;
 
-/* A communicator's table holds each remote rank's peer plus one, or zero until it is first used. */
+/* What we keep of a communicator. */
+struct mca_pml_comm_t {
+    uint32_t context;
+    /* Each remote rank's peer plus one, or zero until it is first used. */
+    uint32_t peers[];
+};
+
 ALWAYS_INLINE bool knows_peer(ompi_communicator_t *comm, int rank, uint32_t *peer)
 {
     /* Acquire, with the release in resolve_rank. */
-    *peer = __atomic_load_n((uint32_t *)comm->c_pml_comm + rank, __ATOMIC_ACQUIRE) - 1;
+    *peer = __atomic_load_n(comm->c_pml_comm->peers + rank, __ATOMIC_ACQUIRE) - 1;
     return OPAL_LIKELY(*peer != UINT32_MAX);
 }
 
@@ -130,7 +139,7 @@ ALWAYS_INLINE int find_peer(ompi_communicator_t *comm, int rank, uint32_t *peer)
 
 ALWAYS_INLINE estafet_envelope envelope_of(ompi_communicator_t *comm, int source, int tag)
 {
-    return (estafet_envelope){comm->c_contextid, (uint32_t)source, tag};
+    return (estafet_envelope){comm->c_pml_comm->context, (uint32_t)source, tag};
 }
 
 ALWAYS_INLINE int route_to(ompi_communicator_t *comm, int rank, int tag, route_t *route)
@@ -142,7 +151,8 @@ ALWAYS_INLINE int route_to(ompi_communicator_t *comm, int rank, int tag, route_t
 ALWAYS_INLINE int route_from(ompi_communicator_t *comm, int rank, int tag, route_t *route)
 {
     _Static_assert((uint32_t)MPI_ANY_SOURCE == ESTAFET_ANY_SOURCE, "the wildcard needs no translation");
-    route->envelope = (estafet_envelope){comm->c_contextid, (uint32_t)rank, tag == MPI_ANY_TAG ? ESTAFET_ANY_TAG : tag};
+    route->envelope = envelope_of(comm, rank, tag);
+    if (tag == MPI_ANY_TAG) route->envelope.tag = ESTAFET_ANY_TAG;
     route->peer = ESTAFET_ANY_SOURCE;
     return rank == MPI_ANY_SOURCE ? OMPI_SUCCESS : find_peer(comm, rank, &route->peer);
 }

@@ -123,6 +123,7 @@ void requests_fini(void)
     for (request_t *spare; (spare = spare_requests) != NULL; opal_free_list_return(&requests, &spare->super.super))
         spare_requests = spare->next_spare;
     if (requests_exist) OBJ_DESTRUCT(&requests);
+    requests_exist = false;
 }
 
 int new_persistent(ompi_communicator_t *comm, const persistent_t *plan, ompi_request_t **out)

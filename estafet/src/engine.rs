@@ -3,6 +3,7 @@
 //! This is what the front ends in this workspace build on. It is no part of the stable API.
 
 mod added;
+mod compact;
 mod fallback;
 mod foreign;
 mod membership;
@@ -11,11 +12,13 @@ mod settings;
 mod transports;
 
 use std::collections::HashSet;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 pub use added::{Addition, Component};
-pub use estafet_btl::{Address, Pack, PeerId, Region, RegionMut};
+pub use compact::CompactAddress;
+pub use estafet_btl::{Address, Pack, PeerId, Region, RegionMut, WIRE_VERSION};
 use estafet_btl::{Armed, Failure, FailureKind, Identity, Transport};
 use estafet_btl_sm::Presence;
 use estafet_btl_tcp::Staging;
@@ -80,6 +83,8 @@ pub struct Engine<C> {
     crowd: Mutex<(HashSet<Identity>, Crowd)>,
     /// Its threads, until it is closed.
     service: Mutex<Option<(Option<Background>, Service)>>,
+    /// Relaxed: it is a hint.
+    is_polite: AtomicBool,
     foreign: foreign::ForeignLoop,
     show_counters: bool,
     preconnects: bool,
@@ -88,7 +93,8 @@ pub struct Engine<C> {
     pid: u32,
 }
 
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+/// Locks it. A panic under one of our locks has aborted, or has left its data sound.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -133,6 +139,7 @@ impl<C: Runnable> Engine<C> {
             address,
             crowd: Mutex::new((HashSet::new(), Crowd::under_current_quota())),
             service: Mutex::new(Some((background, service))),
+            is_polite: AtomicBool::new(false),
             foreign: Default::default(),
             show_counters: settings.get(&settings::SHOW_COUNTERS),
             preconnects: settings.get(&settings::PRECONNECT),
@@ -140,7 +147,7 @@ impl<C: Runnable> Engine<C> {
             pid,
         };
         engine.note(&engine.address);
-        engine.with(|pml| pml.add_peer(&engine.address));
+        engine.add(&engine.address);
         Ok(engine)
     }
 
@@ -151,7 +158,7 @@ impl<C: Runnable> Engine<C> {
 
     /// Says what the user should hear once per job. One rank calls it, before it adds peers. If it
     /// returns true, there may be more to say of any of them, so that rank should add them all.
-    fn report(&self, settings: &Settings) -> bool {
+    pub fn report(&self, settings: &Settings) -> bool {
         settings.warnings().iter().for_each(|warning| notice("warning", warning));
         if settings.get(&settings::SHOW_TRANSPORTS) {
             notice(concat!("version ", env!("CARGO_PKG_VERSION")), format_args!("transports {}", self.transports));
@@ -170,14 +177,27 @@ impl<C: Runnable> Engine<C> {
 
     /// Surveys it, and gives it a number.
     pub fn add_peer(&self, role: &str, address: &[u8]) -> Result<PeerId, Error> {
-        self.survey(role, address).map(|address| self.with(|pml| pml.add_peer(&address)))
+        self.survey(role, address).map(|address| self.add(&address))
     }
 
-    fn note(&self, address: &Address) {
+    /// The same for an address that has been read, and surveyed.
+    pub fn add(&self, address: &Address) -> PeerId {
+        self.with(|pml| pml.add_peer(address))
+    }
+
+    /// Whether a thread that waits should yield its CPU.
+    #[inline]
+    pub fn is_polite(&self) -> bool {
+        self.is_polite.load(Ordering::Relaxed)
+    }
+
+    /// Like [`survey`](Self::survey), for an address that has been read.
+    pub fn note(&self, address: &Address) {
         let (counted, crowd) = &mut *lock(&self.crowd);
         if address.host == self.address.host && counted.insert(address.token.identity()) {
             crowd.add(&Cpus(address.entry(CPUS).unwrap_or_default().to_vec()));
             let polite = self.progress.set_crowded(crowd.is_crowded());
+            self.is_polite.store(polite, Ordering::Relaxed);
             self.with(|pml| pml.transport().set_crowded(polite));
         }
         self.with(|pml| pml.transport().survey(address));
@@ -360,8 +380,9 @@ impl<C: Runnable> Engine<C> {
         }))
     }
 
+    /// Tells local peers whether this rank will answer at once. Waits do so by themselves.
     #[inline(always)]
-    fn set_waiting(&self, waiting: bool) {
+    pub fn set_waiting(&self, waiting: bool) {
         self.presence.iter().for_each(|presence| presence.set_waiting(waiting));
     }
 

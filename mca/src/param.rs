@@ -98,6 +98,13 @@ impl Param<Vec<PathBuf>> {
     }
 }
 
+impl Param<Vec<String>> {
+    /// Names with commas between them.
+    pub const fn names(name: Text, help: Text) -> Self {
+        param!(name, "", Kind::Names, help, Names)
+    }
+}
+
 impl Param<Vec<Interface>> {
     /// Network interfaces, by name or by subnet.
     pub const fn interfaces(name: Text, help: Text) -> Self {

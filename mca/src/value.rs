@@ -32,6 +32,8 @@ pub enum Kind {
     Components(&'static [&'static [&'static str]]),
     /// Paths with commas between them.
     Paths,
+    /// Names that only their user can check, with commas between them.
+    Names,
     /// Network interfaces and subnets, with commas between them.
     Interfaces,
 }
@@ -48,6 +50,7 @@ pub enum Value {
     Choice(&'static str),
     Components(Selection),
     Paths(Vec<PathBuf>),
+    Names(Vec<String>),
     Interfaces(Vec<Interface>),
 }
 
@@ -94,6 +97,7 @@ impl Kind {
             Self::Choice(choices) => Value::Choice(choices.iter().find(|c| **c == lower)?),
             Self::Components(known) => Value::Components(selection(&lower, known)?),
             Self::Paths => Value::Paths(items(text).map(PathBuf::from).collect()),
+            Self::Names => Value::Names(items(text).map(String::from).collect()),
             Self::Interfaces => Value::Interfaces(items(text).map(interface).collect::<Option<_>>()?),
         })
     }
@@ -179,6 +183,7 @@ impl fmt::Display for Kind {
                 write!(f, "a list from {}; a leading ^ excludes them", names.join(", "))
             }
             Self::Paths => write!(f, "paths with commas between them"),
+            Self::Names => write!(f, "names with commas between them"),
             Self::Interfaces => {
                 write!(f, "interface names and subnets with commas between them, as in eth0,10.1.0.0/16")
             }
@@ -208,6 +213,7 @@ impl fmt::Display for Value {
                 let paths: Vec<_> = paths.iter().map(|path| path.to_string_lossy()).collect();
                 write!(f, "{}", paths.join(","))
             }
+            Self::Names(names) => write!(f, "{}", names.join(",")),
             Self::Interfaces(list) => {
                 write!(f, "{}", list.iter().map(Interface::to_string).collect::<Vec<_>>().join(","))
             }

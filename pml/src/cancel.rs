@@ -10,6 +10,7 @@
 
 use estafet_btl::{PeerId, Transport};
 
+use crate::posted::Receive;
 use crate::request::Work;
 use crate::send::Stage;
 use crate::unexpected::{Arrival, Body};
@@ -36,6 +37,17 @@ impl<T: Transport, C: Completion> Pml<T, C> {
             }
             (_, Stage::Cancelling | Stage::Matched) => {}
         }
+    }
+
+    /// Cancels up to `most` of the requests whose completions are `doomed`. It looks at every request.
+    pub fn cancel_where(&mut self, most: usize, doomed: impl Fn(&C) -> bool) {
+        let Core { posted, requests, .. } = &self.core;
+        let light = posted.slots().filter_map(|slot| match &posted.get(slot).receive {
+            Receive::Light(_, completion) => Some((RequestId::light(slot, posted.serial(slot)?), completion)),
+            Receive::Full(_) => None,
+        });
+        let found = light.chain(requests.with_completions()).filter(|(_, completion)| doomed(completion));
+        found.map(|(id, _)| id).take(most).collect::<Vec<_>>().into_iter().for_each(|id| self.cancel(id));
     }
 
     /// Drops unexpected messages, such as those of a context that has ended, so that its number can be used again.

@@ -8,6 +8,12 @@ pub struct Context(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rank(pub u32);
 
+impl Rank {
+    /// For a sender that does not know what its receiver calls it. The message arrives as from the rank whose
+    /// number is the receiver's [`PeerId`](estafet_btl::PeerId) for that sender.
+    pub const OF_LINK: Self = Self(u32::MAX);
+}
+
 /// Negative tags are for libraries: `ANY_TAG` does not match them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tag(pub i64);
@@ -57,6 +63,16 @@ pub struct Label {
     pub envelope: Envelope,
     /// A word that is handed to the receiver and plays no part in matching.
     pub data: Option<u64>,
+}
+
+impl Label {
+    /// As it arrives from `peer`.
+    #[inline(always)]
+    pub(crate) fn on_link(self, peer: estafet_btl::PeerId) -> Self {
+        let Self { envelope, data } = self;
+        let source = if envelope.source() == Rank::OF_LINK { Rank(peer.0) } else { envelope.source() };
+        Self { envelope: Envelope::new(envelope.context(), source, envelope.tag()), data }
+    }
 }
 
 impl From<Envelope> for Label {

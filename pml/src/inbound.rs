@@ -85,14 +85,14 @@ impl<C: Completion> Core<C> {
             return self.violation(peer, "a malformed header");
         };
         let fitting = match header {
-            Header::Eager { label, send } => return self.eager(peer, label, send, frame),
+            Header::Eager { label, send } => return self.eager(peer, label.on_link(peer), send, frame),
             Header::Fragment { receive, offset } => match self.fragment(peer, receive, offset, frame) {
                 Some(flow) => return flow,
                 None => None,
             },
             _ if frame.payload.len() + frame.rest > 0 => None,
             Header::Rendezvous(label, offer) => {
-                self.offered(peer, label, offer);
+                self.offered(peer, label.on_link(peer), offer);
                 Some(())
             }
             Header::Ack(ack) => self.acked(peer, ack),

@@ -201,6 +201,11 @@ impl<C> Requests<C> {
         entries.filter(|(_, work)| !matches!(work, Work::Free { .. } | Work::Done(_)))
     }
 
+    /// Those of them that have a completion.
+    pub fn with_completions(&self) -> impl Iterator<Item = (RequestId, &C)> {
+        self.entries.iter().filter_map(|entry| Some((entry.id, entry.completion.as_ref()?)))
+    }
+
     /// Ends an active request, and returns what it was doing.
     #[inline(always)]
     pub fn complete(&mut self, id: RequestId, status: Status) -> Work {

@@ -15,7 +15,7 @@
 
 use estafet_btl::{MAX_HEADER, RemoteKey};
 
-use crate::{Envelope, Label, RequestId};
+use crate::{Envelope, Label, Rank, RequestId};
 
 pub const SHORT: u8 = 0;
 const EAGER: u8 = 1;
@@ -89,7 +89,9 @@ impl Ack {
 /// The `SHORT` header, if `label` fits one. It leaves 48 bytes of a cache line for the payload.
 #[inline(always)]
 pub fn encode_short(label: Label) -> Option<[u8; SHORT_LEN]> {
-    let tag = i32::try_from(label.envelope.tag().0).ok().filter(|_| label.data.is_none())?;
+    let tag = i32::try_from(label.envelope.tag().0)
+        .ok()
+        .filter(|_| label.data.is_none() && label.envelope.source() != Rank::OF_LINK)?;
     let mut bytes = [0; SHORT_LEN];
     bytes[..WORD].copy_from_slice(&label.envelope.origin.to_le_bytes());
     bytes[WORD..].copy_from_slice(&tag.to_le_bytes());

@@ -13,13 +13,8 @@ pub struct Cpus(pub Vec<u8>);
 impl Cpus {
     /// The calling thread's affinity mask.
     pub fn current() -> Self {
-        let mut bits = Vec::new();
         let mask = sched_getaffinity(None).unwrap_or_default();
-        for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)) {
-            bits.resize(cpu / 8 + 1, 0);
-            bits[cpu / 8] |= 1 << (cpu % 8);
-        }
-        Self(bits)
+        (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect()
     }
 
     /// Whether the calling thread is kept from some of the machine's CPUs.
@@ -40,6 +35,17 @@ impl Cpus {
     /// The numbers of the CPUs, ascending.
     pub fn iter(&self) -> impl Iterator<Item = usize> {
         (0..self.0.len() * 8).filter(|cpu| self.0[cpu / 8] & (1 << (cpu % 8)) != 0)
+    }
+}
+
+impl FromIterator<usize> for Cpus {
+    fn from_iter<I: IntoIterator<Item = usize>>(cpus: I) -> Self {
+        let mut bits = Vec::new();
+        for cpu in cpus {
+            bits.resize(bits.len().max(cpu / 8 + 1), 0);
+            bits[cpu / 8] |= 1 << (cpu % 8);
+        }
+        Self(bits)
     }
 }
 

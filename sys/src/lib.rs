@@ -44,6 +44,10 @@ library!(
     rdmacm, Rdmacm, "librdmacm.so.1"
 );
 library!(
+    /// libfabric, 1.17 or later. In a process that has one already, it is that one.
+    fabric, Fabric, "libfabric.so.1"
+);
+library!(
     /// OpenPMIx, version 3 or later.
     pmix, Pmix, "libpmix.so.2"
 );

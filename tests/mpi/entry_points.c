@@ -190,7 +190,11 @@ static void largest_tag(void)
 {
     int *bound, known;
     MPI_Comm_get_attr(WORLD, MPI_TAG_UB, &bound, &known);
-    CHECK(known && *bound == INT_MAX);
+#ifdef OPEN_MPI
+    CHECK(*bound == INT_MAX);
+#endif
+    /* The others keep bits of a libfabric tag for themselves. */
+    CHECK(known && *bound >= (1 << 19) - 1);
     for (int to_self = 0; to_self < 2; to_self++)
         for (int l = 0; l < COUNT(lengths); l++) {
             MPI_Status status;
@@ -198,7 +202,7 @@ static void largest_tag(void)
             int peer = to_self ? rank : OTHER;
             MPI_Sendrecv(out, lengths[l], MPI_BYTE, peer, *bound, in, LONGEST, MPI_BYTE, peer,
                          l % 2 ? *bound : MPI_ANY_TAG, WORLD, &status);
-            CHECK(status.MPI_TAG == INT_MAX && holds(in, l, lengths[l]));
+            CHECK(status.MPI_TAG == *bound && holds(in, l, lengths[l]));
             free(out);
         }
 }

@@ -147,6 +147,14 @@ static void death(void)
     MPI_Abort(WORLD, 42);
 }
 
+/* The same, with the default error handler. */
+static void abandoned(void)
+{
+    MPI_Barrier(WORLD);
+    if (rank == 1) raise(SIGKILL);
+    MPI_Recv(in, 1, MPI_BYTE, 1, 0, WORLD, MPI_STATUS_IGNORE);
+}
+
 /* Rank 0 cuts the link with the command in TEST_CUT, and prints the string of the error that it gets. */
 static void cut(void)
 {
@@ -194,8 +202,9 @@ static void ring(void)
 
 int main(int argc, char **argv)
 {
-    const case_t cases[] = {CASE(cold_gather), CASE(cold_alltoall), CASE(flood), CASE(last_first), CASE(early_finalize),
-                            CASE(spawn),       CASE(death),         CASE(ring),  CASE(cut),        CASE(burst),
-                            CASE(nothing),     CASE(halves)};
+    const case_t cases[] = {
+        CASE(cold_gather), CASE(cold_alltoall), CASE(flood),    CASE(last_first), CASE(early_finalize),
+        CASE(spawn),       CASE(death),         CASE(ring),     CASE(cut),        CASE(burst),
+        CASE(nothing),     CASE(halves),        CASE(abandoned)};
     return run_case(argc, argv, cases, COUNT(cases));
 }

@@ -17,7 +17,8 @@ const NOBODY: u32 = 65534;
 pub(crate) fn isolated(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     for (name, _) in std::env::vars_os() {
-        if ["ESTAFET_", "OMPI_"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
+        if ["ESTAFET_", "OMPI_", "FI_", "I_MPI_", "MPIR_"].iter().any(|start| name.to_string_lossy().starts_with(start))
+        {
             command.env_remove(name);
         }
     }

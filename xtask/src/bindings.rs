@@ -13,7 +13,7 @@ const FROM_LIBC: &str = "pthread_mutex_t pthread_cond_t";
 
 struct Library {
     module: &'static str,
-    /// Its name for `pkg-config`, and its header.
+    /// Its name for `pkg-config`, and its headers with spaces between them.
     package: &'static str,
     header: &'static str,
     credit: &'static str,
@@ -25,7 +25,7 @@ struct Library {
 }
 
 const RDMA_CORE: &str = "rdma-core, used under the OpenIB.org BSD licence";
-const LIBRARIES: [Library; 4] = [
+const LIBRARIES: [Library; 5] = [
     Library {
         module: "verbs",
         package: "libibverbs",
@@ -61,6 +61,19 @@ const LIBRARIES: [Library; 4] = [
         opaque: "hwloc_(obj_attr_u|info_s)",
     },
     Library {
+        module: "fabric",
+        package: "libfabric",
+        header: "rdma/fi_tagged.h rdma/fi_cm.h rdma/fi_rma.h rdma/fi_errno.h rdma/providers/fi_prov.h",
+        credit: "libfabric, used under the BSD 2-clause licence",
+        functions: "fi_(version|getinfo|dupinfo|freeinfo|fabric|strerror)",
+        types: "fi_provider fi_cq_(msg|data|tagged)_entry",
+        constants: "FI_(MSG|RMA|TAGGED|READ|WRITE|RECV|SEND|REMOTE_.*|MULTI_RECV|MORE|PEEK|CLAIM|DISCARD|INJECT) \
+            FI_(.*_COMPLETE|.*COMPLETION|LOCAL_COMM|DIRECTED_RECV|AFFINITY|SYNC_ERR|SYMMETRIC|PROV_ATTR_ONLY) \
+            FI_(CONTEXT2?|MR_.*|ORDER_.*|CLASS_.*|OPT_ENDPOINT|OPT_MIN_MULTI_RECV|ENABLE|GETWAIT|[GS]ETOPSFLAG) \
+            FI_E(AVAIL|TRUNC|TOOSMALL|BADFLAGS|OPBADSTATE|NOCQ|NOAV|DOMAIN)",
+        opaque: "fid_nic",
+    },
+    Library {
         module: "pmix",
         package: "pmix",
         header: "pmix.h",
@@ -75,7 +88,15 @@ const LIBRARIES: [Library; 4] = [
 ];
 
 pub fn bindings() -> Result<()> {
-    require(&["libclang-dev", "libhwloc-dev", "libibverbs-dev", "libpmix-dev", "librdmacm-dev", "pkgconf"])?;
+    require(&[
+        "libclang-dev",
+        "libfabric-dev",
+        "libhwloc-dev",
+        "libibverbs-dev",
+        "libpmix-dev",
+        "librdmacm-dev",
+        "pkgconf",
+    ])?;
     if output(Command::new("bindgen").arg("--version")).is_err() {
         run(&mut cargo("install --locked bindgen-cli"))?;
     }
@@ -83,7 +104,8 @@ pub fn bindings() -> Result<()> {
         let mut bindgen = Command::new("bindgen");
         let name = module[..1].to_uppercase() + &module[1..];
         let includes = output(Command::new("pkg-config").args(["--variable=includedir", package]))?;
-        bindgen.current_dir(root()).arg(format!("{}/{header}", includes.trim())).args(["--dynamic-loading", &name]);
+        let mut headers = header.split(' ').map(|header| format!("{}/{header}", includes.trim()));
+        bindgen.current_dir(root()).args(headers.next()).args(["--dynamic-loading", &name]);
         bindgen.args("--dynamic-link-require-all --no-layout-tests --no-doc-comments --no-derive-debug".split(' '));
         bindgen.args(
             "--with-derive-default --no-prepend-enum-name --ctypes-prefix libc --rust-target 1.85 --rust-edition 2024"
@@ -103,7 +125,12 @@ pub fn bindings() -> Result<()> {
         ] {
             bindgen.args(patterns.split_whitespace().map(|pattern| format!("--{option}={pattern}")));
         }
-        let code = output(bindgen.args(["--", "-I", includes.trim()]))?;
+        bindgen.args(["--", "-I", includes.trim()]).args(headers.flat_map(|header| ["-include".into(), header]));
+        let mut code = output(&mut bindgen)?;
+        if module == "fabric" {
+            // Its flags are 64 bits wide, and bindgen gives each macro the least type that holds it.
+            code = code.replace(": u32 = ", ": u64 = ");
+        }
         let used: Vec<_> = FROM_LIBC.split(' ').filter(|name| code.contains(&format!(" {name},"))).collect();
         imports.extend(used.iter().map(|name| format!("use libc::{name};\n")));
         let notice = format!("// Made by `cargo xtask bindings` from {header} of {credit}.\n");

@@ -5,8 +5,10 @@ mod openmpi;
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result};
+pub use openmpi::Choice;
 use openmpi::OpenMpi;
 
 use crate::shell::{cargo, run, target};
@@ -16,6 +18,10 @@ fn scratch() -> Result<PathBuf> {
     let path = target().join("install");
     fs::create_dir_all(&path)?;
     Ok(path)
+}
+
+fn c_compiler() -> Command {
+    Command::new(std::env::var_os("CC").unwrap_or("cc".into()))
 }
 
 /// The C API, for static linking.
@@ -34,16 +40,15 @@ fn place(from: &Path, to: &Path) -> Result<()> {
     Ok(())
 }
 
-pub fn install(prefix: &Path, mpicc: Option<PathBuf>, source: Option<PathBuf>) -> Result<()> {
-    let mpi = OpenMpi::find(mpicc, source)?;
-    run(&mut cargo("build --locked --release -p estafet-cli -p estafet-c"))?;
+/// With a plug-in for each of `choices`.
+pub fn install(prefix: &Path, choices: impl IntoIterator<Item = Choice>) -> Result<()> {
+    let mpis: Vec<_> = choices.into_iter().filter_map(|it| OpenMpi::find(it).transpose()).collect::<Result<_>>()?;
+    run(&mut cargo("build --locked --release -p estafet-cli -p estafet-c -p estafet-fi"))?;
     place(&target().join("release/estafet"), &prefix.join("bin/estafet"))?;
+    place(&target().join("release/libestafet_fi.so"), &prefix.join("lib/libfabric/libestafet-fi.so"))?;
     library::install(prefix)?;
-    match mpi {
-        Some(mpi) => mpi.build_plug_ins(&prefix.join("lib/openmpi4"))?,
-        None => eprintln!(
-            "no Open MPI was found, so there is no plug-in; install Open MPI 4.1 and its headers, or give --mpicc"
-        ),
+    if mpis.is_empty() {
+        eprintln!("no Open MPI was found, so there is no plug-in for it; install it and its headers, or give --mpicc");
     }
-    Ok(())
+    mpis.iter().try_for_each(|mpi| mpi.build_plug_ins(prefix))
 }

@@ -19,20 +19,18 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Build the command, the C library and the Open MPI plug-in, and put them under a prefix
+    /// Build the command, the C library and the plug-ins, and put them under a prefix
     Install {
         /// Where bin/, include/ and lib/ go
         #[arg(long, value_name = "DIR")]
         prefix: PathBuf,
-        /// The compiler wrapper of the Open MPI to build for [default: mpicc.openmpi or mpicc]
-        #[arg(long, value_name = "PATH")]
-        mpicc: Option<PathBuf>,
-        /// That Open MPI's configured source tree, if its internal headers are not installed
-        #[arg(long, value_name = "DIR")]
-        mpi_source: Option<PathBuf>,
+        #[command(flatten)]
+        open_mpi: install::Choice,
     },
     /// Install the system packages that are missing, then run every check and every quick test
     Test,
+    /// Only install those packages, and Estafet where the tests find it
+    Prepare,
     /// Run the long suites from outside: mpi4py, MPICH's tests, and real applications
     Suites {
         /// Which of them [default: all]
@@ -74,7 +72,8 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::Install { prefix, mpicc, mpi_source } => install::install(&prefix, mpicc, mpi_source),
+        Task::Install { prefix, open_mpi } => install::install(&prefix, [open_mpi]),
+        Task::Prepare => test::prepare(),
         Task::Test => test::test(),
         Task::Suites { suites, over } => {
             test::prepare().and_then(|()| suites::suites(&suites, &over, suites::Extent::Whole))

@@ -1,6 +1,7 @@
 //! The packages that tests need, from Debian and conda-forge.
 
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -29,8 +30,49 @@ pub fn require(packages: &[&str]) -> Result<()> {
         .with_context(|| format!("cannot install {}; the tests expect Debian 12", missing.join(" ")))
 }
 
+/// Runs `action` in `home`, with an apt state of its own there. `source` is a line of its list, in which
+/// `$(REPO_URI)` is the mirror that apt uses.
+pub fn apt_in(home: &Path, source: &str, action: &[&str]) -> Result<()> {
+    let describe = ["indextargets", "--format", source, "Label: Debian", "Identifier: Packages"];
+    let sources = output(Command::new("apt-get").args(describe))?;
+    fs::create_dir_all(home.join("lists/partial"))?;
+    fs::write(
+        home.join("sources.list"),
+        sources.lines().next().context("apt knows no Debian mirror; run `apt-get update`")?,
+    )?;
+    for action in [&["update"], action] {
+        let mut apt = Command::new("apt-get");
+        for (option, path) in [
+            ("Etc::SourceList", "sources.list"),
+            ("Etc::SourceParts", "none"),
+            ("State::Lists", "lists"),
+            ("Cache", "."),
+        ] {
+            apt.arg("-o").arg(format!("Dir::{option}={}", home.join(path).display()));
+        }
+        output(apt.current_dir(home).args(action))?;
+    }
+    Ok(())
+}
+
+/// The directories of Open MPI 5's internal headers, which Debian 13 packages and conda-forge does not.
+pub fn open_mpi_5_headers() -> Result<Vec<PathBuf>> {
+    let home = target().join("trixie");
+    if !home.join("usr").exists() {
+        let action = ["download", "libevent-dev", "libhwloc-dev", "libopenmpi-dev", "libpmix-dev"];
+        apt_in(&home, "deb $(REPO_URI) trixie main", &action)?;
+        let files = fs::read_dir(&home)?.flatten().map(|entry| entry.path());
+        for package in files.filter(|path| path.extension().is_some_and(|it| it == "deb")) {
+            output(Command::new("dpkg").arg("-x").arg(package).arg(&home))?;
+        }
+    }
+    let system = format!("{}-linux-gnu", std::env::consts::ARCH);
+    let directories = ["lib/*/openmpi/include", "lib/*/pmix2/include", "include/*", "include"];
+    Ok(directories.map(|directory| home.join("usr").join(directory.replace('*', &system))).into())
+}
+
 /// An MPI that Debian 12 lacks.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub enum Conda {
     OpenMpi,
     Mpich,

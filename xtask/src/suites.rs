@@ -3,6 +3,7 @@
 //! They come from the package registries when they are first needed, and stay under `target/suites`.
 
 mod applications;
+mod hosts;
 mod launch;
 mod mpich;
 mod python;
@@ -12,6 +13,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
+use crate::packages::Conda;
 use crate::shell::{cargo, run, target};
 
 /// A suite.
@@ -24,6 +26,12 @@ pub enum Suite {
     Coarrays,
     /// Many more of the 64-rank starts that the quick tests make
     ColdStarts,
+    /// IMB-MPI1 under Intel MPI. This and the rest run over shared memory only
+    Imb,
+    Mpi4pyOnOpenMpi5,
+    Mpi4pyOnMpich,
+    Mpi4pyOnIntel,
+    Fabtests,
 }
 
 /// What joins the ranks of a job.
@@ -70,6 +78,12 @@ pub fn suites(chosen: &[Suite], networks: &[Network], extent: Extent) -> Result<
                 Suite::Lammps => applications::lammps(network, extent),
                 Suite::Coarrays => applications::coarrays(network, extent),
                 Suite::ColdStarts => cold_starts(network, extent),
+                _ if network != Network::Sm || extent == Extent::Sample => Ok(()),
+                Suite::Imb => hosts::imb(),
+                Suite::Mpi4pyOnOpenMpi5 => hosts::mpi4py(Conda::OpenMpi),
+                Suite::Mpi4pyOnMpich => hosts::mpi4py(Conda::Mpich),
+                Suite::Mpi4pyOnIntel => hosts::mpi4py(Conda::Intel),
+                Suite::Fabtests => hosts::fabtests(),
             };
             if let Err(error) = result {
                 eprintln!("{suite:?} failed over {network:?}: {error:#}");

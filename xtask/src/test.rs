@@ -6,6 +6,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::compare::{self, Group, Stack};
+use crate::install::Choice;
 use crate::packages::Conda;
 use crate::shell::{cargo, root, run, target};
 use crate::suites::{Extent, Network, Suite, suites};
@@ -41,8 +42,10 @@ pub fn prefix() -> PathBuf {
 /// Puts in place what every test needs.
 pub fn prepare() -> Result<()> {
     packages::require(PACKAGES)?;
-    Conda::OpenMpi.prefix()?;
-    install::install(&prefix(), Some("mpicc.openmpi".into()), None)
+    [Conda::Mpich, Conda::Intel].into_iter().try_for_each(|mpi| mpi.prefix().map(drop))?;
+    let four = Choice { mpicc: Some("mpicc.openmpi".into()), ..Choice::default() };
+    let (mpicc, mpi_include) = (Some(Conda::OpenMpi.prefix()?.join("bin/mpicc")), packages::open_mpi_5_headers()?);
+    install::install(&prefix(), [four, Choice { mpicc, mpi_include, ..Choice::default() }])
 }
 
 /// The example of a transport in a crate that is not in the workspace.

@@ -172,7 +172,8 @@ fn it_behaves_as_a_queue_across_the_wrap_of_its_counters() {
     let mut rng = fastrand::Rng::with_seed(1);
     for (narrow, wide) in [(1 << 10, 1 << 10), (1 << 10, 4 << 10), (64 << 10, 64 << 10), (64 << 10, 256 << 10)] {
         let (mut writer, mut reader) = real_ring(narrow, wide);
-        let start = Position { slots: 0u32.wrapping_sub(2 * writer.memory().slots()), bytes: 0u32.wrapping_sub(1 << 18) };
+        let start =
+            Position { slots: 0u32.wrapping_sub(2 * writer.memory().slots()), bytes: 0u32.wrapping_sub(1 << 18) };
         (writer.at, writer.read, reader.at, reader.due) = (start, start, start, start);
         writer.memory().swap_progress(start.to_word(), Relaxed);
         let (mut model, mut current) = (VecDeque::new(), Vec::new());
@@ -236,7 +237,7 @@ fn scribbles_never_lead_outside_the_ring_or_past_a_frames_end() {
     let (mut writer, mut reader) = real_ring(1 << 10, 2 << 10);
     for _ in 0..100_000 {
         let (slot, owed) = (reader.at.slots, reader.rest);
-        writer.memory().fill_slot(slot, Relaxed, |body| {
+        writer.memory.fill_slot(slot, Relaxed, |body| {
             body[MAX_HEADER..].copy_from_slice(&rng.u32(..300).to_le_bytes());
             rng.u32(..) >> rng.u32(..20)
         });

@@ -38,7 +38,7 @@ fn stream(kernel: Kernel, payload: &mut Payload<'_>, into: &mut [u8]) {
 
 /// The writing end.
 pub struct Writer<M> {
-    memory: M,
+    pub(super) memory: M,
     pub(super) at: Position,
     /// How far the reader had got when we last looked.
     pub(super) read: Position,

@@ -1,10 +1,11 @@
-//! Transports from other crates. They are called through a pointer, and the built-in ones are not.
+//! Transports that are called through a pointer: those from other crates, and ofi.
 
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::BorrowedFd;
 
 use estafet_btl::{Address, Frame, PeerId, Sink, Transport};
+use estafet_btl_ofi::OfiBtl;
 use estafet_mca::{Settings, Spec};
 
 use super::routes::Routed;
@@ -30,6 +31,20 @@ pub trait Component: Transport + Send + Sized + 'static {
 
     /// What fires while it is [armed](Transport::arm). It is watched edge-triggered.
     fn descriptor(&self) -> BorrowedFd<'_>;
+}
+
+/// It is built in, but the provider's own calls through pointers outweigh one more.
+impl Component for OfiBtl {
+    const NAME: &'static str = estafet_btl_ofi::NAME;
+    const PARAMS: &'static [&'static Spec] = estafet_btl_ofi::params::ALL;
+
+    fn open(settings: &Settings, own: &mut Address) -> io::Result<Self> {
+        Self::open(settings, own)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.descriptor()
+    }
 }
 
 /// A component that is yet to be opened.

@@ -11,7 +11,7 @@ pub(super) static BTL: Param<Selection> = Param::components(
     "btl",
     BUILT_IN,
     "The transports to use, such as `self,sm`, or to leave out, such as `^sm`. A rank can always \
-     reach itself. This release has self, sm, verbs and tcp.",
+     reach itself. Unless it is named here, ofi is used only with EFA, Slingshot or Omni-Path.",
 );
 
 pub(super) static FALLBACK: Param<&str> = Param::choice(
@@ -48,6 +48,7 @@ pub fn all_params() -> Vec<&'static Spec> {
     let layers = [
         estafet_bootstrap::PARAMS,
         estafet_btl::SELF_PARAMS,
+        estafet_btl_ofi::params::ALL,
         estafet_btl_sm::params::ALL,
         estafet_btl_tcp::params::ALL,
         estafet_btl_verbs::params::ALL,

@@ -7,6 +7,7 @@ use estafet_btl::{
     Address, Armed, Exposed, Failure, Frame, Full, Payload, PeerId, Pinning, Rdma, RemoteKey, SelfBtl, Sink, Split,
     Started, Transport,
 };
+use estafet_btl_ofi::OfiBtl;
 use estafet_btl_sm::{Presence, SmBtl};
 use estafet_btl_tcp::{Staging, TcpBtl};
 use estafet_btl_verbs::{Absence, VerbsBtl};
@@ -77,7 +78,10 @@ fn open<T>(
 ) -> Result<Option<T>, Error> {
     match selection.allows(name).then(|| open(own)).transpose() {
         Ok(opened) => Ok(opened),
-        Err(error) if selection.required().contains(&name) => Err(error.into()),
+        Err(error) if selection.required().contains(&name) => Err(match error.raw_os_error() {
+            Some(_) => error.into(),
+            None => Error::Parameter(format!("btl asks for {name}, and {error}")),
+        }),
         Err(error) => {
             notice(&own.name, format_args!("{name} cannot be used ({error}); btl=^{name} silences this"));
             Ok(None)
@@ -122,14 +126,12 @@ impl Transports {
         additions: &[Addition],
     ) -> Result<(Self, Vec<Box<dyn Duty>>), Error> {
         let (selection, mut duties) = (settings.get(&BTL), Vec::new());
-        if selection.required().contains(&"ofi") {
-            return Err(Error::Parameter("btl asks for ofi, and this release has only self, sm, verbs, tcp".into()));
-        }
         let sm = open(estafet_btl_sm::NAME, &selection, own, |own| SmBtl::open(settings, own))?;
         let sm = sm.map(|opened| enlist(opened, &mut duties));
         let verbs = open_verbs(settings, own, &mut duties)?;
         let (mut opened, mut added) = (Vec::new(), Vec::new());
-        for addition in additions {
+        let wants_ofi = selection.required().contains(&estafet_btl_ofi::NAME) || OfiBtl::has_device();
+        for addition in additions.iter().chain(&wants_ofi.then(Addition::of::<OfiBtl>)) {
             if let Some(transport) = open(addition.name, &selection, own, |own| (addition.open)(settings, own))? {
                 opened.push(*addition);
                 added.push(transport);

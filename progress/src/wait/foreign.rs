@@ -27,6 +27,8 @@ impl<S: Source> Progress<S> {
         let armed = state.source.arm();
         if armed == Armed::Busy {
             state.source.disarm();
+            // Another thread may sleep on it.
+            sleeper.wake();
             return Some(Duration::ZERO);
         }
         state.asleep = Asleep::Foreign;

@@ -14,6 +14,7 @@ mod flow;
 mod launchers;
 mod memory;
 mod messages;
+mod ofi;
 mod paths;
 mod sockets;
 mod waiting;

@@ -73,7 +73,7 @@ fn nothing_runs_on_ob1_in_silence() {
     finish(mpirun(1).args(["true", ":", "-n", "1", "-x", "OMPI_MCA_pml=^estafet", "true"])).failed(&["conflicts"]);
     finish(mpirun(2).env("OMPI_MCA_pml", "ucx").arg("true")).failed(&["OMPI_MCA_pml=ucx conflicts"]);
     finish(estafet().args(["exec", "mpiexec.mpich", "-n", "2", "true"]))
-        .failed(&["not Open MPI's launcher", "no plug-in"]);
+        .failed(&["is built on ch4:ucx", "built on libfabric"]);
     let sandbox = Sandbox::create();
     fs::remove_dir_all(sandbox.path().join("lib")).unwrap();
     // Nor does it borrow the plug-in of an installation that has switched this shell.

@@ -8,11 +8,15 @@ use estafet_progress::Service;
 
 use crate::IMPATIENT;
 
-fn pair(values: &[(&str, &str)]) -> Pair<VerbsBtl> {
+fn settings(values: &[(&str, &str)]) -> Settings {
     let values = values.iter().chain(&IMPATIENT).chain(&[("btl_verbs_connect_timeout", "3s")]);
     let assignments = values.map(|(name, text)| Assignment::new(name, text, Level::CommandLine, "test")).collect();
-    let specs = [params::ALL, estafet_rcache::params::ALL].concat();
-    let settings = Settings::load(&specs, &Sources { assignments, ..Default::default() }).unwrap();
+    let specs = [params::ALL, estafet_btl_ofi::params::ALL, estafet_rcache::params::ALL].concat();
+    Settings::load(&specs, &Sources { assignments, ..Default::default() }).unwrap()
+}
+
+fn pair(values: &[(&str, &str)]) -> Pair<VerbsBtl> {
+    let settings = settings(values);
     let [(sender, first), (receiver, second)] = ["sender", "receiver"].map(|name| {
         let mut address = Address::local(name).unwrap();
         let (transport, switchboard) = VerbsBtl::open(&settings, &mut address).unwrap();
@@ -36,6 +40,22 @@ mod rdmacm_with_tiny_queues_and_nothing_inline {
     ];
 
     estafet_btl::conformance_suite!(super::pair(PARAMS));
+}
+
+mod long {
+    mod ofi {
+        use estafet_btl_ofi::OfiBtl;
+
+        use super::super::*;
+
+        fn open() -> (OfiBtl, Address) {
+            let settings = settings(&[("btl_ofi_provider_include", "verbs;ofi_rxm"), ("btl_ofi_timeout", "10s")]);
+            let mut address = Address::local("ofi").unwrap();
+            (OfiBtl::open(&settings, &mut address).unwrap(), address)
+        }
+
+        estafet_btl::conformance_suite!(Pair::new(open(), open()));
+    }
 }
 
 #[test]

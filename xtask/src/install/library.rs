@@ -1,12 +1,11 @@
 //! The C library, its header and its file for pkg-config.
 
+use std::fs;
 use std::path::Path;
-use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Result, anyhow};
 
-use super::{archive, place, scratch};
+use super::{archive, c_compiler, place, scratch};
 use crate::shell::{root, run};
 
 /// It finds the other files from its own place, so the installation can be moved.
@@ -27,7 +26,7 @@ pub fn install(prefix: &Path) -> Result<()> {
     fs::write(scratch.join("exports"), EXPORTS)?;
 
     // Linking the archive spares a second optimisation of the whole.
-    let mut link = Command::new(env::var_os("CC").unwrap_or("cc".into()));
+    let mut link = c_compiler();
     link.current_dir(&scratch).args(["-shared", "-o", "libestafet.so", "-Wl,--whole-archive"]).arg(archive());
     link.args(["-Wl,--no-whole-archive,--version-script=exports,--gc-sections,-z,defs", "-lm", "-ldl", "-pthread"]);
     // Threads that have been inside it may run its destructors when they end, so it is never unloaded.

@@ -6,17 +6,32 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{archive, place, scratch};
+use super::{archive, c_compiler, place, scratch};
 use crate::shell::{output, root, run};
 
-const SERIES: &str = "4.1.";
+const SERIES: [&str; 2] = ["4.1.", "5.0."];
 const HEADERS_ADVICE: &str = "Most builds of Open MPI do not install them. Unpack the source of that very version, \
     run its `./configure` with the options that `ompi_info` shows under \"Configure command line\", and name that \
     directory with --mpi-source. There is no need to run make";
 
+/// Which Open MPI to build for.
+#[derive(clap::Args, Default)]
+pub struct Choice {
+    /// The compiler wrapper of the Open MPI to build for [default: mpicc.openmpi or mpicc]
+    #[arg(long, value_name = "PATH")]
+    pub mpicc: Option<PathBuf>,
+    /// That Open MPI's configured source tree, if its internal headers are not installed
+    #[arg(long, value_name = "DIR")]
+    pub mpi_source: Option<PathBuf>,
+    /// Or else the directories of the internal headers of a like build in the same series
+    #[arg(long, value_name = "DIR", num_args = 1.., conflicts_with = "mpi_source")]
+    pub mpi_include: Vec<PathBuf>,
+}
+
 /// An Open MPI to build for.
 pub struct OpenMpi {
-    mpicc: PathBuf,
+    /// The wrapper's flags for linking. We call the system's compiler, since the wrapper's own may be absent.
+    libraries: String,
     version: String,
     /// Where the compiler runs, and the flags that find the internal headers from there.
     directory: PathBuf,
@@ -30,15 +45,15 @@ fn version_behind(mpicc: &Path) -> Option<String> {
 
 impl OpenMpi {
     /// The one behind `mpicc`, or else the one on PATH, if there is one.
-    pub fn find(mpicc: Option<PathBuf>, source: Option<PathBuf>) -> Result<Option<Self>> {
+    pub fn find(Choice { mpicc, mpi_source: source, mpi_include }: Choice) -> Result<Option<Self>> {
         let on_path =
             || ["mpicc.openmpi", "mpicc"].map(PathBuf::from).into_iter().find(|mpicc| version_behind(mpicc).is_some());
         let Some(mpicc) = mpicc.or_else(on_path) else { return Ok(None) };
         let mpicc = if mpicc.components().count() > 1 { std::path::absolute(mpicc)? } else { mpicc };
         let version = version_behind(&mpicc).with_context(|| format!("{} is not Open MPI's mpicc", mpicc.display()))?;
         ensure!(
-            version.starts_with(SERIES),
-            "{} is Open MPI {version}, and the plug-in is for {SERIES}x",
+            SERIES.iter().any(|series| version.starts_with(series)),
+            "{} is Open MPI {version}, and the plug-in is for 4.1 and 5.0",
             mpicc.display()
         );
         let (directory, flags) = match source {
@@ -46,19 +61,20 @@ impl OpenMpi {
             None => (root().into(), output(Command::new(&mpicc).arg("--showme:compile"))?),
         };
         // The host's headers are not ours to keep free of warnings.
-        let includes = flags.split_whitespace().filter_map(|flag| flag.strip_prefix("-I"));
+        let given: Vec<_> = mpi_include.iter().map(std::path::absolute).collect::<Result<_, _>>()?;
+        let usual = flags.split_whitespace().filter_map(|flag| flag.strip_prefix("-I")).filter(|_| given.is_empty());
+        let includes = usual.map(String::from).chain(given.iter().map(|path| path.display().to_string()));
         let includes =
             includes.flat_map(|path| [format!("-isystem{path}"), format!("-isystem{path}/openmpi")]).collect();
-        let mpi = Self { mpicc, version, directory, includes };
-        mpi.check_headers().map(|()| Some(mpi))
+        let mpi = Self { libraries: output(Command::new(&mpicc).arg("--showme:link"))?, version, directory, includes };
+        mpi.check_headers(if given.is_empty() { 3 } else { 2 }).map(|()| Some(mpi))
     }
 
     /// The compiler, set up for a plug-in.
-    pub fn compiler(&self) -> Command {
-        let mut command = Command::new(&self.mpicc);
+    fn compiler(&self) -> Command {
+        let mut command = c_compiler();
         command.current_dir(&self.directory).args(&self.includes);
-        // The wrapper's own -I would come before the flags above.
-        command.env("OMPI_CPPFLAGS", "");
+        command.arg("-idirafter").arg(root().join("embed/openmpi/missing"));
         command.args([
             "-std=gnu11",
             "-O2",
@@ -70,16 +86,13 @@ impl OpenMpi {
             "-fPIC",
             "-fvisibility=hidden",
         ]);
-        // Open MPI's inline free lists need a 16-byte compare-and-swap, and lazy binding would hide its absence.
-        command.args(cfg!(target_arch = "x86_64").then_some("-mcx16")).args([
-            "-fno-plt",
-            "-Wl,-z,defs",
-            "-Wl,--as-needed",
-        ]);
+        // Open MPI's inline free lists need a 16-byte compare-and-swap.
+        command.args(cfg!(target_arch = "x86_64").then_some("-mcx16")).arg("-Wl,--as-needed");
         command
     }
 
-    fn check_headers(&self) -> Result<()> {
+    /// That many `parts` of their version must be the library's.
+    fn check_headers(&self, parts: usize) -> Result<()> {
         let macros = output(self.compiler().args([
             "-E",
             "-dM",
@@ -97,36 +110,36 @@ impl OpenMpi {
         let found = ["MAJOR", "MINOR", "RELEASE"].map(|name| part(name).unwrap_or("?")).join(".");
         let release = self.version.split(char::is_alphabetic).next();
         ensure!(
-            release == Some(&found),
+            release.unwrap_or_default().split('.').take(parts).eq(found.split('.').take(parts)),
             "the headers are of Open MPI {found}, and mpicc is of {}. {HEADERS_ADVICE}",
             self.version
         );
         Ok(())
     }
 
-    pub fn build_plug_ins(&self, into: &Path) -> Result<()> {
-        let (shim, scratch) = (root().join("embed/openmpi"), scratch()?);
+    pub fn build_plug_ins(&self, prefix: &Path) -> Result<()> {
+        let (shim, scratch, is_4) = (root().join("embed/openmpi"), scratch()?, self.version.starts_with('4'));
+        let into = prefix.join(format!("lib/openmpi{}", &self.version[..1]));
+        let build = |mut link: Command, name: &str| {
+            link.args(self.libraries.split_whitespace());
+            // That for 5 names only the library that 4 has too, and binds late, so that 4 can load it and be refused.
+            link.args(["-lopen-pal", "-lopen-rte", "-fno-plt", "-Wl,-z,defs"].iter().filter(|_| is_4));
+            run(link.args(["-lm", "-o"]).arg(scratch.join(name)))
+                .and_then(|()| place(&scratch.join(name), &into.join(name)))
+        };
         let sources = fs::read_dir(&shim)?.flatten().map(|entry| entry.path());
         let sources = sources.filter(|path| path.extension().is_some_and(|extension| extension == "c"));
-        let (pml, schizo) = ("mca_pml_estafet.so", "mca_schizo_estafet.so");
-        let mut link = self.compiler();
-        link.arg("-flto").arg("-I").arg(&scratch).args(sources).arg(archive());
+        let mut pml = self.compiler();
+        pml.arg("-flto").arg("-I").arg(&scratch).args(sources).arg(archive());
         // Threads that have been inside the engine may run its destructors when they end, so it is never unloaded.
-        link.args([
-            "-Wl,--exclude-libs,ALL",
-            "-Wl,--gc-sections",
-            "-Wl,-z,nodelete",
-            "-lopen-pal",
-            "-lopen-rte",
-            "-lm",
-        ]);
-        run(link.arg("-o").arg(scratch.join(pml)))?;
-        run(self
-            .compiler()
-            .arg(shim.join("mpirun/schizo.c"))
-            .args(["-lopen-pal", "-lopen-rte", "-o"])
-            .arg(scratch.join(schizo)))?;
-        [pml, schizo].into_iter().try_for_each(|name| place(&scratch.join(name), &into.join(name)))
+        pml.args(["-Wl,--exclude-libs,ALL", "-Wl,--gc-sections", "-Wl,-z,nodelete"]);
+        build(pml, "mca_pml_estafet.so")?;
+        if is_4 {
+            let mut schizo = self.compiler();
+            schizo.arg(shim.join("mpirun/schizo.c"));
+            build(schizo, "mca_schizo_estafet.so")?;
+        }
+        Ok(())
     }
 }
 

@@ -31,6 +31,18 @@ pub struct Output {
 }
 
 impl Output {
+    pub fn of(command: &mut Command) -> Result<Self> {
+        let output = command.stdin(Stdio::null()).output()?;
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        Ok(Self { succeeded: output.status.success(), stdout, stderr })
+    }
+
+    /// The number that follows each `mark` in standard error.
+    pub fn numbers_after(&self, mark: &str) -> Vec<usize> {
+        let starts = self.stderr.split(mark).skip(1);
+        starts.filter_map(|text| text.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()).collect()
+    }
+
     /// By Estafet's counters: how many ranks have reported, and how many messages they have sent.
     pub fn traffic(&self) -> (usize, u64) {
         let words = || self.stderr.split_whitespace();
@@ -39,14 +51,26 @@ impl Output {
     }
 }
 
+fn hosts_script() -> String {
+    root().join("tests/hosts.sh").display().to_string()
+}
+
+fn watched(seconds: u32) -> Command {
+    let mut command = Command::new("timeout");
+    command.args(["-k", "5", &seconds.to_string()]);
+    command
+}
+
+/// Runs the words that are added to it on the first of two hosts that are made for it.
+pub fn isolated(seconds: u32) -> Command {
+    let (mut command, hosts) = (watched(seconds), hosts_script());
+    command.args(["sh", &hosts, "run", "host a b; wire a b e0 10.0.0.x/24", "sh", &hosts, "on", "a"]);
+    command
+}
+
 impl Job {
     pub fn run(&self, pml: Pml) -> Result<Output> {
-        let mut command = Command::new("timeout");
-        command.args(["-k", "5", &self.seconds.to_string()]);
-        let hosts = root().join("tests/hosts.sh").display().to_string();
-        if self.network == Network::Hosts {
-            command.args(["sh", &hosts, "run", "host a b; wire a b e0 10.0.0.x/24", "sh", &hosts, "on", "a"]);
-        }
+        let mut command = if self.network == Network::Hosts { isolated(self.seconds) } else { watched(self.seconds) };
         match pml {
             Pml::Ob1 => command.args(["mpirun.openmpi", "--mca", "pml", "ob1"]),
             Pml::Estafet => command.arg(prefix().join("bin/estafet")).args([
@@ -59,7 +83,12 @@ impl Job {
         };
         command.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
         if self.network == Network::Hosts {
-            command.args(["--mca", "plm_rsh_agent", &format!("sh {hosts} shell"), "--leave-session-attached"]);
+            command.args([
+                "--mca",
+                "plm_rsh_agent",
+                &format!("sh {} shell", hosts_script()),
+                "--leave-session-attached",
+            ]);
             command.args(["--mca", "if_base_do_not_resolve", "1", "--host", "a:2,b:2", "--map-by", "node"]);
             // Open MPI cannot know that these hosts have their cores in common.
             command.args(["--mca", "mpi_yield_when_idle", "1"]);
@@ -72,9 +101,7 @@ impl Job {
             command.args(["--mca", if pml == Pml::Ob1 { "btl" } else { "pml_estafet_btl" }, "self,tcp"]);
         }
         command.args(["--path", ".", "-n", &self.ranks.to_string()]).args(&self.words);
-        let output = command.current_dir(&self.directory).stdin(Stdio::null()).output()?;
-        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        Ok(Output { succeeded: output.status.success(), stdout, stderr })
+        Output::of(command.current_dir(&self.directory))
     }
 
     /// It must succeed, and on Estafet its counters must show traffic.

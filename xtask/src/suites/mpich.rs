@@ -8,38 +8,15 @@ use anyhow::{Context, Result};
 
 use super::launch::{Job, compare};
 use super::{Extent, Network, directory};
-use crate::packages::require;
+use crate::packages::{apt_in, require};
 use crate::shell::output;
 
 const LISTS: [&str; 5] = ["pt2pt", "threads/pt2pt", "comm", "coll", "spawn"];
 const SECONDS: u32 = 20;
+/// It starts Open MPI 129 times, one after another.
+const SLOW: &str = "taskmanager";
 
-/// Fetches the source from the mirror that apt uses, with an apt state of our own.
-fn fetch(home: &Path) -> Result<()> {
-    let describe =
-        ["indextargets", "--format", "deb-src $(REPO_URI) $(CODENAME) main", "Label: Debian", "Identifier: Packages"];
-    let sources = output(Command::new("apt-get").args(describe))?;
-    fs::write(
-        home.join("sources.list"),
-        sources.lines().next().context("apt knows no Debian mirror; run `apt-get update`")?,
-    )?;
-    fs::create_dir_all(home.join("lists/partial"))?;
-    for action in [&["update"][..], &["source", "mpich"]] {
-        let mut apt = Command::new("apt-get");
-        for (option, path) in [
-            ("Etc::SourceList", "sources.list"),
-            ("Etc::SourceParts", "none"),
-            ("State::Lists", "lists"),
-            ("Cache", "."),
-        ] {
-            apt.arg("-o").arg(format!("Dir::{option}={}", home.join(path).display()));
-        }
-        output(apt.current_dir(home).args(action))?;
-    }
-    Ok(())
-}
-
-fn make(directory: &Path) -> Command {
+pub fn make(directory: &Path) -> Command {
     let mut command = Command::new("make");
     command.current_dir(directory).args([
         "-k",
@@ -49,15 +26,19 @@ fn make(directory: &Path) -> Command {
     command
 }
 
-fn configured() -> Result<PathBuf> {
+pub fn source() -> Result<PathBuf> {
     require(&["dpkg-dev", "make"])?;
     let home = directory("mpich")?;
     let unpacked =
-        || fs::read_dir(&home).ok()?.flatten().map(|entry| entry.path().join("test/mpi")).find(|path| path.exists());
+        || fs::read_dir(&home).ok()?.flatten().map(|entry| entry.path()).find(|path| path.join("test/mpi").exists());
     if unpacked().is_none() {
-        fetch(&home)?;
+        apt_in(&home, "deb-src $(REPO_URI) $(CODENAME) main", &["source", "mpich"])?;
     }
-    let tests = unpacked().context("the source package has no test/mpi")?;
+    unpacked().context("the source package has no test/mpi")
+}
+
+fn configured() -> Result<PathBuf> {
+    let tests = source()?.join("test/mpi");
     if !tests.join("Makefile").exists() {
         // Open MPI has dropped MPI-1's names for these.
         let custom = tests.join("dtpools/src/dtpools_custom.c");
@@ -94,13 +75,14 @@ fn jobs(network: Network, directory: &Path) -> Result<Vec<Job>> {
     {
         let mut fields = line.split_whitespace();
         let (Some(program), Some(Ok(ranks))) = (fields.next(), fields.next().map(str::parse)) else { continue };
+        let seconds = if program == SLOW { 6 * SECONDS } else { SECONDS };
         let words: Vec<_> = [program]
             .into_iter()
             .chain(fields.filter_map(|field| field.strip_prefix("arg=")))
             .map(Into::into)
             .collect();
         if !jobs.iter().any(|job| job.ranks == ranks && job.words == words) {
-            jobs.push(Job { network, ranks, words, directory: directory.into(), seconds: SECONDS });
+            jobs.push(Job { network, ranks, words, directory: directory.into(), seconds });
         }
     }
     Ok(jobs)

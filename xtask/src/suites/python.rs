@@ -38,8 +38,14 @@ fn environment() -> Result<PathBuf> {
     Ok(home)
 }
 
-pub fn mpi4py(network: Network, extent: Extent) -> Result<()> {
+/// A Python that has it, and the directory that its tests run in.
+pub fn mpi4py_and_source() -> Result<(PathBuf, PathBuf)> {
     let home = environment()?;
+    Ok((home.join("bin/python"), home.join(format!("mpi4py-{MPI4PY}"))))
+}
+
+pub fn mpi4py(network: Network, extent: Extent) -> Result<()> {
+    let (python, directory) = mpi4py_and_source()?;
     // Its spawn tests hang on ob1 as well.
     let (ranks, selection) = match (extent, network) {
         (Extent::Sample, _) => (2, "-i p2p -i request -i threads"),
@@ -47,15 +53,10 @@ pub fn mpi4py(network: Network, extent: Extent) -> Result<()> {
         (_, Network::Hosts) => (4, "-e spawn -e util_sync -x testJoin --thread-level serialized"),
         _ => (2, "-e spawn"),
     };
-    let mut words = vec![home.join("bin/python").into(), "test/main.py".into()];
+    let mut words = vec![python.into(), "test/main.py".into()];
     words.extend(selection.split(' ').map(Into::into));
-    let output = Job { network, ranks, words, directory: home.join(format!("mpi4py-{MPI4PY}")), seconds: 900 }
-        .expect(Pml::Estafet)?;
-    let numbers_after = |mark| -> Vec<usize> {
-        let starts = output.stderr.split(mark).skip(1);
-        starts.filter_map(|text| text.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()).collect()
-    };
-    let (ran, skipped) = (numbers_after("Ran "), numbers_after("skipped="));
+    let output = Job { network, ranks, words, directory, seconds: 900 }.expect(Pml::Estafet)?;
+    let (ran, skipped) = (output.numbers_after("Ran "), output.numbers_after("skipped="));
     println!("mpi4py: {ran:?} run, {skipped:?} skipped, with {} messages through Estafet", output.traffic().1);
     let enough = |&ran: &usize| {
         if extent == Extent::Sample {

@@ -1,0 +1,254 @@
+//! The transport over libfabric: the way to EFA, Slingshot and Omni-Path.
+//!
+//! One reliable datagram endpoint serves all peers. It has no connections, so the handshake, the order of frames,
+//! flow control and noticing a death are done here, in packets. Long messages move by RMA.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `fabric` | The library, behind safe types |
+//! | `wire`, `link` | Packets, and each peer's state |
+//! | `calling`, `traffic` | The handshake, and all that follows it |
+
+mod calling;
+mod fabric;
+mod link;
+pub mod params;
+mod traffic;
+mod wire;
+
+use std::collections::HashMap;
+use std::hash::RandomState;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use estafet_btl::connection::{Call, Connections};
+use estafet_btl::{
+    Address, Armed, Exposed, Failure, Full, Identity, Limits, MAX_HEADER, Payload, PeerId, Pinning, Rdma, RemoteKey,
+    Sink, Split, Started, Token, Transport,
+};
+use estafet_mca::Settings;
+use estafet_rcache::{Access, Budget, Cache, Lease, Statistics, Watcher};
+use fabric::{Completed, Port, Refused, Registrar};
+use link::{Link, WINDOW};
+use slab::Slab;
+use wire::{Entry, HEAD_LEN, Head, Purpose};
+
+/// Its name in the `btl` parameter and in addresses.
+pub const NAME: &str = "ofi";
+/// The drivers of the devices that only libfabric serves well.
+const DRIVERS: [&str; 3] = ["/sys/bus/pci/drivers/efa", "/sys/bus/pci/drivers/hfi1", "/sys/class/cxi"];
+const LONGEST_RDMA: usize = 1 << 20;
+
+/// What an operation is known by: its link's cookie, and for RDMA its ticket and what it has pinned.
+type Tag = (u64, Option<(usize, Option<Lease>)>);
+
+/// One endpoint's links.
+pub struct OfiBtl {
+    /// Its registrations end before the port does.
+    cache: Cache<Registrar, Watcher>,
+    exposed: HashMap<(u64, u64), Vec<Lease>>,
+    port: Port<Tag>,
+    /// The low bits of a cookie are its link's index.
+    links: Slab<Link>,
+    cookies: RandomState,
+    by_peer: Vec<Option<usize>>,
+    connections: Connections,
+    calls: HashMap<Call, usize>,
+    /// The peers that are being dialled, with their names.
+    dials: HashMap<Identity, (PeerId, Vec<u8>)>,
+    /// The links that a poll must look at, perhaps more than once each.
+    stirred: Vec<usize>,
+    completed: Vec<Completed<Tag>>,
+    ended_rdmas: Vec<(u64, usize, bool)>,
+    /// The packet that is being made.
+    packet: Vec<u8>,
+    limits: Limits,
+    timeout: Duration,
+    next_beat: Instant,
+    is_closing: bool,
+}
+
+fn entry_of(address: &Address) -> Option<Entry<'_>> {
+    postcard::from_bytes(address.entry(NAME)?).ok()
+}
+
+impl OfiBtl {
+    /// Whether this host has a device that is worth loading libfabric for, which takes a fifth of a second.
+    pub fn has_device() -> bool {
+        // A driver's directory has a link for each of its devices.
+        let is_device = |entry: std::fs::DirEntry| entry.path().is_symlink() && entry.file_name() != "module";
+        DRIVERS.iter().any(|driver| Path::new(driver).read_dir().is_ok_and(|it| it.flatten().any(is_device)))
+    }
+
+    /// Opens an endpoint, and says where in `own`.
+    pub fn open(settings: &Settings, own: &mut Address) -> io::Result<Self> {
+        let eager = settings.get(&params::EAGER_LIMIT);
+        let longest = HEAD_LEN + MAX_HEADER + eager;
+        let (port, Budget { bytes, regions }) = (Port::open(settings, longest)?, Budget::new(settings));
+        let budget = Budget { bytes: bytes.saturating_sub(port.pinned()), regions };
+        let transport = Self {
+            cache: Cache::new(port.registrar.clone(), Watcher::new(settings)?, budget),
+            exposed: HashMap::new(),
+            links: Slab::new(),
+            cookies: RandomState::new(),
+            by_peer: Vec::new(),
+            connections: Connections::new(own, Token::random()?),
+            calls: HashMap::new(),
+            dials: HashMap::new(),
+            stirred: Vec::new(),
+            completed: Vec::new(),
+            ended_rdmas: Vec::new(),
+            packet: Vec::new(),
+            limits: Limits { eager, fragment: eager, rdma: port.longest_rdma.min(LONGEST_RDMA) },
+            timeout: settings.get(&params::TIMEOUT),
+            next_beat: Instant::now(),
+            is_closing: false,
+            port,
+        };
+        let entry = Entry { provider: &transport.port.provider, name: &transport.port.name, longest };
+        own.add_entry(NAME, postcard::to_stdvec(&entry).expect("a vector takes any entry"));
+        Ok(transport)
+    }
+
+    /// What an armed transport wakes. Watch it edge-triggered.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.port.descriptor()
+    }
+
+    fn index_of(&self, peer: PeerId) -> Option<usize> {
+        *self.by_peer.get(peer.index())?
+    }
+}
+
+impl Transport for OfiBtl {
+    fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
+        let (ours, longest) = (&self.port.provider, HEAD_LEN + MAX_HEADER + self.limits.eager);
+        let Some(entry) = entry_of(address).filter(|it| it.provider == ours && it.longest == longest) else {
+            let theirs = entry_of(address).map_or("damaged", |entry| entry.provider);
+            let why = format!("by libfabric, its provider ({theirs}) or its eager limit is not this rank's ({ours})");
+            return Err(Failure::unreachable(why, "give every rank the same btl_ofi_ parameters"));
+        };
+        self.dials.insert(address.token.identity(), (peer, entry.name.into()));
+        self.connections.dial(address.token, &address.name, Instant::now());
+        self.next_beat = Instant::now();
+        Ok(())
+    }
+
+    fn send(&mut self, peer: PeerId, kind: u8, header: &[u8], mut payload: Payload<'_>) -> Result<(), Full> {
+        let index = self.index_of(peer).ok_or(Full)?;
+        let link = &mut self.links[index];
+        if link.end.is_some() || !link.outbox.is_empty() || link.sent - link.delivered >= WINDOW {
+            return Err(Full);
+        }
+        let head = Head { kind, header_len: header.len() as u8, ..link.head(Purpose::Frame) };
+        self.packet.clear();
+        self.packet.extend(head.to_bytes().iter().chain(header));
+        let start = self.packet.len();
+        self.packet.resize(start + payload.remaining(), 0);
+        payload.take(&mut self.packet[start..]);
+        if !link.route.is_some_and(|route| self.port.inject(route, &self.packet)) {
+            self.emit(index);
+        }
+        Ok(())
+    }
+
+    fn poll(&mut self, sink: &mut impl Sink) -> bool {
+        !self.is_closing && self.pump() | self.shake_hands(sink) | self.serve(sink)
+    }
+
+    fn split(&mut self, _: PeerId, len: usize) -> Split {
+        Split { get: len, put: true, is_timed: false }
+    }
+
+    fn register(&mut self, _: PeerId, memory: Exposed) -> Option<RemoteKey> {
+        let (start, len, access) = match memory {
+            Exposed::Readable(region) => (region.bytes().as_ptr(), region.bytes().len(), Access::RemoteRead),
+            Exposed::Writable(region) => (region.start().cast_const(), region.capacity(), Access::RemoteWrite),
+        };
+        let start = start.expose_provenance();
+        let lease = self.cache.acquire(start..start + len, access)?;
+        let key = self.cache.registration(&lease).key(start);
+        self.exposed.entry((key.address, key.key)).or_default().push(lease);
+        Some(key)
+    }
+
+    fn deregister(&mut self, peer: PeerId, RemoteKey { address, key }: RemoteKey) {
+        let mut leases = self.exposed.remove(&(address, key)).unwrap_or_default();
+        leases.pop().into_iter().for_each(|lease| self.cache.release(lease));
+        self.exposed.extend((!leases.is_empty()).then_some(((address, key), leases)));
+        if self.index_of(peer).is_none() {
+            // A lost peer may only have been slow, and nothing but the end of its key keeps it out.
+            self.cache.evict_all();
+        }
+    }
+
+    fn rdma(&mut self, peer: PeerId, operation: Rdma, ticket: usize) -> Started {
+        let link = self.index_of(peer).map(|index| &mut self.links[index]).filter(|link| link.end.is_none());
+        let Some((route, link)) = link.and_then(|link| Some((link.route?, link))) else { return Started::Full };
+        let (start, len, access) = match operation {
+            Rdma::Get(into, _) => (into.start().cast_const(), into.capacity(), Access::LocalWrite),
+            Rdma::Put(from, _) => (from.bytes().as_ptr(), from.bytes().len(), Access::LocalRead),
+        };
+        let (start, mut lease) = (start.expose_provenance(), None);
+        if self.port.registrar.needs_local() {
+            let Some(local) = self.cache.acquire(start..start + len, access) else { return Started::Refused };
+            lease = Some(local);
+        }
+        let descriptor = lease.as_ref().map(|lease| self.cache.registration(lease)).into();
+        let Err(((_, tag), refusal)) =
+            self.port.rdma(route, operation, descriptor, (link.cookie, Some((ticket, lease))))
+        else {
+            link.rdmas += 1;
+            return Started::Pending;
+        };
+        tag.and_then(|(_, lease)| lease).into_iter().for_each(|lease| self.cache.release(lease));
+        // With nothing of its own under way, nothing would wake us to try again.
+        if matches!(refusal, Refused::ForNow) && link.rdmas > 0 { Started::Full } else { Started::Refused }
+    }
+
+    fn pinning(&self) -> Pinning {
+        let Statistics { hits, misses, evictions, refusals, bytes, .. } = self.cache.statistics();
+        Pinning { hits, misses, evictions, refusals, bytes: (bytes + self.port.pinned()) as u64 }
+    }
+
+    fn sever(&mut self, peer: PeerId, failure: Failure) {
+        let Some(index) = self.index_of(peer) else { return };
+        self.say(index, Purpose::Reset, &[]);
+        self.links[index].fail(failure);
+        self.empty_inbox(index);
+        self.stirred.push(index);
+    }
+
+    fn arm(&mut self) -> Armed {
+        let has_work =
+            |link: &Link| link.peer.is_some() && (link.has_packet() || (link.end.is_some() && link.rdmas == 0));
+        if self.is_closing {
+            Armed::Briefly
+        } else if self.pump() || self.stirred.iter().filter_map(|&index| self.links.get(index)).any(has_work) {
+            Armed::Busy
+        } else {
+            // What the provider has refused, it may take at any time without a word.
+            self.port.arm().min(if self.stirred.is_empty() { Armed::Soundly } else { Armed::Briefly })
+        }
+    }
+
+    fn disarm(&mut self) {}
+
+    fn close(&mut self) -> Option<PeerId> {
+        let up: Vec<_> = self.by_peer.iter().flatten().copied().collect();
+        if !std::mem::replace(&mut self.is_closing, true) {
+            for &index in up.iter() {
+                if self.links[index].end.is_none() {
+                    self.say(index, Purpose::Farewell, &[]);
+                }
+            }
+            self.next_beat = Instant::now() + self.timeout;
+        }
+        self.pump();
+        up.iter().for_each(|&index| (self.empty_inbox(index), self.flush_outbox(index)).1);
+        let is_owed = |link: &&Link| link.end.is_none() && (link.sends > 0 || !link.outbox.is_empty());
+        up.iter().map(|&index| &self.links[index]).find(is_owed).filter(|_| Instant::now() < self.next_beat)?.peer
+    }
+}

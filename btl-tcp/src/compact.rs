@@ -1,0 +1,87 @@
+//! This transport's entry in a few bytes: as many of its addresses as fit, the most promising first.
+//!
+//! ```text
+//!   port for IPv4 │ port for IPv6 │ for each: family and length of prefix (1), address (4 or 16) │ zeros
+//! ```
+
+use std::cmp::Reverse;
+use std::net::IpAddr;
+
+use estafet_btl::Address;
+use ipnet::IpNet;
+
+use crate::NAME;
+use crate::interfaces::Attachment;
+use crate::paths::Entry;
+
+/// What is added to the length of a prefix, for each family.
+const IPV4: u8 = 1;
+const IPV6: u8 = 64;
+
+/// Writes what `own` says of TCP into `room`, which holds zeros.
+pub fn shrink(own: &Address, room: &mut [u8]) {
+    let Some(Entry { mut doors, .. }) = own.entry(NAME).and_then(|entry| postcard::from_bytes(entry).ok()) else {
+        return;
+    };
+    let Some((ports, mut room)) = room.split_first_chunk_mut::<4>() else { return };
+    doors
+        .sort_by_key(|(door, _)| (door.subnet.addr().is_loopback(), door.subnet.addr().is_ipv6(), Reverse(door.speed)));
+    for (Attachment { subnet, .. }, port) in doors {
+        let (family, bytes) = match subnet.addr() {
+            IpAddr::V4(ip) => (0, [&[IPV4 + subnet.prefix_len()], &ip.octets()[..]].concat()),
+            IpAddr::V6(ip) => (1, [&[IPV6 + subnet.prefix_len()], &ip.octets()[..]].concat()),
+        };
+        if let Some(place) = room.split_off_mut(..bytes.len()) {
+            place.copy_from_slice(&bytes);
+            ports.as_chunks_mut().0[family] = port.to_le_bytes();
+        }
+    }
+}
+
+/// Adds the entry to `address`, if there is one, and returns its first place.
+pub fn expand(bytes: &[u8], address: &mut Address) -> Option<IpAddr> {
+    let (&[a, b, c, d], mut rest) = bytes.split_first_chunk()?;
+    let door = || {
+        let (prefix, ip, port) = match *rest.split_off_first()? {
+            mark @ IPV6.. => (mark - IPV6, <[u8; 16]>::try_from(rest.split_off(..16)?).ok()?.into(), [c, d]),
+            mark => (mark.checked_sub(IPV4)?, <[u8; 4]>::try_from(rest.split_off(..4)?).ok()?.into(), [a, b]),
+        };
+        let subnet = IpNet::new(ip, prefix).ok()?;
+        Some((Attachment { interface: subnet.trunc().to_string(), subnet, speed: 0 }, u16::from_le_bytes(port)))
+    };
+    let doors: Vec<_> = std::iter::from_fn(door).collect();
+    let first = doors.first()?.0.subnet.addr();
+    address.add_entry(NAME, postcard::to_stdvec(&Entry { doors, excuse: None }).expect("a vector takes any entry"));
+    Some(first)
+}
+
+#[cfg(test)]
+mod tests {
+    use estafet_btl::Token;
+
+    use super::*;
+
+    fn survivors(subnets: &[&str]) -> Vec<String> {
+        let door = |subnet: &&str| {
+            let subnet: IpNet = subnet.parse().unwrap();
+            (Attachment { interface: "e".into(), subnet, speed: 0 }, if subnet.addr().is_ipv4() { 4 } else { 6 })
+        };
+        let (mut own, mut room) = (Address::new(Token([0; 16]), ""), [0; 27]);
+        let mut back = own.clone();
+        own.add_entry(
+            NAME,
+            postcard::to_stdvec(&Entry { doors: subnets.iter().map(door).collect(), excuse: None }).unwrap(),
+        );
+        shrink(&own, &mut room);
+        expand(&room, &mut back);
+        let entry: Entry = postcard::from_bytes(back.entry(NAME).unwrap()).unwrap();
+        entry.doors.iter().map(|(door, port)| format!("{} {port}", door.subnet)).collect()
+    }
+
+    #[test]
+    fn loopback_gives_way_to_the_others() {
+        assert_eq!(survivors(&["127.0.0.1/8", "::1/128"]), ["127.0.0.1/8 4", "::1/128 6"]);
+        assert_eq!(survivors(&["127.0.0.1/8", "fd00::1/64", "10.0.0.1/32"]), ["10.0.0.1/32 4", "fd00::1/64 6"]);
+        assert_eq!(survivors(&["10.0.0.1/0"; 9]).len(), 4);
+    }
+}

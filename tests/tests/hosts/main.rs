@@ -1,0 +1,4 @@
+//! Estafet under the MPIs that come from conda-forge, and as a provider of libfabric.
+
+mod mpis;
+mod provider;

@@ -1,0 +1,108 @@
+//! The programs in `tests/mpi` under Open MPI 5, MPICH and Intel MPI.
+
+use std::process::Command;
+
+use estafet_tests::launchers::{Mpi, script};
+use estafet_tests::{compile, conda, estafet, finish, prefix, program, root};
+
+const ALL: [Mpi; 3] = [Mpi::OpenMpi5, Mpi::Mpich, Mpi::Intel];
+
+/// `options` go to the launcher.
+fn run(mpi: Mpi, options: &str, words: &Command) -> Command {
+    let exec = format!("{} exec --mca pml_show_counters 1", prefix().join("bin/estafet").display());
+    script(&format!("{}; {exec} {} {options} \"$@\"", mpi.setup(), mpi.launcher()), words)
+}
+
+/// Field cases 34, 35 and 38. MPICH's kin cannot cancel sends, nor drop the messages of a freed communicator.
+#[test]
+fn every_entry_point_works_under_each() {
+    let scratch = tempfile::tempdir().unwrap();
+    for mpi in ALL {
+        let built = mpi.compile("entry_points", scratch.path());
+        let own = if mpi == Mpi::OpenMpi5 { "cancels communicators" } else { "" };
+        for case in "modes datatypes probes truncation largest_tag".split(' ').chain(own.split_whitespace()) {
+            let mut words = program(&built);
+            finish(&mut run(mpi, "-n 2", words.arg(case).args((case == "probes").then_some("with-threads"))))
+                .quiet()
+                .carried_by_estafet(2);
+        }
+    }
+}
+
+#[test]
+fn each_spans_hosts_and_its_remote_ranks_get_the_parameters() {
+    let scratch = tempfile::tempdir().unwrap();
+    for mpi in ALL {
+        let mut words = program(mpi.compile("jobs", scratch.path()));
+        let job = finish(&mut run(mpi, &format!("{} -n 4", mpi.across_hosts()), words.arg("cold_alltoall")));
+        assert_eq!(job.quiet().carried_by_estafet(4).stderr.matches(" on b): ").count(), 2, "{mpi:?}");
+    }
+}
+
+#[test]
+fn a_death_under_the_provider_is_an_error_with_its_story() {
+    let scratch = tempfile::tempdir().unwrap();
+    let mut words = program("sh");
+    // The shell keeps the launcher from ending the job before rank 0 has noticed.
+    words.args(["-c", "\"$@\"; s=$?; [ $s = 137 ] && exec sleep 600; exit $s", "sh"]);
+    words.arg(Mpi::Mpich.compile("jobs", scratch.path())).arg("abandoned");
+    finish(&mut run(Mpi::Mpich, "-n 2", &words)).failed(&["rank 1 (pid ", "out-of-memory killer"]);
+}
+
+#[test]
+fn open_mpi_5_has_sessions_spawns_and_connects() {
+    let scratch = tempfile::tempdir().unwrap();
+    let [sessions, jobs] = ["sessions", "jobs"].map(|name| Mpi::OpenMpi5.compile(name, scratch.path()));
+    finish(&mut run(Mpi::OpenMpi5, "-n 3", &program(sessions))).quiet().carried_by_estafet(6);
+    finish(&mut run(Mpi::OpenMpi5, "-n 2", program(&jobs).arg("spawn"))).quiet().carried_by_estafet(4);
+    finish(&mut run(Mpi::OpenMpi5, "-n 4", program(&jobs).arg("halves"))).quiet().carried_by_estafet(4);
+    finish(&mut run(Mpi::OpenMpi5, "--mca pml ob1 -n 2", &program("true"))).failed(&["`--mca pml ob1` conflicts"]);
+}
+
+#[test]
+fn a_plug_in_for_the_other_open_mpi_says_so() {
+    let scratch = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let four = estafet_tests::launchers::Launcher::open_mpi_4().0;
+    for (launcher, jobs, plug_in, words) in [
+        (four, compile("jobs", scratch[0].path()), "openmpi5", ["built for Open MPI 5.0.", "loaded by 4.1."]),
+        (
+            Mpi::OpenMpi5.launcher(),
+            Mpi::OpenMpi5.compile("jobs", scratch[1].path()),
+            "openmpi4",
+            ["for Open MPI 4.1.", "by 5.0."],
+        ),
+    ] {
+        let path = format!("{}/lib/{plug_in}:SYSTEM_DEFAULT", prefix().display());
+        let mut job = script(&format!("{launcher} -n 1 \"$@\""), program(jobs).arg("ring"));
+        job.envs([("OMPI_MCA_pml", "estafet"), ("OMPI_MCA_mca_base_component_path", &path)]);
+        assert!(!finish(&mut job).failed(&words).stderr.contains("ignal"));
+    }
+}
+
+#[test]
+fn the_settings_of_env_serve_mpich_in_each_shell_and_keep_existing_paths() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (jobs, settings) = (Mpi::Mpich.compile("jobs", scratch.path()), scratch.path().join("settings"));
+    for (format, shell, load) in [
+        ("sh", "sh", "."),
+        ("csh", "tcsh", "source"),
+        ("modulefile", "bash", ". /usr/share/modules/init/bash; module load"),
+    ] {
+        let text = finish(estafet().args(["env", "--format", format, "--launcher"]).arg(conda("mpich/bin/mpiexec")));
+        std::fs::write(&settings, text.quiet().stdout).unwrap();
+        let lines = format!(
+            "{load} {}; printenv FI_PROVIDER_PATH; {} -iface lo -n 2 {} ring",
+            settings.display(),
+            Mpi::Mpich.launcher(),
+            jobs.display()
+        );
+        for (before, rest) in [(None, ""), (Some(("FI_PROVIDER_PATH", "/site")), ":/site")] {
+            let job =
+                finish(program(shell).args(["-c", &lines]).envs(before).env("ESTAFET_MCA_pml_show_counters", "1"));
+            assert_eq!(job.carried_by_estafet(2).stdout, format!("{}/lib/libfabric{rest}\n", prefix().display()));
+        }
+    }
+    let mut conflicting = estafet();
+    conflicting.arg("exec").arg(conda("mpich/bin/mpiexec")).arg(root()).env("FI_PROVIDER", "tcp");
+    finish(&mut conflicting).failed(&["FI_PROVIDER=tcp conflicts"]);
+}
