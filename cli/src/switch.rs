@@ -52,8 +52,9 @@ fn open_mpi(prefix: &Path, version: &str) -> Result<Vec<Change>> {
         Change::Prepend { variable: "OMPI_MCA_mca_base_component_path", first, otherwise: Some(DEFAULT_COMPONENTS) };
     let mut changes = vec![set("OMPI_MCA_pml", OURS), path];
     if series != "4" {
-        // Its launcher would give PMIx that path too, and passes on only the variables that match.
-        changes.push(set("PMIX_MCA_mca_base_component_path", ""));
+        // Its launcher would give PMIx that path too, and crashes on an empty value when it starts a remote daemon.
+        changes.push(set("PMIX_MCA_mca_base_component_path", ":"));
+        // It passes on only the variables that match.
         changes.push(set("PMIX_MCA_pmdl_ompi_include_envars", "OMPI_*,OPAL_*,ESTAFET_MCA_*,ESTAFET_PREFIX"));
     }
     Ok(changes)

@@ -53,11 +53,17 @@ static int dump(ompi_communicator_t *comm, int verbose)
 }
 
 #if OMPI_MAJOR_VERSION >= 5
-/* Only a job that is started --with-ft gets here, and `init` has refused that. */
+/* `init` has refused --with-ft. Without it a revocation is only a mark, which Open MPI's own calls check. */
 static int revoke_comm(ompi_communicator_t *comm, bool collectives_only)
 {
+#if OPAL_ENABLE_FT_MPI
+    if (OMPI_COMM_IS_INTER(comm)) revoke_comm(comm->c_local_comm, collectives_only);
+    comm->coll_revoked = true;
+    comm->comm_revoked |= !collectives_only;
+#else
     (void)comm, (void)collectives_only;
-    return OMPI_ERR_NOT_SUPPORTED;
+#endif
+    return OMPI_SUCCESS;
 }
 #endif
 

@@ -85,9 +85,11 @@ impl Mpi {
     /// Those that put two ranks on each host.
     pub fn across_hosts(self) -> &'static str {
         match self {
-            Self::OpenMpi5 => "--prtemca plm_ssh_agent /run/shell --leave-session-attached --host a:2,b:2",
+            Self::OpenMpi5 => {
+                "--prtemca plm_ssh_agent /run/shell --leave-session-attached --host a:2,b:2 --map-by node"
+            }
             Self::Mpich => "-launcher rsh -launcher-exec /run/shell -iface e0 -hosts a:2,b:2",
-            Self::Intel => "-bootstrap rsh -bootstrap-exec /run/shell -localhost 10.0.0.1 -hosts a,b -ppn 2",
+            Self::Intel => "-bootstrap rsh -bootstrap-exec /run/shell -iface e0 -hosts a,b -ppn 2",
         }
     }
 }

@@ -7,7 +7,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use estafet::engine::{Claim, NoHost, Outcome, Pattern, PeerId, Rank, Status, Tag, lock};
+use estafet::engine::{Claim, Outcome, Pattern, PeerId, Rank, Status, Tag, lock};
 use estafet_sys::fabric::*;
 
 use crate::calls::Parts;
@@ -102,9 +102,13 @@ impl Endpoint {
 
     fn peek(self: &Arc<Self>, ready @ Ready { from, pattern, context, flags, .. }: Ready) -> Result<()> {
         Code::INVALID.unless(flags & FI_CLAIM == 0 || context != 0)?;
-        let probed = self.engine.probe(&NoHost, from, pattern, false, None, flags & (FI_CLAIM | FI_DISCARD) != 0);
+        // It need not poll, since reading its entry will.
+        let probed = self.engine.with(|pml| {
+            let status = pml.probe(from, pattern, false)?;
+            Some((status, (flags & (FI_CLAIM | FI_DISCARD) != 0).then(|| pml.claim(pattern)).flatten()))
+        });
         let entry = Entry { context, ..Entry::default() };
-        match probed.map_err(estafet::Error::from)? {
+        match probed {
             Some((_, Some(claim))) if flags & FI_DISCARD != 0 => self.receive_claimed(claim, ready),
             Some((status, claim)) => {
                 lock(&self.receives).claims.extend(claim.map(|claim| (context, claim)));

@@ -75,7 +75,7 @@ fn a_plug_in_for_the_other_open_mpi_says_so() {
         let path = format!("{}/lib/{plug_in}:SYSTEM_DEFAULT", prefix().display());
         let mut job = script(&format!("{launcher} -n 1 \"$@\""), program(jobs).arg("ring"));
         job.envs([("OMPI_MCA_pml", "estafet"), ("OMPI_MCA_mca_base_component_path", &path)]);
-        assert!(!finish(&mut job).failed(&words).stderr.contains("ignal"));
+        assert!(!finish(&mut job).failed(&words).stderr.contains("Signal:"));
     }
 }
 

@@ -38,7 +38,7 @@ fn launchers_join_hosts() {
     let shell = format!("'sh {} shell'", estafet_tests::root().join("tests/hosts.sh").display());
     for (Launcher(start), options) in Launcher::all().into_iter().zip([
         format!("--mca plm_rsh_agent {shell} --leave-session-attached --host a:2,b:2 -x TEST_CASE"),
-        format!("--prtemca plm_ssh_agent {shell} --leave-session-attached --host a:2,b:2 -x TEST_CASE"),
+        format!("--prtemca plm_ssh_agent {shell} --leave-session-attached --host a:2,b:2 --map-by node -x TEST_CASE"),
         "-launcher rsh -launcher-exec /run/shell -iface e0 -hosts a:2,b:2".into(),
     ]) {
         let start = format!("echo exec {shell} '\"$@\"' > /run/shell; chmod +x /run/shell; {start}");

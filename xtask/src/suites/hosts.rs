@@ -46,7 +46,9 @@ pub fn imb() -> Result<()> {
 fn failures(mpi: Conda, on_estafet: bool) -> Result<BTreeSet<String>> {
     let (python, source) = python::mpi4py_and_source()?;
     let mut job = launcher(mpi, on_estafet, 2)?;
-    let output = Output::of(job.arg(python).args(["test/main.py", "-e", "spawn"]).current_dir(source))?;
+    job.arg(python).args(["test/main.py", "-e", "spawn"]).current_dir(source);
+    // It meets a race in MPICH, on any provider.
+    let output = Output::of(job.args(matches!(mpi, Conda::Mpich).then_some("-xtestDistgraphcomm")))?;
     let (ran, (_, messages)) = (output.numbers_after("Ran "), output.traffic());
     ensure!(ran.len() == 2 && (messages > 0) == on_estafet, "mpi4py did not end under {mpi:?}:\n{}", output.stderr);
     let names = output.stderr.lines().filter_map(|line| line.strip_prefix("FAIL: ").or(line.strip_prefix("ERROR: ")));

@@ -32,6 +32,8 @@ const ANY_TAG_FORMAT: u64 = 0xaaaa_aaaa_aaaa_aaaa;
 const MR_BASIC: c_int = 1;
 const MR_SCALABLE: c_int = 2;
 const LONGEST_WORDS: usize = 4096;
+/// As a flag of `fi_getinfo`: the node and the service are the caller's own.
+const FI_SOURCE: u64 = 1 << 57;
 
 /// What an endpoint can do, if `asked` for that.
 pub fn capabilities(asked: u64) -> u64 {
@@ -162,20 +164,21 @@ unsafe fn describe(info: &mut fi_info, api: u32, asked: &fi_info) {
     }
 }
 
-/// An address holds a secret, so none can be made from a `node` and a `service`.
+/// An address holds a secret, so none can be made from a `node` and a `service`. A service of the caller's own is
+/// harmless, as peers learn the real address from `fi_getname`.
 pub unsafe extern "C" fn getinfo(
     api: u32,
     node: *const c_char,
     service: *const c_char,
-    _: u64,
+    flags: u64,
     hints: *const fi_info,
     into: *mut *mut fi_info,
 ) -> c_int {
     // SAFETY: by the manual. The library allocates the structures at the sizes of its own release.
     attempt(|| unsafe {
         let asked = hints.as_ref().copied().unwrap_or_default();
-        Code(libc::ENODATA)
-            .unless(node.is_null() && service.is_null() && asked.dest_addr.is_null() && is_possible(&asked))?;
+        let names_nobody = node.is_null() && (service.is_null() || flags & FI_SOURCE != 0) && asked.dest_addr.is_null();
+        Code(libc::ENODATA).unless(names_nobody && is_possible(&asked))?;
         let info = estafet_sys::fabric().ok().and_then(|library| library.fi_dupinfo(std::ptr::null()).as_mut());
         let info = info.ok_or(Code(libc::ENOMEM))?;
         describe(info, api, &asked);
