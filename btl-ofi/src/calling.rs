@@ -88,7 +88,10 @@ impl OfiBtl {
                 }
                 Action::Say(call, message) | Action::Offer(call, _, message) => self.greet(call, &message),
                 Action::Up(call, identity, name) => {
-                    let Some(index) = self.calls.remove(&call) else { continue };
+                    let Some(index) = self.calls.remove(&call) else {
+                        self.connections.fail(identity, self.cut_off("has dropped its call").before_any_link());
+                        continue;
+                    };
                     self.dials.remove(&identity);
                     (self.links[index].call, self.links[index].peer) =
                         (None, sink.connected(identity, &name, self.limits));

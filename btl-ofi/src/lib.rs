@@ -13,6 +13,8 @@ mod calling;
 mod fabric;
 mod link;
 pub mod params;
+#[cfg(test)]
+mod tests;
 mod traffic;
 mod wire;
 
@@ -40,6 +42,8 @@ pub const NAME: &str = "ofi";
 /// The drivers of the devices that only libfabric serves well.
 const DRIVERS: [&str; 3] = ["/sys/bus/pci/drivers/efa", "/sys/bus/pci/drivers/hfi1", "/sys/class/cxi"];
 const LONGEST_RDMA: usize = 1 << 20;
+/// Of one link, so that a peer which stalls leaves slots for the others.
+const MOST_RDMAS: usize = 8;
 
 /// What an operation is known by: its link's cookie, and for RDMA its ticket and what it has pinned.
 type Tag = (u64, Option<(usize, Option<Lease>)>);
@@ -54,6 +58,8 @@ pub struct OfiBtl {
     links: Slab<Link>,
     cookies: RandomState,
     by_peer: Vec<Option<usize>>,
+    /// The route and the peer's cookie of each link that was up and is gone, by our cookie.
+    gone: HashMap<u64, (u64, u64)>,
     connections: Connections,
     calls: HashMap<Call, usize>,
     /// The peers that are being dialled, with their names.
@@ -66,7 +72,10 @@ pub struct OfiBtl {
     packet: Vec<u8>,
     limits: Limits,
     timeout: Duration,
+    next_tick: Instant,
     next_beat: Instant,
+    /// The provider had nothing when it was last asked.
+    is_drained: bool,
     is_closing: bool,
 }
 
@@ -94,6 +103,7 @@ impl OfiBtl {
             links: Slab::new(),
             cookies: RandomState::new(),
             by_peer: Vec::new(),
+            gone: HashMap::new(),
             connections: Connections::new(own, Token::random()?),
             calls: HashMap::new(),
             dials: HashMap::new(),
@@ -103,7 +113,9 @@ impl OfiBtl {
             packet: Vec::new(),
             limits: Limits { eager, fragment: eager, rdma: port.longest_rdma.min(LONGEST_RDMA) },
             timeout: settings.get(&params::TIMEOUT),
+            next_tick: Instant::now(),
             next_beat: Instant::now(),
+            is_drained: true,
             is_closing: false,
             port,
         };
@@ -132,7 +144,7 @@ impl Transport for OfiBtl {
         };
         self.dials.insert(address.token.identity(), (peer, entry.name.into()));
         self.connections.dial(address.token, &address.name, Instant::now());
-        self.next_beat = Instant::now();
+        self.next_tick = Instant::now();
         Ok(())
     }
 
@@ -185,7 +197,8 @@ impl Transport for OfiBtl {
     }
 
     fn rdma(&mut self, peer: PeerId, operation: Rdma, ticket: usize) -> Started {
-        let link = self.index_of(peer).map(|index| &mut self.links[index]).filter(|link| link.end.is_none());
+        let link = self.index_of(peer).map(|index| &mut self.links[index]);
+        let link = link.filter(|link| link.end.is_none() && link.rdmas < MOST_RDMAS);
         let Some((route, link)) = link.and_then(|link| Some((link.route?, link))) else { return Started::Full };
         let (start, len, access) = match operation {
             Rdma::Get(into, _) => (into.start().cast_const(), into.capacity(), Access::LocalWrite),
@@ -205,7 +218,7 @@ impl Transport for OfiBtl {
         };
         tag.and_then(|(_, lease)| lease).into_iter().for_each(|lease| self.cache.release(lease));
         // With nothing of its own under way, nothing would wake us to try again.
-        if matches!(refusal, Refused::ForNow) && link.rdmas > 0 { Started::Full } else { Started::Refused }
+        if !matches!(refusal, Refused::ForGood(_)) && link.rdmas > 0 { Started::Full } else { Started::Refused }
     }
 
     fn pinning(&self) -> Pinning {
@@ -217,6 +230,7 @@ impl Transport for OfiBtl {
         let Some(index) = self.index_of(peer) else { return };
         self.say(index, Purpose::Reset, &[]);
         self.links[index].fail(failure);
+        self.links[index].is_shunned = true;
         self.empty_inbox(index);
         self.stirred.push(index);
     }

@@ -50,6 +50,10 @@ pub struct Link {
     pub has_spoken: bool,
     /// Why it has ended, and since when. It stays until its last packets have been dealt with.
     pub end: Option<(Failure, Instant)>,
+    /// Nothing more is taken from it. After a failure of the provider, what the peer had sent still is.
+    pub is_shunned: bool,
+    /// The user has been told that its RDMA keeps it from ending.
+    pub is_overdue: bool,
 }
 
 impl Link {
@@ -75,6 +79,8 @@ impl Link {
             rdmas: 0,
             has_spoken: false,
             end: None,
+            is_shunned: false,
+            is_overdue: false,
         }
     }
 

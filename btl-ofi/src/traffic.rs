@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use estafet_btl::{Failure, Flow, Sink};
+use estafet_progress::notice;
 
 use crate::OfiBtl;
 use crate::fabric::{Completed, Refused, Slot};
@@ -12,9 +13,11 @@ use crate::wire::{Head, Purpose};
 const REMEDY: &str = "make sure that it is running and that the fabric is up, or raise btl_ofi_timeout";
 /// How often the handshake's timers are looked at while a dial is under way.
 const DIAL_TICK: Duration = Duration::from_millis(5);
+/// How long the last packets of a link that has ended are looked for, if other traffic never pauses.
+const GRACE: Duration = Duration::from_millis(100);
 
 impl OfiBtl {
-    fn cut_off(&self, why: impl std::fmt::Display) -> Failure {
+    pub(crate) fn cut_off(&self, why: impl std::fmt::Display) -> Failure {
         Failure::cut_off(format_args!("libfabric's {} {why}", self.port.provider), REMEDY)
     }
 
@@ -48,6 +51,7 @@ impl OfiBtl {
                 (link.sends, link.refused_since) = (link.sends + 1, None);
                 return true;
             }
+            Some(Err(Refused::NoSlot)) => return false,
             Some(Err(Refused::ForNow))
                 if link.refused_since.get_or_insert_with(Instant::now).elapsed() < self.timeout =>
             {
@@ -61,7 +65,7 @@ impl OfiBtl {
         true
     }
 
-    fn break_link(&mut self, index: usize, failure: Failure) {
+    pub(crate) fn break_link(&mut self, index: usize, failure: Failure) {
         self.call_failed(index, failure.clone());
         self.links[index].fail(failure);
         self.links[index].outbox.clear();
@@ -107,10 +111,10 @@ impl OfiBtl {
                 }
             }
         }
-        self.completed = completed;
+        (self.completed, self.is_drained) = (completed, !is_active);
         let now = Instant::now();
-        if now >= self.next_beat && !self.is_closing {
-            self.beat(now);
+        if now >= self.next_tick && !self.is_closing {
+            self.tick(now);
         }
         is_active
     }
@@ -125,15 +129,21 @@ impl OfiBtl {
         }
         // The first frames may overtake the answer to our own dial, or be read along with it.
         let is_member = |&index: &usize| self.links[index].peer.is_some() || self.links[index].dialled.is_some();
-        let Some(index) = self.find(head.cookie).filter(is_member) else { return Some(slot) };
+        let Some(index) = self.find(head.cookie).filter(is_member) else {
+            self.disown(head);
+            return Some(slot);
+        };
         let link = &mut self.links[index];
         self.stirred.push(index);
         if self.is_closing {
             matches!(head.purpose, Purpose::Farewell | Purpose::Reset).then(|| link.fail(Failure::closed()));
+        } else if head.purpose == Purpose::Disowned {
+            self.break_link(index, Failure::cut_off("it has given up on this rank", "look at its own messages"));
         } else if !link.hear(head) {
-            link.fail(Failure::protocol("a packet outside its window"));
+            link.is_shunned = true;
+            self.break_link(index, Failure::protocol("a packet outside its window"));
         } else if head.purpose != Purpose::Beat
-            && link.end.is_none()
+            && !link.is_shunned
             && let Some(place) = link.place(head.number)
         {
             *place = Some(Packet::Lent(slot));
@@ -142,12 +152,31 @@ impl OfiBtl {
         Some(slot)
     }
 
-    /// Only a send can show that a peer is gone, so a quiet link sends a beat now and then.
-    fn beat(&mut self, now: Instant) {
+    /// Tells a peer that we have given up on. If this is lost, its next beat asks again.
+    fn disown(&mut self, heard: Head) {
+        if let Some(&(route, cookie)) = self.gone.get(&heard.cookie).filter(|_| heard.purpose == Purpose::Beat) {
+            let _ = self.port.send(
+                route,
+                &Head { cookie, purpose: Purpose::Disowned, ..heard }.to_bytes(),
+                false,
+                (0, None),
+            );
+        }
+    }
+
+    fn tick(&mut self, now: Instant) {
         self.connections.tick(now);
-        let pause = (self.timeout / 8).min(Duration::from_secs(2));
-        self.next_beat = now + if self.dials.is_empty() { pause } else { DIAL_TICK };
-        for index in self.by_peer.iter().flatten().copied().collect::<Vec<_>>() {
+        if now >= self.next_beat {
+            self.beat(now);
+        }
+        self.next_tick = if self.dials.is_empty() { self.next_beat } else { now + DIAL_TICK };
+    }
+
+    /// Only a send can show that a peer is gone, so a quiet link or dial sends a beat now and then.
+    fn beat(&mut self, now: Instant) {
+        self.next_beat = now + (self.timeout / 8).min(Duration::from_secs(2));
+        let members = self.links.iter().filter(|(_, link)| link.peer.is_some() || link.dialled.is_some());
+        for index in members.map(|(index, _)| index).collect::<Vec<_>>() {
             let link = &mut self.links[index];
             let is_quiet = !std::mem::take(&mut link.has_spoken) && link.sends == 0 && link.outbox.is_empty();
             if link.has_gap(now, self.timeout) {
@@ -224,13 +253,22 @@ impl OfiBtl {
     /// Reports a link that has ended, and removes it, as soon as each is possible. Says whether it has reported it.
     fn settle(&mut self, index: usize, sink: &mut impl Sink) -> bool {
         let (link, mut has_reported) = (&mut self.links[index], false);
-        // RDMA cannot be called back. Providers fail it when their peer is gone, but we cannot wait for ever on that.
+        // RDMA cannot be called back, and until it has ended the provider may touch the user's buffer.
         if let Some((failure, since)) = &link.end
-            && (link.rdmas == 0 || since.elapsed() > self.timeout)
+            && link.rdmas > 0
+            && since.elapsed() > self.timeout
+            && !std::mem::replace(&mut link.is_overdue, true)
+        {
+            notice("by libfabric", format_args!("a peer {}; waiting for the provider to end its RDMA", failure.cause));
+        }
+        if let Some((failure, since)) = &link.end
+            && link.rdmas == 0
+            && (self.is_drained || since.elapsed() > GRACE)
             && !link.has_packet()
             && let Some(peer) = link.peer.take()
         {
             self.by_peer[peer.index()] = None;
+            self.gone.extend(link.route.map(|route| (link.cookie, (route, link.their_cookie))));
             sink.lost(peer, failure.clone());
             has_reported = true;
         }

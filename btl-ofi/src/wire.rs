@@ -19,6 +19,8 @@ pub enum Purpose {
     Frame,
     Farewell,
     Reset,
+    /// The answer to a packet for a link that is gone.
+    Disowned,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,7 +49,8 @@ impl Head {
     pub fn parse(packet: &[u8]) -> Option<(Self, &[u8])> {
         let (head, body) = packet.split_first_chunk::<HEAD_LEN>()?;
         let (&[cookie, number, taken], &[purpose, kind, header_len]) = head.as_chunks() else { return None };
-        let purposes = [Purpose::Handshake, Purpose::Beat, Purpose::Frame, Purpose::Farewell, Purpose::Reset];
+        use Purpose::*;
+        let purposes = [Handshake, Beat, Frame, Farewell, Reset, Disowned];
         let [cookie, number, taken] = [cookie, number, taken].map(u64::from_le_bytes);
         let head = Self { cookie, number, taken, purpose: *purposes.get(usize::from(purpose))?, kind, header_len };
         (kind < KINDS && usize::from(header_len) <= body.len().min(MAX_HEADER)).then_some((head, body))

@@ -58,7 +58,7 @@ static const char *fetch(opal_process_name_t owner, const char *key, void *into,
     OPAL_PMIX_CONVERT_NAME(&process, &owner);
     const int error = PMIx_Get(&process, key, &limit, 1, &value);
     if (error != PMIX_SUCCESS || value == NULL)
-        return error == PMIX_ERR_NOT_FOUND ? UNPUBLISHED : PMIx_Error_string(error);
+        return error == PMIX_ERR_NOT_FOUND || error == PMIX_ERR_TIMEOUT ? UNPUBLISHED : PMIx_Error_string(error);
     const char *failure =
         value->type == PMIX_BYTE_OBJECT ? copy_value(value->data.bo.bytes, value->data.bo.size, into, len) : MISTYPED;
     PMIX_VALUE_RELEASE(value);
@@ -76,16 +76,10 @@ static const char *store(char *key, const void *value, size_t len)
 
 static const char *fetch(opal_process_name_t owner, const char *key, void *into, size_t *len, int seconds)
 {
-    opal_list_t options;
-    opal_value_t *value = NULL, *limit = OBJ_NEW(opal_value_t);
-    OBJ_CONSTRUCT(&options, opal_list_t);
-    limit->key = strdup(OPAL_PMIX_TIMEOUT);
-    limit->type = OPAL_INT;
-    limit->data.integer = seconds;
-    opal_list_append(&options, &limit->super);
-    const int error = opal_pmix.get(&owner, key, &options, &value);
-    OPAL_LIST_DESTRUCT(&options);
-    if (error != OPAL_SUCCESS || value == NULL) return error == OPAL_ERR_TIMEOUT ? opal_strerror(error) : UNPUBLISHED;
+    /* Without sessions every rank has published by now, and a limit would only make PMIx wait for a missing key. */
+    (void)seconds;
+    opal_value_t *value = NULL;
+    if (opal_pmix.get(&owner, key, NULL, &value) != OPAL_SUCCESS || value == NULL) return UNPUBLISHED;
     const char *failure = value->type == OPAL_BYTE_OBJECT
                               ? copy_value(value->data.bo.bytes, (size_t)value->data.bo.size, into, len)
                               : MISTYPED;

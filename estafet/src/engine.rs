@@ -207,14 +207,13 @@ impl<C: Runnable> Engine<C> {
     pub fn connect_all(&self, host: &impl Host, peers: &[PeerId]) -> Result<(), Error> {
         self.with(|pml| peers.iter().for_each(|&peer| pml.connect(peer)));
         let mut pending = peers;
-        let unreachable = self.wait(host, None, |pml| {
+        let lost = self.wait(host, None, |pml| {
             pending = &pending[pending.iter().take_while(|&&peer| !pml.is_connecting(peer)).count()..];
             // One that has made its links may have finished already.
-            let is_unreachable =
-                |&&peer: &&PeerId| pml.failure(peer).is_some_and(|it| it.kind == FailureKind::Unreachable);
-            pending.is_empty().then(|| peers.iter().find(is_unreachable).copied())
+            let is_lost = |&&peer: &&PeerId| pml.failure(peer).is_some_and(|it| it.kind != FailureKind::Closed);
+            pending.is_empty().then(|| peers.iter().find(is_lost).copied())
         })?;
-        unreachable.and_then(|peer| self.error(&Status::empty(Outcome::Failed(peer)), 0)).map_or(Ok(()), Err)
+        lost.and_then(|peer| self.error(&Status::empty(Outcome::Failed(peer)), 0)).map_or(Ok(()), Err)
     }
 
     /// Sends on the frames that are staged. Every call that may wait, or that asks about a request, does this first.

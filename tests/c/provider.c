@@ -125,6 +125,14 @@ static void refusals(void)
     REFUSES(wanted->addr_format = FI_SOCKADDR_IN);
     REFUSES(wanted->domain_attr->data_progress = FI_PROGRESS_AUTO);
     REFUSES(wanted->rx_attr->comp_order = FI_ORDER_STRICT);
+    REFUSES(wanted->domain_attr->mr_key_size = 16);
+    CHECK(fi_getinfo(VERSION, NULL, "7", 0, hints(), &found) == -FI_ENODATA);
+    OK(fi_getinfo(VERSION, NULL, "7", FI_SOURCE, hints(), &found));
+    struct fid_eq *events;
+    OK(fi_eq_open(fabric, &(struct fi_eq_attr){0}, &events, NULL));
+    OK(fi_domain_bind(domain, &events->fid, 0) | fi_close(&events->fid));
+    CHECK(fi_recvmsg(ep[B], &(struct fi_msg){&(struct iovec){in, 9}, NULL, 1, A, NULL, 0}, FI_MULTI_RECV) ==
+          -FI_EINVAL);
     wanted = hints(), wanted->caps = FI_TAGGED;
     OK(fi_getinfo(VERSION, NULL, NULL, 0, wanted, &found));
     CHECK(found->caps == (FI_TAGGED | FI_SEND | FI_RECV | FI_LOCAL_COMM | FI_REMOTE_COMM) && found->next == NULL);
@@ -268,6 +276,36 @@ static void sleeping(void)
     CHECK(clock() - before < CLOCKS_PER_SEC / 3);
 }
 
+static void *await_count(void *threshold)
+{
+    return OK(fi_cntr_wait(sends_of_a, (uintptr_t)threshold, -1)), NULL;
+}
+
+static void *await_signal(void *unused)
+{
+    return CHECK(fi_cq_sread(cq[B], &(entry_t){0}, 1, NULL, -1) == -FI_EAGAIN), unused;
+}
+
+static void ignore(int signal)
+{
+    (void)signal;
+}
+
+static void many_sleepers(void)
+{
+    pthread_t counters[RACERS], readers[RACERS];
+    signal(SIGUSR1, ignore);
+    for (intptr_t at = 0; at < RACERS; at++) {
+        pthread_create(counters + at, NULL, await_count, (void *)(at + 1));
+        pthread_create(readers + at, NULL, await_signal, NULL);
+    }
+    usleep(500000);
+    for (int at = 0; at < RACERS; at++) pthread_kill(counters[at], SIGUSR1);
+    for (int at = 0; at < RACERS; at++) usleep(20000), OK(fi_cntr_add(sends_of_a, 1)), pthread_join(counters[at], NULL);
+    OK(fi_cq_signal(cq[B]));
+    for (int at = 0; at < RACERS; at++) pthread_join(readers[at], NULL);
+}
+
 static void addresses(void)
 {
     char bytes[2][NAME] = {{0}}, text[200];
@@ -295,6 +333,8 @@ static void leftovers(void)
 {
     OK(fi_tsend(ep[A], out, LONG, NULL, B, 1, context));
     OK(fi_trecv(ep[A], in, 1, NULL, B, 1, 0, context + 1));
+    OK(fi_sendmsg(ep[A], &(struct fi_msg){&(struct iovec){out, 1}, NULL, 1, B, NULL, 0},
+                  FI_INJECT | FI_MATCH_COMPLETE));
     peek(B, 1, context + 2, 0);
 }
 
@@ -308,6 +348,7 @@ int main(int argc, char **argv)
     RUN(peeks);
     RUN(racing_claims);
     RUN(sleeping);
+    RUN(many_sleepers);
     RUN(addresses);
     RUN(leftovers);
     return 2;

@@ -48,6 +48,8 @@ pub fn choose(settings: &Settings) -> io::Result<Choice> {
         let wanted = hints.0.as_mut().ok_or(io::ErrorKind::OutOfMemory)?;
         (wanted.caps, wanted.mode) = (FI_MSG | FI_RMA, FI_CONTEXT | FI_CONTEXT2);
         (*wanted.ep_attr).type_ = FI_EP_RDM;
+        // So the delivery of a farewell shows that every frame before it has arrived.
+        ((*wanted.tx_attr).msg_order, (*wanted.rx_attr).msg_order) = (FI_ORDER_SAS, FI_ORDER_SAS);
         (*wanted.domain_attr).mr_mode = MODES as _;
         (*wanted.domain_attr).threading = FI_THREAD_DOMAIN;
         (*wanted.domain_attr).resource_mgmt = FI_RM_ENABLED;

@@ -32,6 +32,8 @@ pub struct Slot {
 
 /// Why an operation has not begun.
 pub enum Refused {
+    /// Our own slots are all taken, which says nothing about this peer.
+    NoSlot,
     ForNow,
     ForGood(String),
 }
@@ -203,7 +205,7 @@ impl<T> Port<T> {
 
     /// Runs `post` with a free slot, which then stays taken until its operation has ended.
     fn begin(&mut self, tag: T, post: impl FnOnce(&Self, *mut c_void, *mut u8) -> isize) -> Result<(), (T, Refused)> {
-        let Some(&index) = self.free.last() else { return Err((tag, Refused::ForNow)) };
+        let Some(&index) = self.free.last() else { return Err((tag, Refused::NoSlot)) };
         let (context, buffer) = self.slot(index);
         if let Err(refusal) = posted(post(self, context, buffer)) {
             return Err((tag, refusal));
@@ -311,6 +313,14 @@ impl<T> Port<T> {
                 Some(Completed::Operation(tag, result.map(drop)))
             }
         }
+    }
+}
+
+impl<T> Drop for Port<T> {
+    /// `ofi_rxm` 1.17 crashes if it meets a message while it closes, and takes in only a few for each poll.
+    fn drop(&mut self) {
+        let mut ended = Vec::new();
+        (0..RECEIVES + OPERATIONS).for_each(|_| self.poll(&mut ended));
     }
 }
 

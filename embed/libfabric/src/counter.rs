@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use estafet_sys::fabric::FI_EAVAIL;
 
@@ -37,7 +37,12 @@ impl Counter {
     pub fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<()> {
         let failures = self.value(true);
         let has_failed = || self.value(true) != failures;
-        self.driver.wait(timeout, || self.value(false) >= threshold || has_failed())?;
+        let began = Instant::now();
+        let left = || timeout.map(|timeout| timeout.saturating_sub(began.elapsed()));
+        // A signal does not end it.
+        while !self.driver.wait(left(), || self.value(false) >= threshold || has_failed())?
+            && left() != Some(Duration::ZERO)
+        {}
         Code(if has_failed() { FI_EAVAIL as _ } else { libc::ETIMEDOUT }).unless(self.value(false) >= threshold)
     }
 }

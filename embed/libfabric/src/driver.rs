@@ -1,8 +1,8 @@
 //! Progress is manual: reading a queue or a counter polls the endpoints that report to it.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use estafet_progress::{BiasedLock, Waker};
@@ -13,6 +13,8 @@ use crate::{Code, Result};
 
 /// How long a blocking read polls before it sleeps: a few times what a wake-up takes.
 const SPIN: Duration = Duration::from_micros(300);
+/// How long a thread sleeps while another has the bell.
+const NAP: Duration = Duration::from_millis(1);
 
 /// A wait object.
 struct Bell {
@@ -21,6 +23,8 @@ struct Bell {
     waker: Waker,
     /// Somebody may be asleep. Both sides swap it, with acquire and release, so one of them sees the other's work.
     is_armed: AtomicBool,
+    /// Held by the one thread that waits for it. Two would take each other's rings.
+    sleeper: Mutex<()>,
 }
 
 pub struct Driver {
@@ -36,7 +40,7 @@ impl Driver {
     pub fn new(may_wait: bool) -> Result<Self> {
         let bell = || {
             let (epoll, waker) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, Waker::new()?);
-            let bell = Bell { epoll, waker, is_armed: AtomicBool::new(false) };
+            let bell = Bell { epoll, waker, is_armed: AtomicBool::new(false), sleeper: Mutex::new(()) };
             watch(&bell, bell.waker.as_fd()).map(|()| bell)
         };
         Ok(Self { endpoints: BiasedLock::new(Vec::new()), bell: may_wait.then(bell).transpose()? })
@@ -116,7 +120,7 @@ impl Driver {
 
     /// Polls, and then sleeps, until `is_done`. Returns false if the time runs out, or a signal comes.
     pub fn wait(&self, timeout: Option<Duration>, is_done: impl Fn() -> bool) -> Result<bool> {
-        let (began, _) = (Instant::now(), self.bell()?);
+        let (began, bell) = (Instant::now(), self.bell()?);
         loop {
             self.poll(|| !is_done());
             let waited = began.elapsed();
@@ -124,7 +128,14 @@ impl Driver {
             if is_done() || left.is_some_and(|left| left.is_zero()) {
                 return Ok(is_done());
             }
-            if waited > SPIN && self.sleep(self.arm(&is_done)?.into_iter().chain(left).min()).is_err() {
+            if waited <= SPIN {
+                continue;
+            }
+            let Ok(_turn) = bell.sleeper.try_lock() else {
+                std::thread::sleep(left.unwrap_or(NAP).min(NAP));
+                continue;
+            };
+            if self.sleep(self.arm(&is_done)?.into_iter().chain(left).min()).is_err() {
                 return Ok(false);
             }
         }

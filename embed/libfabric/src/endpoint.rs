@@ -15,6 +15,7 @@ use crate::driver::Driver;
 use crate::operation::Operation;
 use crate::queue::Queue;
 use crate::receiving::Receives;
+use crate::sending::SYNCHRONOUS;
 use crate::vector::Vector;
 use crate::{Code, Result};
 
@@ -177,7 +178,8 @@ impl Endpoint {
         self.is_closing.store(true, Relaxed);
         self.enabled.get().into_iter().flat_map(Bindings::drivers).for_each(|driver| driver.remove(self));
         if !self.engine.is_forked() {
-            self.engine.with(|pml| pml.cancel_where(usize::MAX, |operation| operation.copy.is_none()));
+            let is_dropped = |operation: &Operation| operation.copy.is_none() || operation.flags & SYNCHRONOUS != 0;
+            self.engine.with(|pml| pml.cancel_where(usize::MAX, is_dropped));
         }
         self.engine.close().expect("no code of the host's runs inside a wait");
     }

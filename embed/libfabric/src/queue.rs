@@ -32,7 +32,9 @@ pub struct Fault {
 #[derive(Default)]
 struct State {
     entries: VecDeque<(Entry, Option<Box<Fault>>)>,
+    /// The next reader returns at once for it, and those that are waiting for a change in the count.
     is_signalled: bool,
+    signals: u64,
     /// The words of the last fault, which a reader may have been lent.
     lent: CString,
 }
@@ -90,12 +92,14 @@ impl Queue {
         state.is_signalled || !state.entries.is_empty()
     }
 
-    /// Returns when there is an entry, or a signal, or the time has run out.
-    pub fn wait(&self, timeout: Option<Duration>) -> Result<()> {
-        self.driver.wait(timeout, || self.has_news())?;
+    /// Returns true when there has been an entry, and false at a signal or when the time has run out.
+    pub fn wait(&self, timeout: Option<Duration>) -> Result<bool> {
+        let signals = self.state.lock().signals;
+        let has_ended = self.driver.wait(timeout, || self.has_news() || self.state.lock().signals != signals)?;
         let mut state = self.state.lock();
+        let is_signalled = state.is_signalled || state.signals != signals;
         state.is_signalled &= !state.entries.is_empty();
-        Ok(())
+        Ok(has_ended && !is_signalled)
     }
 
     pub fn try_wait(&self) -> Result<()> {
@@ -104,7 +108,9 @@ impl Queue {
 
     pub fn signal(&self) -> Result<()> {
         self.driver.descriptor()?;
-        self.state.lock().is_signalled = true;
+        let mut state = self.state.lock();
+        (state.is_signalled, state.signals) = (true, state.signals + 1);
+        drop(state);
         self.driver.ring();
         Ok(())
     }

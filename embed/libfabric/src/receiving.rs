@@ -82,7 +82,8 @@ impl Endpoint {
     #[inline(never)]
     fn receive_specially(self: &Arc<Self>, ready: Ready) -> Result<()> {
         if ready.flags & FI_MULTI_RECV != 0 {
-            Code::INVALID.unless(ready.parts.region().is_some())?;
+            // One that named a source would hold up the receives behind it that name others.
+            Code::INVALID.unless(ready.parts.region().is_some() && ready.from.is_none())?;
             self.enqueue(ready)
         } else if ready.flags & FI_PEEK != 0 {
             self.peek(ready)

@@ -16,7 +16,7 @@ pub const LONGEST_INJECTED: usize = 16 << 10;
 /// Beyond this many bytes of injected messages that are waiting to leave, a sender is told to try again.
 const MOST_COPIED: usize = 64 << 20;
 /// The engine hears of a delivery only by the match.
-const SYNCHRONOUS: u64 = FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
+pub const SYNCHRONOUS: u64 = FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 pub const SEND_FLAGS: u64 =
     FI_COMPLETION | FI_INJECT | FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_MORE | FI_REMOTE_CQ_DATA | SYNCHRONOUS;
 
@@ -40,6 +40,9 @@ impl Endpoint {
         if let Some(region) = parts.region().filter(|_| flags & SYNCHRONOUS == 0)
             && self.engine.with(|pml| pml.inject(peer, label, region.bytes()))
         {
+            if flags & FI_TRANSMIT_COMPLETE != 0 {
+                self.engine.flush();
+            }
             self.tell(
                 Entry { context, flags: flags & (FI_SEND | FI_MSG | FI_TAGGED), ..Entry::default() },
                 flags,

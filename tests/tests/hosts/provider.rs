@@ -9,7 +9,8 @@ fn one_binary_follows_the_manual_in_libfabric_1_and_2() {
     compiler.args(["-O1", "-g", "-Wall", "-Wextra", "-Werror", "-pthread"]).arg(root().join("tests/c/provider.c"));
     finish(compiler.args(["-lfabric", "-o"]).arg(&client)).ok();
     for (library, btl) in [("".into(), "sm"), (conda("mpich/lib/libfabric.so.1"), "tcp")] {
-        for case in "refusals messages buffers_for_many peeks racing_claims sleeping addresses leftovers".split(' ') {
+        let cases = "refusals messages buffers_for_many peeks racing_claims sleeping many_sleepers addresses leftovers";
+        for case in cases.split(' ') {
             let mut command = program(&client);
             command.env("LD_PRELOAD", &library).env("ESTAFET_MCA_btl", btl).env("FI_PROVIDER", "estafet");
             let ended = finish(command.env("FI_PROVIDER_PATH", prefix().join("lib/libfabric")).arg(case));

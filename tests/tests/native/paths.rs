@@ -136,7 +136,9 @@ fn a_firewall_in_both_directions_is_an_error_with_addresses_ports_and_remedy() {
         "btl_tcp_port_min_v4",
     ];
     job.clone().run(body).ok().saying(&story);
-    job.mca("mpi_preconnect_all", "1").run(body).ok().saying(&story).saying(&["at start-up: rank 1"]);
+    // The one that gives up later may hear first that the other has ended.
+    let words = ["at start-up: rank 0", "at start-up: rank 1", ") cannot be reached: by TCP, 10.0.0."];
+    job.mca("mpi_preconnect_all", "1").run(body).ok().saying(&words);
 }
 
 /// Field case 13. The ranks that have a port are dialled by those that have none.

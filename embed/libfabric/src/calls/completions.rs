@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::os::fd::AsRawFd;
+use std::time::Instant;
 
 use estafet_sys::fabric::*;
 
@@ -125,10 +126,14 @@ unsafe extern "C" fn sreadfrom(
     milliseconds: c_int,
 ) -> isize {
     // SAFETY: by the manual.
-    unsafe {
-        match QueueObject::at(cq).inner.wait(timeout(milliseconds)) {
-            Ok(()) => readfrom(cq, into, most, sources),
-            Err(code) => size(Err(code)),
+    let (queue, take) = unsafe { (&QueueObject::at(cq).inner, || readfrom(cq, into, most, sources)) };
+    let began = Instant::now();
+    loop {
+        match queue.wait(timeout(milliseconds).map(|all| all.saturating_sub(began.elapsed()))).map(|it| (it, take())) {
+            // Another reader has taken the entry.
+            Ok((true, count)) if count == size(Err(Code::AGAIN)) => {}
+            Ok((_, count)) => return count,
+            Err(code) => return size(Err(code)),
         }
     }
 }

@@ -18,7 +18,7 @@ pub type DomainObject = Object<fid_domain, u32>;
 
 static FABRIC_BASE: fi_ops = ops!(fi_ops { close: FabricObject::close });
 static FABRIC: fi_ops_fabric = ops!(fi_ops_fabric { domain: open_domain, eq_open: open_events, trywait: trywait });
-static DOMAIN_BASE: fi_ops = ops!(fi_ops { close: DomainObject::close });
+static DOMAIN_BASE: fi_ops = ops!(fi_ops { close: DomainObject::close, bind: bind_events });
 static DOMAIN: fi_ops_domain = ops!(fi_ops_domain {
     av_open: vector::open,
     cq_open: open_queue,
@@ -66,6 +66,12 @@ unsafe extern "C" fn open_domain(
         let (fabric, fits) = (&FabricObject::at(fabric).inner, info.as_ref().is_some_and(|info| is_possible(info)));
         int(Code::INVALID.unless(fits).and_then(|()| Object::open(head, **fabric, fabric, into)))
     }
+}
+
+unsafe extern "C" fn bind_events(_: *mut fid, events: *mut fid, flags: u64) -> c_int {
+    // SAFETY: by the manual.
+    let is_queue = unsafe { (*events).fclass } as u32 == FI_CLASS_EQ;
+    attempt(|| Code::INVALID.unless(is_queue).and(Code::BAD_FLAGS.unless(flags == 0)))
 }
 
 /// Buffers need no registration, and no peer can reach one by a key.

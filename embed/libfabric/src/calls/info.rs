@@ -61,7 +61,7 @@ pub unsafe fn is_possible(asked: &fi_info) -> bool {
                     && it.comp_order == FI_ORDER_NONE
                     && it.inject_size <= LONGEST_INJECTED
                     && it.size <= DEPTH
-                    && it.iov_limit <= MOST_PARTS
+                    && it.iov_limit.max(it.rma_iov_limit) <= MOST_PARTS
             })
             && asked.rx_attr.as_ref().is_none_or(|it| {
                 has(it.caps)
@@ -73,6 +73,7 @@ pub unsafe fn is_possible(asked: &fi_info) -> bool {
             && asked.ep_attr.as_ref().is_none_or(|it| {
                 [FI_EP_UNSPEC, FI_EP_RDM].contains(&it.type_)
                     && [0, PROTOCOL].contains(&it.protocol)
+                    && it.protocol_version <= estafet::engine::WIRE_VERSION.into()
                     && it.max_msg_size <= isize::MAX as usize
                     && it.tx_ctx_cnt.max(it.rx_ctx_cnt) <= 1
                     && it.auth_key_size == 0
@@ -82,10 +83,12 @@ pub unsafe fn is_possible(asked: &fi_info) -> bool {
                     && has(it.caps)
                     && it.data_progress != FI_PROGRESS_AUTO
                     && it.av_type <= FI_AV_TABLE
-                    && it.cq_data_size <= size_of::<u64>()
+                    && it.cq_data_size.max(it.mr_key_size) <= size_of::<u64>()
+                    && it.mr_iov_limit <= MOST_PARTS
+                    && it.max_err_data <= LONGEST_WORDS
                     && it.max_ep_tx_ctx.max(it.max_ep_rx_ctx) <= 1
                     && it.max_ep_stx_ctx.max(it.max_ep_srx_ctx) == 0
-                    && it.cq_cnt.max(it.ep_cnt).max(it.cntr_cnt) <= MOST_OBJECTS
+                    && it.cq_cnt.max(it.ep_cnt).max(it.cntr_cnt).max(it.tx_ctx_cnt).max(it.rx_ctx_cnt) <= MOST_OBJECTS
                     && it.auth_key_size == 0
             })
             && asked.fabric_attr.as_ref().is_none_or(|it| is_ours(it.name))
@@ -112,6 +115,7 @@ unsafe fn describe(info: &mut fi_info, api: u32, asked: &fi_info) {
             op_flags: tx.op_flags,
             msg_order: tx.msg_order | FI_ORDER_SAS,
             inject_size: LONGEST_INJECTED,
+            rma_iov_limit: tx.rma_iov_limit,
             size: DEPTH,
             iov_limit: MOST_PARTS,
             ..Default::default()
@@ -129,6 +133,9 @@ unsafe fn describe(info: &mut fi_info, api: u32, asked: &fi_info) {
             protocol: PROTOCOL,
             protocol_version: estafet::engine::WIRE_VERSION.into(),
             max_msg_size: isize::MAX as usize,
+            max_order_raw_size: ep.max_order_raw_size,
+            max_order_war_size: ep.max_order_war_size,
+            max_order_waw_size: ep.max_order_waw_size,
             mem_tag_format: or(ep.mem_tag_format, ANY_TAG_FORMAT),
             tx_ctx_cnt: 1,
             rx_ctx_cnt: 1,
@@ -148,6 +155,7 @@ unsafe fn describe(info: &mut fi_info, api: u32, asked: &fi_info) {
             },
             mr_key_size: size_of::<u64>(),
             mr_iov_limit: MOST_PARTS,
+            mr_cnt: domain.mr_cnt,
             cq_data_size: size_of::<u64>(),
             cq_cnt: MOST_OBJECTS,
             ep_cnt: MOST_OBJECTS,
@@ -176,7 +184,10 @@ pub unsafe extern "C" fn getinfo(
 ) -> c_int {
     // SAFETY: by the manual. The library allocates the structures at the sizes of its own release.
     attempt(|| unsafe {
-        let asked = hints.as_ref().copied().unwrap_or_default();
+        let mut asked = hints.as_ref().copied().unwrap_or_default();
+        if flags & FI_SOURCE != 0 {
+            asked.src_addr = std::ptr::null_mut();
+        }
         let names_nobody = node.is_null() && (service.is_null() || flags & FI_SOURCE != 0) && asked.dest_addr.is_null();
         Code(libc::ENODATA).unless(names_nobody && is_possible(&asked))?;
         let info = estafet_sys::fabric().ok().and_then(|library| library.fi_dupinfo(std::ptr::null()).as_mut());
