@@ -1,6 +1,7 @@
 //! One question, one answer. Servers order their fields as they like, and may leave out `rc`.
 
 use std::io::{self, ErrorKind};
+use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
@@ -33,14 +34,15 @@ impl Answer {
 }
 
 pub struct Line {
-    socket: OwnedFd,
+    /// It stays open, as it came. Hydra kills the job when it closes early, before a rank can print its error.
+    socket: ManuallyDrop<OwnedFd>,
     /// An exchange has broken off, so an answer could be taken for the next one's.
     is_out_of_step: bool,
 }
 
 impl Line {
     pub fn new(socket: OwnedFd) -> Self {
-        Self { socket, is_out_of_step: false }
+        Self { socket: ManuallyDrop::new(socket), is_out_of_step: false }
     }
 
     /// Sends the command `question`, whose answer must be the command `expected`.
@@ -74,10 +76,11 @@ impl Line {
                 return Err(no_answer(timeout));
             }
             if question.is_empty() {
-                let len = moved(recv(&self.socket, &mut piece, RecvFlags::DONTWAIT).map(|(len, _)| len))?;
+                let len = moved(recv(&*self.socket, &mut piece, RecvFlags::DONTWAIT).map(|(len, _)| len))?;
                 answer.extend(&piece[..len]);
             } else {
-                question = &question[moved(send(&self.socket, question, SendFlags::NOSIGNAL | SendFlags::DONTWAIT))?..];
+                question =
+                    &question[moved(send(&*self.socket, question, SendFlags::NOSIGNAL | SendFlags::DONTWAIT))?..];
             }
             if answer.len() > LONGEST_ANSWER {
                 return Err(io::Error::new(

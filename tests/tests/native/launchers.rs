@@ -52,7 +52,12 @@ fn launchers_join_hosts() {
 fn a_rank_that_never_arrives_is_named_where_the_launcher_can_tell() {
     let rank = as_rank("", || match launched_rank() {
         2 => std::thread::sleep(Duration::from_secs(600)),
-        _ => panic!("{}", init_with(&[("bootstrap_timeout", "4s")]).unwrap_err()),
+        _ => {
+            let error = init_with(&[("bootstrap_timeout", "4s")]).unwrap_err();
+            // The launcher must leave it time to say so.
+            std::thread::sleep(Duration::from_millis(300));
+            panic!("{error}")
+        }
     });
     let named = "rank 2 on this host had not started Estafet after 4s";
     for (launcher, words) in Launcher::all().into_iter().zip([named, named, "no answer in 4s"]) {
