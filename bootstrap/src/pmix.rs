@@ -4,7 +4,7 @@ mod client;
 
 use std::io::{self, ErrorKind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{OnceLock, mpsc};
+use std::sync::{OnceLock, PoisonError, RwLock, mpsc};
 use std::time::Duration;
 
 use client::{Client, Lookup};
@@ -25,6 +25,8 @@ pub struct Pmix {
     first_key: OnceLock<String>,
     /// A call has not returned. Relaxed: it guards no other memory.
     is_stuck: AtomicBool,
+    /// Held by each call, so that the library is not finalised under one.
+    is_open: RwLock<bool>,
 }
 
 /// Not every server honours a time-out, nor could one that has stopped. So each call runs on a thread of its own,
@@ -56,6 +58,7 @@ impl Pmix {
                 place: Place::new(job, rank, size),
                 first_key: OnceLock::new(),
                 is_stuck: AtomicBool::new(false),
+                is_open: RwLock::new(true),
             })
         };
         within(timeout, open)
@@ -67,7 +70,10 @@ impl Pmix {
         timeout: Duration,
         call: impl FnOnce(Client) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        let client = self.client;
+        let (client, is_open) = (self.client, self.is_open.read().unwrap_or_else(PoisonError::into_inner));
+        if !*is_open {
+            return Err(io::Error::other("this rank has left its job"));
+        }
         within(timeout, move || call(client))
             .inspect_err(|error| _ = self.is_stuck.fetch_or(error.kind() == ErrorKind::TimedOut, Ordering::Relaxed))
     }
@@ -143,9 +149,10 @@ impl Launcher for Pmix {
     }
 
     fn leave(&self, timeout: Duration) {
-        // It would pull the library out from under a call that is still inside.
-        if !self.is_stuck.load(Ordering::Relaxed) {
-            let _ = self.call(timeout, Client::close);
+        let (client, mut is_open) = (self.client, self.is_open.write().unwrap_or_else(PoisonError::into_inner));
+        // It would pull the library out from under a call that was left behind.
+        if std::mem::take(&mut *is_open) && !self.is_stuck.load(Ordering::Relaxed) {
+            let _ = within(timeout, move || client.close());
         }
     }
 }

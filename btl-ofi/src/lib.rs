@@ -134,6 +134,12 @@ impl OfiBtl {
     }
 }
 
+impl Drop for OfiBtl {
+    fn drop(&mut self) {
+        self.port.drain();
+    }
+}
+
 impl Transport for OfiBtl {
     fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
         let (ours, longest) = (&self.port.provider, HEAD_LEN + MAX_HEADER + self.limits.eager);
@@ -219,6 +225,10 @@ impl Transport for OfiBtl {
         tag.and_then(|(_, lease)| lease).into_iter().for_each(|lease| self.cache.release(lease));
         // With nothing of its own under way, nothing would wake us to try again.
         if !matches!(refusal, Refused::ForGood(_)) && link.rdmas > 0 { Started::Full } else { Started::Refused }
+    }
+
+    fn describe(&mut self, _: PeerId) -> String {
+        format!("with the provider {}", self.port.provider)
     }
 
     fn pinning(&self) -> Pinning {

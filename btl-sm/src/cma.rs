@@ -2,11 +2,12 @@
 #![expect(unsafe_code)]
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use estafet_btl::{Rdma, RegionMut, RemoteKey, Token};
+use estafet_sys::credentials_behind;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::segment::MailboxPage;
@@ -36,16 +37,18 @@ enum Trust {
 /// Access to one peer's memory.
 pub struct Cma {
     pid: libc::pid_t,
+    socket: Arc<OwnedFd>,
     process: Option<Arc<OwnedFd>>,
     trust: Trust,
 }
 
 impl Cma {
-    /// `pid` is what the socket says, if it can say, and `process` is the peer's pidfd.
-    pub fn new(pid: Option<libc::pid_t>, process: Option<Arc<OwnedFd>>, mailbox: &MailboxPage) -> Self {
+    /// To the peer at the other end of `socket`, whose pidfd is `process`.
+    pub fn new(socket: Arc<OwnedFd>, process: Option<Arc<OwnedFd>>, mailbox: &MailboxPage) -> Self {
+        let pid = credentials_behind(socket.as_fd()).map_or(0, |(pid, _)| pid as libc::pid_t);
         // Relaxed: see `Probe::publish`.
         let unproven = Trust::Unproven(mailbox.probe.each_ref().map(|word| word.load(Relaxed)));
-        Self { pid: pid.unwrap_or(0), process, trust: if pid.is_some() { unproven } else { Trust::Refused } }
+        Self { pid, socket, process, trust: if pid > 0 { unproven } else { Trust::Refused } }
     }
 
     /// Whether it is worth trying.
@@ -73,10 +76,11 @@ impl Cma {
         result.is_ok()
     }
 
-    /// Once the peer has ended, its pid may be given to another process.
+    /// Its pid may then be another process's. After `exec` it is another program's, and only the socket tells.
     fn has_ended(&self) -> bool {
-        let ended = |process| poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&Timespec::default())) != Ok(0);
-        self.process.as_ref().is_some_and(ended)
+        let hung_up = PollFd::new(&self.socket, PollFlags::RDHUP);
+        let exited = self.process.as_ref().map_or(hung_up.clone(), |process| PollFd::new(process, PollFlags::IN));
+        poll(&mut [hung_up, exited], Some(&Timespec::default())) != Ok(0)
     }
 
     fn copy(&self, operation: Rdma) -> io::Result<()> {
@@ -100,25 +104,10 @@ impl Cma {
     }
 }
 
-/// The process at the other end of a Unix socket, unless it lies outside our pid namespace.
-pub fn pid_behind(socket: &OwnedFd) -> Option<libc::pid_t> {
-    use std::os::fd::AsRawFd;
-    let (mut credentials, mut len) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as _);
-    // SAFETY: the kernel writes at most `len` bytes. This is not rustix's call because the pid may be zero.
-    unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            (&raw mut credentials).cast(),
-            &mut len,
-        );
-    }
-    (credentials.pid > 0).then_some(credentials.pid)
-}
-
 #[cfg(test)]
 mod tests {
+    use std::os::unix::net::UnixStream;
+
     use super::*;
     use crate::segment::MailboxMemory;
 
@@ -126,9 +115,22 @@ mod tests {
     fn a_pid_is_trusted_only_if_the_probe_is_behind_it() {
         let (mailbox, _) = MailboxMemory::create().unwrap();
         let _probe = Probe::publish(&mailbox).unwrap();
-        let works = || Cma::new(Some(std::process::id() as _), None, &mailbox).works();
+        let works = || Cma::new(Arc::new(UnixStream::pair().unwrap().0.into()), None, &mailbox).works();
         assert!(works());
         mailbox.probe[1].fetch_add(1, Relaxed);
         assert!(!works());
+    }
+
+    #[test]
+    fn nothing_is_copied_once_the_peers_socket_has_closed() {
+        let ((mailbox, _), (ours, theirs)) = (MailboxMemory::create().unwrap(), UnixStream::pair().unwrap());
+        let (_probe, mut word) = (Probe::publish(&mailbox).unwrap(), [0u8; 8]);
+        let mut cma = Cma::new(Arc::new(ours.into()), None, &mailbox);
+        // SAFETY: it outlives the copies.
+        let into = unsafe { RegionMut::new(word.as_mut_ptr(), word.len()) };
+        let get = Rdma::Get(into, RemoteKey { address: mailbox.probe[0].load(Relaxed), key: 0 });
+        assert!(cma.perform(get));
+        drop(theirs);
+        assert!(!cma.perform(get));
     }
 }

@@ -1,9 +1,8 @@
 //! The shared-memory transport.
 //!
 //! Two ranks meet over an abstract Unix socket, and each hands the other a [`ring`] to read. Frames
-//! travel through the rings, and RDMA is cross-memory attach; `copying` chooses by timings.
-//! The [`Switchboard`] makes links on the
-//! service thread; [`SmBtl`] uses them, and makes no system call for a frame to a peer that is awake.
+//! travel through the rings, and RDMA is cross-memory attach; `copying` chooses by timings. The [`Switchboard`] makes
+//! links on the service thread; [`SmBtl`] uses them, and makes no system call for a frame to a peer that is awake.
 
 mod attention;
 mod cma;
@@ -293,6 +292,15 @@ impl Transport for SmBtl {
     fn rdma(&mut self, peer: PeerId, operation: Rdma, _: usize) -> Started {
         let done = self.single_copy && self.link(peer).is_some_and(|link| !link.ended && link.cma.perform(operation));
         if done { Started::Done } else { Started::Refused }
+    }
+
+    fn describe(&mut self, peer: PeerId) -> String {
+        match self.single_copy.then(|| self.link(peer).is_some_and(|link| link.cma.works())) {
+            Some(true) => "with CMA",
+            Some(false) => "without CMA, which the kernel refuses",
+            None => "without CMA, by btl_sm_single_copy_mechanism",
+        }
+        .into()
     }
 
     #[cold]

@@ -11,7 +11,7 @@ use estafet_progress::Waker;
 use rustix::net::{Shutdown, shutdown};
 
 use crate::attention::{Heat, Stall};
-use crate::cma::{Cma, pid_behind};
+use crate::cma::Cma;
 use crate::copying::Timings;
 use crate::ring::{Piece, Read, Reader, Writer};
 use crate::segment::{MailboxMemory, RingMemory};
@@ -53,7 +53,7 @@ impl Link {
         let mut next = || offer.next().ok_or_else(|| io::Error::other("it handed over too few descriptors"));
         let (inbound, mailbox, waker) = (RingMemory::open(&next()?)?, MailboxMemory::open(&next()?)?, next()?.into());
         let process = next().ok().map(Arc::new);
-        let cma = Cma::new(pid_behind(&socket), process.clone(), &mailbox);
+        let cma = Cma::new(Arc::clone(&socket), process.clone(), &mailbox);
         own.node.into_iter().for_each(|node| inbound.prefer_node(node));
         let timings = Timings::new(own.mailbox.cache().zip(mailbox.cache()).is_some_and(|(ours, its)| ours != its));
         let (writer, reader) = (Writer::new(outbound), Reader::new(inbound));

@@ -146,8 +146,8 @@ impl RingMemory {
     }
 }
 
-// The ring's protocol gives each byte to one end at a time. A peer that breaks it can change what
-// we read, but lengths come from the control word, which is read once, and are checked.
+// The ring's protocol gives each byte to one end at a time. The slices rest on the peer keeping to it, as
+// members trust each other with their memory. Even if it does not, each length is read once and checked.
 impl Memory for RingMemory {
     #[inline(always)]
     fn data_len(&self) -> usize {

@@ -23,7 +23,9 @@ pub struct Attachment {
 
 /// What this host has.
 pub struct Interfaces {
+    /// Those that the parameters allow.
     pub allowed: Vec<Attachment>,
+    /// The others.
     pub forbidden: Vec<Attachment>,
     /// The user has named those that are allowed, so each is worth a rail.
     pub are_named: bool,

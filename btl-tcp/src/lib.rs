@@ -51,6 +51,7 @@ use alarm::{Alarm, SOON};
 use attention::Attention;
 use buffers::{Buffers, CAPACITY};
 use farewell::Farewells;
+pub use interfaces::Interfaces;
 use link::{Link, MOST_RAILS, Rail};
 use outbound::Then;
 pub use switchboard::Switchboard;
@@ -327,6 +328,10 @@ impl Transport for TcpBtl {
     }
 
     #[cold]
+    fn describe(&mut self, peer: PeerId) -> String {
+        self.link(peer).map(|link| format!("at {}", link.rails[0].socket.peer.ip())).unwrap_or_default()
+    }
+
     fn sever(&mut self, peer: PeerId, failure: Failure) {
         if self.unlink(peer).is_some() {
             self.severed.push((peer, failure));

@@ -3,7 +3,7 @@
 use std::fs;
 use std::sync::Arc;
 
-use estafet_mca::{Interface, Settings};
+use estafet_mca::Settings;
 use estafet_progress::Cpus;
 use estafet_sys::Topology;
 use estafet_sys::verbs::IBV_PORT_ACTIVE;
@@ -40,7 +40,7 @@ pub fn choose(settings: &Settings) -> Result<Choice, Absence> {
     }
     let api = estafet_sys::verbs().map_err(|why| Absence::NoDevice(format!("{why}; install rdma-core")))?;
     let (include, exclude) = (settings.get(&IF_INCLUDE), settings.get(&IF_EXCLUDE));
-    let lists = |list: &[Interface], name: &str| list.iter().any(|item| item.to_string().eq_ignore_ascii_case(name));
+    let lists = |list: &[String], name: &str| list.iter().any(|item| item.eq_ignore_ascii_case(name));
     let (mut choices, mut passed_over, mut trouble) = (Vec::new(), Vec::new(), None);
     for (name, device) in Device::open_all(api, |name| !lists(&exclude, name)) {
         let Ok(device) = device.inspect_err(|error| trouble = Some(format!("{name}: {error}"))) else { continue };

@@ -218,6 +218,10 @@ impl Transport for VerbsBtl {
         self.start_rdma(self.by_peer[peer.index()], operation, ticket)
     }
 
+    fn describe(&mut self, _: PeerId) -> String {
+        format!("from {}", self.adapter.device.name)
+    }
+
     fn pinning(&self) -> Pinning {
         let cache = self.adapter.cache().statistics();
         let (refusals, bytes) = (cache.refusals + self.unoffered, (cache.bytes + self.adapter.sizes.pinned) as u64);

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use estafet_mca::{Interface, Param, Spec};
+use estafet_mca::{Param, Spec};
 
-pub(crate) static IF_INCLUDE: Param<Vec<Interface>> = Param::interfaces(
+pub(crate) static IF_INCLUDE: Param<Vec<String>> = Param::names(
     "btl_verbs_if_include",
     "The only adapters or ports to use, such as `mlx5_0` or `mlx5_0:1`. A rank takes the nearest that is active.",
 );
 
-pub(crate) static IF_EXCLUDE: Param<Vec<Interface>> =
-    Param::interfaces("btl_verbs_if_exclude", "Adapters or ports not to use.");
+pub(crate) static IF_EXCLUDE: Param<Vec<String>> =
+    Param::names("btl_verbs_if_exclude", "Adapters or ports not to use.");
 
 pub(crate) static CPC: Param<&str> = Param::choice(
     "btl_verbs_cpc_include",

@@ -191,6 +191,18 @@ pub struct Pinning {
     pub bytes: u64,
 }
 
+impl std::iter::Sum for Pinning {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, it| Self {
+            hits: sum.hits + it.hits,
+            misses: sum.misses + it.misses,
+            evictions: sum.evictions + it.evictions,
+            refusals: sum.refusals + it.refusals,
+            bytes: sum.bytes + it.bytes,
+        })
+    }
+}
+
 /// Moves bytes. Every `peer` has been dialled, or was named by [`Sink::connected`], and is not lost.
 pub trait Transport {
     /// Dials a peer that is not connected, once. It may be dialling us too. An error stands for [`Sink::lost`].
@@ -243,7 +255,7 @@ pub trait Transport {
         None
     }
 
-    /// Ends a registration. This alone may name a lost peer.
+    /// Ends a registration. Its peer may be lost.
     fn deregister(&mut self, peer: PeerId, key: RemoteKey) {
         let _ = (peer, key);
     }
@@ -252,6 +264,12 @@ pub trait Transport {
     fn rdma(&mut self, peer: PeerId, operation: Rdma, ticket: usize) -> Started {
         let _ = (peer, operation, ticket);
         Started::Refused
+    }
+
+    /// A few words on the link to `peer`, such as its address, for `btl_base_verbose`. It may have just been lost.
+    fn describe(&mut self, peer: PeerId) -> String {
+        let _ = peer;
+        String::new()
     }
 
     /// For the counters.

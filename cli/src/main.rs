@@ -2,24 +2,32 @@
 
 mod bench;
 mod binding;
+mod doctor;
 mod info;
 mod mpi;
 mod mpir;
 mod run;
+mod setup;
 mod shell;
+mod stuck;
 mod switch;
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
+use std::path::PathBuf;
+use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
-use clap::{Args, Parser, Subcommand};
-use estafet::engine::{all_params, load_settings};
-use estafet_mca::{Assignment, ENV_PREFIX, Level, PREFIX_VARIABLE, Settings, Sources};
+use anyhow::{Context, Result};
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use setup::{Params, Setup};
 
-/// The layer under MPI that moves messages.
+/// The layer under MPI that moves messages
+///
+/// Estafet carries the messages of unmodified programs under Open MPI, MPICH and Intel MPI, over shared memory, TCP,
+/// verbs and libfabric. Start with `estafet doctor`, and then put `estafet exec` before your mpirun.
+///
+/// Parameters come from --mca, then from variables ESTAFET_MCA_<name>, then from ~/.estafet/mca-params.conf, and then
+/// from PREFIX/etc/estafet-mca-params.conf.
 #[derive(Parser)]
 #[command(name = "estafet", version)]
 struct Cli {
@@ -27,20 +35,6 @@ struct Cli {
     params: Params,
     #[command(subcommand)]
     action: Action,
-}
-
-#[derive(Args)]
-struct Params {
-    /// Set a parameter; `estafet info` lists them
-    #[arg(long, num_args = 2, value_names = ["NAME", "VALUE"], allow_hyphen_values = true)]
-    mca: Vec<String>,
-}
-
-impl Params {
-    fn pairs(params: [&Self; 2]) -> Vec<(String, String)> {
-        let pairs = params.into_iter().flat_map(|params| params.mca.as_chunks().0);
-        pairs.map(|[name, text]| (name.to_ascii_lowercase(), text.clone())).collect()
-    }
 }
 
 #[derive(Args)]
@@ -68,7 +62,7 @@ enum Action {
     /// Start a program that uses Estafet's own API as a job on this machine
     Run {
         /// The number of ranks
-        #[arg(short = 'n', long = "np", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
+        #[arg(short = 'n', long = "np", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=run::MOST_RANKS))]
         ranks: u16,
         /// What each rank may run on
         #[arg(long, value_enum, default_value_t)]
@@ -93,61 +87,18 @@ enum Action {
         /// List only the parameters whose names contain this
         name: Option<String>,
     },
-}
-
-/// The parameters as the processes that we start will see them.
-struct Setup {
-    prefix: PathBuf,
-    given: Vec<(String, String)>,
-    settings: Settings,
-}
-
-impl Setup {
-    fn new(params: [&Params; 2]) -> Result<Self> {
-        Self::given(Params::pairs(params))
-    }
-
-    /// The same with one more `--mca`, which must name a parameter.
-    fn with(&self, name: &str, text: &str) -> Result<Self> {
-        let name = name.to_ascii_lowercase();
-        let setup = Self::given([&self.given[..], &[(name.clone(), text.into())]].concat())?;
-        let is_known = setup.settings.iter().any(|setting| setting.spec.name == name);
-        ensure!(is_known, "{}", setup.settings.warnings().join("; "));
-        Ok(setup)
-    }
-
-    fn given(given: Vec<(String, String)>) -> Result<Self> {
-        Self::load(given, |sources| Ok(load_settings(sources)?))
-    }
-
-    fn load(given: Vec<(String, String)>, load: fn(&Sources) -> Result<Settings>) -> Result<Self> {
-        let mut sources = Sources::from_environment();
-        sources
-            .assignments
-            .extend(given.iter().map(|(name, text)| Assignment::new(name, text, Level::CommandLine, "--mca")));
-        // A shell that another installation has switched must not lend us its plug-in.
-        let prefix = sources.prefix.insert(own_prefix()?).clone();
-        Ok(Self { prefix, given, settings: load(&sources)? })
-    }
-
-    /// A command whose environment carries the prefix and every `--mca`.
-    fn command(&self, words: &[OsString]) -> Command {
-        let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).env(PREFIX_VARIABLE, &self.prefix);
-        command.envs(self.given.iter().map(|(name, text)| (format!("{ENV_PREFIX}{name}"), text)));
-        command
-    }
-}
-
-/// A program may bring transports of its own, so only its ranks can check their names.
-fn load_settings_but_btl(sources: &Sources) -> Result<Settings> {
-    Ok(Settings::load(&Vec::from_iter(all_params().into_iter().filter(|spec| spec.name != "btl")), sources)?)
-}
-
-/// This program is `PREFIX/bin/estafet`.
-fn own_prefix() -> Result<PathBuf> {
-    let program = std::env::current_exe().context("cannot find this program's own path")?;
-    Ok(program.ancestors().nth(2).unwrap_or(Path::new("/")).into())
+    /// Say who waits for whom, and why, in your jobs on this machine, without disturbing them
+    Stuck(stuck::Options),
+    /// Check this host's limits, devices and MPIs, run a short transfer, and say what to mend
+    Doctor {
+        #[command(flatten)]
+        params: Params,
+        #[arg(long, hide = true)]
+        as_rank: bool,
+    },
+    /// Write the manual pages into a directory
+    #[command(hide = true)]
+    Manual { directory: PathBuf },
 }
 
 /// A reader that has seen enough, such as `head`, is no error.
@@ -162,15 +113,21 @@ fn act(Cli { params: early, action }: Cli) -> Result<ExitCode> {
     match action {
         Action::Exec(program) => switch::exec(&Setup::new([&early, &program.params])?, &program.command),
         Action::Env { format, launcher } => {
-            print(&format.script(&switch::changes(&Setup::new([&early, &Params { mca: Vec::new() }])?, &launcher)?)?)
+            print(&format.script(&switch::changes(&Setup::new([&early, &Params::default()])?, &launcher)?)?)
         }
         Action::Run { ranks, bind_to, hold, program } => {
-            let setup = Setup::load(Params::pairs([&early, &program.params]), load_settings_but_btl)?;
+            let setup = Setup::for_any_btl([&early, &program.params])?;
             run::run(&setup, run::Shape { size: ranks.into(), binding: bind_to, hold }, &program.command)
         }
         Action::Bench { options, params } => bench::bench(&Setup::new([&early, &params])?, &options),
         Action::Info { params, name } => {
             print(&info::listing(&Setup::new([&early, &params])?.settings, name.as_deref())?)
+        }
+        Action::Stuck(options) => print(&stuck::stuck(&options)?),
+        Action::Doctor { as_rank: true, .. } => doctor::trial::rank(),
+        Action::Doctor { params, .. } => doctor::doctor(&Setup::new([&early, &params])?),
+        Action::Manual { directory } => {
+            Ok(clap_mangen::generate_to(Cli::command(), directory).map(|()| ExitCode::SUCCESS)?)
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Finding out which MPI a launcher belongs to.
 
 use std::ffi::OsStr;
+use std::fmt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -12,6 +13,16 @@ pub enum Host {
     OpenMpi(String),
     Mpich,
     Intel,
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::OpenMpi(version) => write!(f, "Open MPI {version}"),
+            Self::Mpich => f.write_str("MPICH"),
+            Self::Intel => f.write_str("Intel MPI"),
+        }
+    }
 }
 
 /// Whether `program` is an MPI's own launcher, as opposed to a script, `srun` or an MPI program.

@@ -17,12 +17,15 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, killpg, raise};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::{Pid, getpid, getppid, setsid};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{WaitId, WaitIdOptions, waitid};
+use rustix::process::{Resource, Rlimit, WaitId, WaitIdOptions, getrlimit, setrlimit, waitid};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::binding::Binding;
 use crate::{Setup, mpir};
 
+pub const MOST_RANKS: i64 = 4096;
+/// The descriptors that we need beside one for each rank.
+const OWN_DESCRIPTORS: u64 = 32;
 const FORWARDED: [Signal; 7] = [
     Signal::SIGHUP,
     Signal::SIGINT,
@@ -101,6 +104,7 @@ pub fn run(setup: &Setup, Shape { size, binding, hold }: Shape, words: &[OsStrin
     let handled: SigSet = FORWARDED.into_iter().chain([Signal::SIGCHLD, Signal::SIGTSTP]).collect();
     handled.thread_block()?;
     heed_children()?;
+    allow_descriptors(size as u64 + OWN_DESCRIPTORS)?;
     let signals = SignalFd::with_flags(&handled, nix::sys::signalfd::SfdFlags::SFD_CLOEXEC)?;
     let (mut ranks, mut pids, is_debugged) = (Ranks::default(), Vec::new(), mpir::is_being_debugged());
     let mut exchange = Exchange::new(size, hold || is_debugged)?;
@@ -136,6 +140,13 @@ pub fn run(setup: &Setup, Shape { size, binding, hold }: Shape, words: &[OsStrin
         }
     }
     Ok(ranks.failure.map_or(0, |(status, _)| status).into())
+}
+
+/// Raises the soft limit, as far as the hard one lets it.
+fn allow_descriptors(needed: u64) -> rustix::io::Result<()> {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let current = current.map(|current| current.max(needed).min(maximum.unwrap_or(u64::MAX)));
+    setrlimit(Resource::Nofile, Rlimit { current, maximum })
 }
 
 fn list_held(pids: &[u32]) {

@@ -36,7 +36,8 @@ fn directory(prefix: &Path, plug_in: &str, host: &str, option: &str) -> Result<P
     let file = prefix.join("lib").join(plug_in);
     ensure!(
         file.exists(),
-        "{} holds no plug-in for {host}; make one with `cargo xtask install --prefix DIR{option}` and run DIR/bin/estafet",
+        "{} holds no plug-in for {host}; run `cargo xtask install --prefix DIR{option}` in Estafet's source, which builds \
+         the plug-ins too, and use DIR/bin/estafet",
         prefix.display()
     );
     let directory = file.parent().expect("it is under the prefix");
@@ -69,9 +70,14 @@ fn libfabric(prefix: &Path, host: &str, settings: &[(&str, &str)]) -> Result<Vec
 
 /// The changes that switch `launcher`'s MPI to Estafet.
 pub fn changes(setup: &Setup, launcher: &OsStr) -> Result<Vec<Change>> {
+    changes_for(setup, &Host::of(launcher)?)
+}
+
+/// The same for an MPI that is known.
+pub fn changes_for(setup: &Setup, host: &Host) -> Result<Vec<Change>> {
     let prefix = std::path::absolute(&setup.prefix)?;
-    let mut changes = match Host::of(launcher)? {
-        Host::OpenMpi(version) => open_mpi(&prefix, &version)?,
+    let mut changes = match host {
+        Host::OpenMpi(version) => open_mpi(&prefix, version)?,
         Host::Mpich => libfabric(&prefix, "MPICH", &[("MPIR_CVAR_CH4_NETMOD", "ofi"), ("MPIR_CVAR_NOLOCAL", "1")])?,
         Host::Intel => libfabric(&prefix, "Intel MPI", &[("I_MPI_FABRICS", "ofi"), ("I_MPI_OFI_PROVIDER", OURS)])?,
     };

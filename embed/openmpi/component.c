@@ -1,8 +1,10 @@
 /* Loading, start-up and shutdown. */
-#include "pml_estafet.h"
+#include "request.h"
 
 #include <dlfcn.h>
 #include <limits.h>
+
+#include "ompi/mca/coll/base/coll_tags.h"
 
 #if OMPI_MAJOR_VERSION >= 5
 #define PML_VERSION MCA_PML_BASE_VERSION_2_1_0
@@ -12,6 +14,33 @@
 
 estafet_endpoint *endpoint;
 bool finalizing;
+
+#define NAME(tag, name) [-1 - MCA_COLL_BASE_TAG_##tag] = "MPI_" #name
+static const char *const tag_names[] = {NAME(ALLGATHER, Allgather),
+                                        NAME(ALLGATHERV, Allgatherv),
+                                        NAME(ALLREDUCE, Allreduce),
+                                        NAME(ALLTOALL, Alltoall),
+                                        NAME(ALLTOALLV, Alltoallv),
+                                        NAME(ALLTOALLW, Alltoallw),
+                                        NAME(BARRIER, Barrier),
+                                        NAME(BCAST, Bcast),
+                                        NAME(EXSCAN, Exscan),
+                                        NAME(GATHER, Gather),
+                                        NAME(GATHERV, Gatherv),
+                                        NAME(REDUCE, Reduce),
+                                        NAME(REDUCE_SCATTER, Reduce_scatter),
+                                        NAME(REDUCE_SCATTER_BLOCK, Reduce_scatter_block),
+                                        NAME(SCAN, Scan),
+                                        NAME(SCATTER, Scatter),
+                                        NAME(SCATTERV, Scatterv)};
+
+static int register_all(void)
+{
+    register_params();
+    register_counters();
+    register_queues("estafet");
+    return OMPI_SUCCESS;
+}
 
 static bool open_endpoint(void)
 {
@@ -29,7 +58,9 @@ static bool open_endpoint(void)
                                      .setting_count = collect_settings(settings),
                                      .prefix = prefix,
                                      .variable_prefix = "OMPI_MCA_pml_estafet_",
-                                     .host_progress = drive_host};
+                                     .host_progress = drive_host,
+                                     .tag_names = tag_names,
+                                     .tag_name_count = sizeof tag_names / sizeof *tag_names};
     if (estafet_open(&options, &endpoint) != ESTAFET_OK) complain("rank %u: %s", launcher.rank, estafet_last_error());
     return endpoint != NULL;
 }
@@ -103,6 +134,8 @@ static mca_pml_base_module_t *init(int *priority, bool progress_threads, bool mp
     *priority = 100;
     if (!host_is_the_one_built_for() || !host_asks_nothing_we_lack() || !open_endpoint()) return NULL;
     finalizing = false;
+    /* Tools ask for them by ob1's names, and ob1's own, if it has been loaded, would misread our communicators. */
+    register_queues("ob1");
     errors_init();
     peers_init();
     return &module;
@@ -124,7 +157,7 @@ static int finalize(void)
 __attribute__((visibility("default"))) mca_pml_base_component_t mca_pml_estafet_component = {
     .pmlm_version = {PML_VERSION, .mca_component_name = "estafet",
                      MCA_BASE_MAKE_VERSION(component, OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION, OMPI_RELEASE_VERSION),
-                     .mca_register_component_params = register_params},
+                     .mca_register_component_params = register_all},
     .pmlm_init = init,
     .pmlm_finalize = finalize,
 };

@@ -33,7 +33,7 @@ static struct {
 } params[MOST_SETTINGS - INHERITED];
 static size_t param_count;
 
-int register_params(void)
+void register_params(void)
 {
     const estafet_param *param;
     for (param_count = 0; param_count < MOST_SETTINGS - INHERITED && (param = estafet_describe_param(param_count));
@@ -44,7 +44,6 @@ int register_params(void)
             &component->pmlm_version, param->name, param->help, MCA_BASE_VAR_TYPE_STRING, NULL, 0, 0, OPAL_INFO_LVL_3,
             MCA_BASE_VAR_SCOPE_READONLY, &params[param_count].value);
     }
-    return OMPI_SUCCESS;
 }
 
 /* The value that somebody has given one of the host's settings, if any. */

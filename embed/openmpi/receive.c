@@ -1,5 +1,5 @@
 /* Receives and probes. */
-#include "pml_estafet.h"
+#include "request.h"
 
 /* Whether a receive names a peer that we know, and a tag, and has a plain buffer. */
 ALWAYS_INLINE bool is_plain(ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm, uint32_t *peer)
@@ -61,7 +61,7 @@ int pml_irecv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag
               ompi_request_t **out)
 {
     uint32_t peer;
-    if (spare_requests == NULL || !is_plain(type, rank, tag, comm, &peer))
+    if (!has_spare_request() || !is_plain(type, rank, tag, comm, &peer))
         return irecv_any(base, count, type, rank, tag, comm, out);
     spare_requests->buffer = flat_buffer((data_t){base, count, type});
     request_t *request = reuse_request(comm);

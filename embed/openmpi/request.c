@@ -1,5 +1,5 @@
 /* Requests. One may be freed while it is active, and restarted from its own completion callback. */
-#include "pml_estafet.h"
+#include "request.h"
 
 #include "ompi/errhandler/errcode-internal.h"
 #include "opal/runtime/opal.h"
@@ -88,7 +88,7 @@ bool record_success(estafet_callback *callback, uint32_t source, int64_t tag, si
 {
     request_t *request = CONTAINER(callback, request_t, callback);
     ompi_request_t *super = &request->super;
-    if (request->owners != 2 ||
+    if (opal_using_threads() || request->owners != 2 ||
         ((uintptr_t)request->buffer.convert | (uintptr_t)super->req_complete_cb | (uintptr_t)super->req_complete))
         return false;
     copy_status(&(estafet_status){.source = source, .tag = tag, .len = len}, &super->req_status);

@@ -1,5 +1,5 @@
 /* Sends, in every mode. A ready send is a standard one. */
-#include "pml_estafet.h"
+#include "request.h"
 
 #include "ompi/mca/pml/base/pml_base_bsend.h"
 

@@ -1,6 +1,6 @@
 /* The host's four waits, moved onto the engine's wait-sync, which sleeps and knows reentrancy.
  * Once there is nothing left to wait for, the host's own function collects the results. */
-#include "pml_estafet.h"
+#include "request.h"
 
 #include "ompi/runtime/mpiruntime.h"
 #include "ompi/win/win.h"
@@ -59,10 +59,17 @@ ALWAYS_INLINE bool is_inactive(const ompi_request_t *request)
     return request->req_state == OMPI_REQUEST_INACTIVE;
 }
 
+/* For a request that has been seen complete. */
+ALWAYS_INLINE bool has_error(const ompi_request_t *request)
+{
+    /* Acquire, with the write barrier before ompi_request_complete. */
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    return OPAL_UNLIKELY(request->req_status.MPI_ERROR != MPI_SUCCESS) && !is_inactive(request);
+}
+
 ALWAYS_INLINE bool has_failed(const ompi_request_t *request)
 {
-    return REQUEST_COMPLETE(request) && OPAL_UNLIKELY(request->req_status.MPI_ERROR != MPI_SUCCESS) &&
-           !is_inactive(request);
+    return REQUEST_COMPLETE(request) && has_error(request);
 }
 
 static bool any_is_done(void *state)
@@ -83,7 +90,7 @@ static bool all_are_done(void *state)
 {
     span_t *span = state;
     ompi_request_t **at = span->at, **end = span->end;
-    while (at < end && REQUEST_COMPLETE(*at) && !has_failed(*at)) at++;
+    while (at < end && REQUEST_COMPLETE(*at) && !has_error(*at)) at++;
     span->at = at;
     if (at == end || has_failed(*at)) return true;
     for (; OPAL_UNLIKELY(__atomic_load_n(&a_request_has_failed, __ATOMIC_RELAXED)) && at < end; at++)

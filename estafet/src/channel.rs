@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::engine::Tag;
+use crate::engine::{Heading, Pattern, Tag};
 
 /// The upper half of the engine's tags. That of a connection is chosen by the job that receives.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -32,6 +32,16 @@ impl Channel {
     #[inline]
     pub fn tag(self, tag: u32) -> Tag {
         Tag(i64::from(self.0) << 32 | i64::from(tag))
+    }
+
+    /// For reports.
+    pub fn heading(pattern: Pattern) -> Heading {
+        let (Tag(tag), ignored) = pattern.tag();
+        let channel = Self((tag >> 32) as u32);
+        let is_own = channel.0 == Self::PORTS.0 || channel.0 == channel.private().0;
+        let (tag, purpose) =
+            ((ignored == 0).then_some(i64::from(tag as u32)), is_own.then(|| "connecting jobs".into()));
+        Heading { communicator: pattern.context().0.into(), tag, purpose }
     }
 
     pub fn holds(self, Tag(tag): Tag) -> bool {

@@ -1,33 +1,41 @@
 //! One endpoint, assembled: the PML over the transports, under the wait-sync, with a service thread.
 //!
-//! This is what the front ends in this workspace build on. It is no part of the stable API.
+//! This is what the front ends in this workspace build on. It is no part of the stable API, and it trusts its
+//! callers: through [`Pml::transport`], safe code could forge a frame that has a peer write anywhere in this process.
 
 mod added;
+mod blocking;
 mod compact;
+mod explainer;
 mod fallback;
 mod foreign;
+mod inspector;
 mod membership;
+mod opening;
+mod peers;
 mod routes;
 mod settings;
 mod transports;
 
 use std::collections::HashSet;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 pub use added::{Addition, Component};
 pub use compact::CompactAddress;
 pub use estafet_btl::{Address, Pack, PeerId, Region, RegionMut, WIRE_VERSION};
-use estafet_btl::{Armed, Failure, FailureKind, Identity, Transport};
+use estafet_btl::{Armed, Failure, Identity, Transport};
 use estafet_btl_sm::Presence;
 use estafet_btl_tcp::Staging;
+pub use estafet_inspect::Heading;
 use estafet_mca::Settings;
 pub use estafet_pml::*;
 pub use estafet_progress::{AbortOnUnwind, Host, NoHost, notice};
 use estafet_progress::{Background, Cpus, Crowd, Policy, Progress, Service, Sleeper, Source, WaitError};
+use inspector::Inspector;
 pub use membership::Membership;
-pub use settings::{all_params, load_settings, load_settings_with};
+pub use settings::{BTL, all_params, load_settings, load_settings_with};
 pub use transports::Transports;
 
 use crate::{Error, PeerError};
@@ -79,6 +87,7 @@ pub struct Engine<C> {
     presence: Option<Presence>,
     staging: Option<Staging>,
     address: Address,
+    job: Arc<Mutex<Option<String>>>,
     /// The endpoints on this host.
     crowd: Mutex<(HashSet<Identity>, Crowd)>,
     /// Its threads, until it is closed.
@@ -117,16 +126,24 @@ impl From<estafet_bootstrap::Error> for Error {
 impl<C: Runnable> Engine<C> {
     /// Opens an endpoint that messages call `role`, such as "rank 3", in a job of that many `ranks`.
     /// It is its own first peer, [`Transports::SELF`].
-    pub fn open(settings: &Settings, role: &str, ranks: usize, additions: &[Addition]) -> Result<Self, Error> {
+    pub fn open(
+        settings: &Settings,
+        role: &str,
+        ranks: usize,
+        dialect: Dialect,
+        additions: &[Addition],
+    ) -> Result<Self, Error> {
         let (pid, system) = (std::process::id(), rustix::system::uname());
         let mut address = Address::local(format!("{role} (pid {pid} on {})", system.nodename().to_string_lossy()))?;
         address.add_entry(CPUS, Cpus::current().0);
-        let (transports, duties) = Transports::open(settings, &mut address, ranks, additions)?;
+        let (transports, mut duties) = Transports::open(settings, &mut address, ranks, additions)?;
         let (sleeper, names) = (Sleeper::new(transports.descriptors())?, transports.names());
         let wants_background = settings.get(&estafet_progress::params::BACKGROUND);
         let stand_in = wants_background.then(|| Sleeper::new(transports.descriptors())).transpose()?;
         let (presence, staging) = (transports.presence(), transports.staging());
         let progress = Arc::new(Progress::new(State(Pml::new(transports, settings)), sleeper, Policy::new(settings)));
+        let job = Arc::default();
+        duties.push(Box::new(Inspector::new(settings, &address, ranks, dialect, &job, &progress)?));
         let (visited, name) = (Arc::clone(&progress), address.name.clone());
         let service = Service::spawn(duties, move |now| visit(&visited, &name, now))?;
         let background = stand_in
@@ -137,6 +154,7 @@ impl<C: Runnable> Engine<C> {
             presence,
             staging,
             address,
+            job,
             crowd: Mutex::new((HashSet::new(), Crowd::under_current_quota())),
             service: Mutex::new(Some((background, service))),
             is_polite: AtomicBool::new(false),
@@ -156,64 +174,19 @@ impl<C: Runnable> Engine<C> {
         &self.address
     }
 
+    /// Gives the name that all ranks of its job have in common, for reports.
+    pub fn name_job(&self, name: String) {
+        *lock(&self.job) = Some(name);
+    }
+
     /// Says what the user should hear once per job. One rank calls it, before it adds peers. If it
-    /// returns true, there may be more to say of any of them, so that rank should add them all.
+    /// returns true, there may be more to say of any of them, so that rank should survey them all.
     pub fn report(&self, settings: &Settings) -> bool {
         settings.warnings().iter().for_each(|warning| notice("warning", warning));
         if settings.get(&settings::SHOW_TRANSPORTS) {
             notice(concat!("version ", env!("CARGO_PKG_VERSION")), format_args!("transports {}", self.transports));
         }
         self.with(|pml| pml.transport().speak_for_job())
-    }
-
-    /// Takes note of the endpoint that published `address`, and that the caller knows as `role`, and
-    /// keeps next to nothing. Survey local peers before the first wait: their number decides how this rank waits.
-    pub fn survey(&self, role: &str, address: &[u8]) -> Result<Address, Error> {
-        let address =
-            Address::from_bytes(address).map_err(|why| Error::Startup(format!("{role} cannot be added: {why}")))?;
-        self.note(&address);
-        Ok(address)
-    }
-
-    /// Surveys it, and gives it a number.
-    pub fn add_peer(&self, role: &str, address: &[u8]) -> Result<PeerId, Error> {
-        self.survey(role, address).map(|address| self.add(&address))
-    }
-
-    /// The same for an address that has been read, and surveyed.
-    pub fn add(&self, address: &Address) -> PeerId {
-        self.with(|pml| pml.add_peer(address))
-    }
-
-    /// Whether a thread that waits should yield its CPU.
-    #[inline]
-    pub fn is_polite(&self) -> bool {
-        self.is_polite.load(Ordering::Relaxed)
-    }
-
-    /// Like [`survey`](Self::survey), for an address that has been read.
-    pub fn note(&self, address: &Address) {
-        let (counted, crowd) = &mut *lock(&self.crowd);
-        if address.host == self.address.host && counted.insert(address.token.identity()) {
-            crowd.add(&Cpus(address.entry(CPUS).unwrap_or_default().to_vec()));
-            let polite = self.progress.set_crowded(crowd.is_crowded());
-            self.is_polite.store(polite, Ordering::Relaxed);
-            self.with(|pml| pml.transport().set_crowded(polite));
-        }
-        self.with(|pml| pml.transport().survey(address));
-    }
-
-    /// Makes the links to `peers`, or says why one cannot be made.
-    pub fn connect_all(&self, host: &impl Host, peers: &[PeerId]) -> Result<(), Error> {
-        self.with(|pml| peers.iter().for_each(|&peer| pml.connect(peer)));
-        let mut pending = peers;
-        let lost = self.wait(host, None, |pml| {
-            pending = &pending[pending.iter().take_while(|&&peer| !pml.is_connecting(peer)).count()..];
-            // One that has made its links may have finished already.
-            let is_lost = |&&peer: &&PeerId| pml.failure(peer).is_some_and(|it| it.kind != FailureKind::Closed);
-            pending.is_empty().then(|| peers.iter().find(is_lost).copied())
-        })?;
-        lost.and_then(|peer| self.error(&Status::empty(Outcome::Failed(peer)), 0)).map_or(Ok(()), Err)
     }
 
     /// Sends on the frames that are staged. Every call that may wait, or that asks about a request, does this first.
@@ -248,27 +221,6 @@ impl<C: Runnable> Engine<C> {
         )
     }
 
-    /// Completes a standard send here and now, or does nothing and returns false.
-    #[inline(always)]
-    pub fn inject(&self, to: PeerId, envelope: Envelope, bytes: &[u8]) -> bool {
-        let injected = self.try_with(
-            #[inline(always)]
-            |pml| {
-                (to != Transports::SELF).then(
-                    #[inline(always)]
-                    || pml.inject(to, envelope.into(), bytes),
-                )
-            },
-        );
-        injected.unwrap_or_else(|| self.inject_slowly(to, envelope, bytes))
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn inject_slowly(&self, to: PeerId, envelope: Envelope, bytes: &[u8]) -> bool {
-        self.with(|pml| pml.inject(to, envelope.into(), bytes))
-    }
-
     /// The error of a wait that is too deep.
     pub fn too_deep(&self) -> WaitError {
         self.progress.too_deep()
@@ -296,87 +248,6 @@ impl<C: Runnable> Engine<C> {
         self.set_waiting(false);
         waited?;
         Ok(result.expect("a wait ends when its condition holds"))
-    }
-
-    /// Sends, and returns when the request has ended. With an error, it never began.
-    #[inline(never)]
-    pub fn send(
-        &self,
-        host: &impl Host,
-        to: PeerId,
-        label: Label,
-        buffer: SendBuffer,
-        mode: Mode,
-    ) -> Result<Status, WaitError> {
-        self.start_and_finish(host, |pml| pml.send(to, label, buffer, mode, None))
-    }
-
-    /// Receives, and returns when the request has ended. With an error, it never began.
-    #[inline(never)]
-    pub fn receive(
-        &self,
-        host: &impl Host,
-        from: Option<PeerId>,
-        pattern: Pattern,
-        buffer: ReceiveBuffer,
-    ) -> Result<Status, WaitError> {
-        self.start_and_finish(host, |pml| pml.receive(from, pattern, buffer, None))
-    }
-
-    /// Receives a short message that is here, or about to be, without a request. With `None`, use
-    /// [`receive`](Self::receive).
-    #[inline(always)]
-    pub fn receive_now(&self, from: PeerId, pattern: Pattern, into: RegionMut) -> Option<Status> {
-        self.flush();
-        self.progress.try_alone(
-            #[inline(always)]
-            |state, spin| state.0.receive_now(from, pattern, into, spin),
-        )
-    }
-
-    /// Starts a request without a completion, and returns when it has ended. With an error, it never began.
-    #[inline(always)]
-    pub fn start_and_finish(
-        &self,
-        host: &impl Host,
-        start: impl FnOnce(&mut Pml<Transports, C>) -> RequestId,
-    ) -> Result<Status, WaitError> {
-        // Before the peer can hear of the request.
-        self.set_waiting(true);
-        let request =
-            self.progress.before_wait(|state| start(&mut state.0)).inspect_err(|_| self.set_waiting(false))?;
-        Ok(self.wait(host, None, |pml| pml.take(request)).expect("the wait was allowed, and has no deadline"))
-    }
-
-    /// Looks for a message, or with `wait` waits for one until `deadline`. With `claim`, it is set aside.
-    pub fn probe(
-        &self,
-        host: &impl Host,
-        from: Option<PeerId>,
-        pattern: Pattern,
-        wait: bool,
-        deadline: Option<Instant>,
-        claim: bool,
-    ) -> Result<Option<(Status, Option<Claim>)>, WaitError> {
-        let look = |pml: &mut Pml<Transports, C>| {
-            let status = pml.probe(from, pattern, wait)?;
-            Some((status, claim.then(|| pml.claim(pattern)).flatten()))
-        };
-        if wait {
-            let mut at_first = None;
-            let look_or_mourn = |pml: &mut Pml<Transports, C>| {
-                let known = *at_first.get_or_insert(pml.last_death());
-                let news = pml.last_death().filter(|&death| from.is_none() && Some(death) != known);
-                look(pml).or(news.map(|peer| (Status::empty(Outcome::Failed(peer)), None)))
-            };
-            return self.wait(host, deadline, look_or_mourn).map(Some);
-        }
-        self.flush();
-        Ok(self.with(look).or_else(|| {
-            // The host polls us in its turn.
-            let _ = if host.is_present() { host.progress() } else { self.poll() };
-            self.with(look)
-        }))
     }
 
     /// Tells local peers whether this rank will answer at once. Waits do so by themselves.

@@ -104,7 +104,7 @@ impl Builder {
         let mut sources = Sources::from_environment();
         sources.assignments.extend(self.params);
         let settings = load_settings_with(&sources, &self.additions)?;
-        let membership = Membership::open(&settings, self.launcher, &self.additions)?;
+        let membership = Membership::open(&settings, self.launcher, Box::new(Channel::heading), &self.additions)?;
         membership.join(&NoHost)?;
         let all = Communicator::new(Arc::new(Endpoint { membership, orphans: Orphans::default() }));
         Ok(World { all, next_channel: Mutex::new(Channel::FIRST_FREE) })

@@ -11,6 +11,11 @@ pub trait Completion: Sized {
         let _ = status;
         Err(self)
     }
+
+    /// Whether its receive stands ready for whatever may come, so that nobody waits for it. Reports leave it out.
+    fn is_standing(&self) -> bool {
+        false
+    }
 }
 
 /// Completions that have not been run, oldest first. Unlike a `VecDeque`, it inlines to a few
@@ -24,6 +29,10 @@ pub struct Completions<C> {
 impl<C> Completions<C> {
     pub fn new() -> Self {
         Self { entries: Vec::new(), next: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len() - self.next
     }
 
     pub fn is_empty(&self) -> bool {

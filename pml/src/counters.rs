@@ -4,19 +4,33 @@ use std::fmt;
 
 macro_rules! counters {
     ($(#[doc = $doc:literal] $name:ident,)*) => {
-        /// Totals since the endpoint opened. It prints as `name=value` pairs.
+        /// Totals since the endpoint opened, and three present sizes. It prints as `name=value` pairs.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         #[non_exhaustive]
         pub struct Counters {
             $(#[doc = $doc] pub $name: u64,)*
         }
 
-        impl fmt::Display for Counters {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str(&[$(format!("{}={}", stringify!($name), self.$name)),*].join(" "))
+        #[doc(hidden)]
+        impl Counters {
+            /// The name of each, and what it counts.
+            pub const ALL: &[(&str, &str)] = &[$((stringify!($name), $doc.trim_ascii())),*];
+            /// So many, at the start of that list, only ever grow.
+            pub const TOTALS: usize = Self::ALL.len() - 3;
+
+            /// In that order.
+            pub fn values(&self) -> [u64; Self::ALL.len()] {
+                [$(self.$name),*]
             }
         }
     };
+}
+
+impl fmt::Display for Counters {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let pairs = Self::ALL.iter().zip(self.values()).map(|((name, _), value)| format!("{name}={value}"));
+        f.write_str(&pairs.collect::<Vec<_>>().join(" "))
+    }
 }
 
 counters! {
@@ -24,7 +38,7 @@ counters! {
     eager_sends,
     /// Messages sent as an envelope, with the payload to follow the match.
     rendezvous_sends,
-    /// Of those, the ones that would have been eager if there had been credit.
+    /// Rendezvous sends that would have been eager if there had been credit.
     starved_sends,
     /// Messages that arrived before their receive.
     unexpected_messages,
@@ -38,7 +52,7 @@ counters! {
     links,
     /// Buffers that were registered with the adapter already.
     rcache_hits,
-    /// Buffers that were not.
+    /// Buffers that were not registered with the adapter yet.
     rcache_misses,
     /// Registrations that were ended to make room.
     rcache_evictions,
@@ -46,4 +60,8 @@ counters! {
     rcache_fallbacks,
     /// The memory that is pinned now, the adapter's queues included.
     pinned_bytes,
+    /// The receives that wait for a message now.
+    posted_length,
+    /// The messages that wait for a receive now.
+    unexpected_length,
 }

@@ -105,9 +105,31 @@ impl Pattern {
         Self { bits: Envelope::new(context, source.unwrap_or(Rank(0)), tag).masked(mask), mask }
     }
 
+    /// Its context.
+    pub fn context(&self) -> Context {
+        self.bits.context()
+    }
+
+    /// Its source, unless it accepts any.
+    pub fn source(&self) -> Option<Rank> {
+        (self.mask.origin == u64::MAX).then(|| self.bits.source())
+    }
+
+    /// Its tag, and the bits of that which it ignores.
+    pub fn tag(&self) -> (Tag, u64) {
+        (self.bits.tag(), !self.mask.tag)
+    }
+
     /// Whether it accepts `envelope`.
     #[inline(always)]
     pub fn matches(&self, envelope: Envelope) -> bool {
         envelope.masked(self.mask) == self.bits
+    }
+}
+
+/// The pattern that accepts only this.
+impl From<Envelope> for Pattern {
+    fn from(bits: Envelope) -> Self {
+        Self { bits, mask: Envelope { origin: u64::MAX, tag: u64::MAX } }
     }
 }

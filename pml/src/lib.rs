@@ -9,6 +9,7 @@
 //! | `inbound`, `outbox` | Frames in, and deferred work out |
 //! | `matching`, `posted`, `unexpected`, `request`, `peer`, `credit` | The state |
 //! | `lifecycle` | Peers that come and go, the passing of time, and closing |
+//! | `counters`, `inspection` | What an endpoint tells of itself |
 //! | `wire` | Every header |
 //!
 //! A small contiguous message costs no allocation, system call, fence or request object: see
@@ -22,6 +23,7 @@ mod credit;
 mod eager;
 mod envelope;
 mod inbound;
+mod inspection;
 mod lifecycle;
 pub mod matching;
 mod outbox;
@@ -46,6 +48,7 @@ pub use buffer::{ReceiveBuffer, SendBuffer, Unpack};
 pub use completions::Completion;
 pub use counters::Counters;
 pub use envelope::{Context, Envelope, Label, Pattern, Rank, Tag};
+pub use inspection::{Dialect, Stopwatch};
 pub use receive::{Begun, Claim};
 pub use request::{Outcome, RequestId, Status};
 pub use send::Mode;
@@ -77,6 +80,7 @@ struct Core<C> {
     /// A death that no wildcard receive has reported yet.
     unreported_death: Option<PeerId>,
     last_death: Option<PeerId>,
+    probing: Option<receive::Probing>,
     /// Counts receives that took the short cut, so that the other peers get their turn.
     short_cuts: u32,
     /// This poll is a visit, and if so, whether a pack or unpack callback is at stake.
@@ -105,6 +109,7 @@ impl<T: Transport, C: Completion> Pml<T, C> {
             forced: rendezvous::Method::forced(settings),
             unreported_death: None,
             last_death: None,
+            probing: None,
             short_cuts: 0,
             visiting: false,
             hands_off: false,
@@ -172,6 +177,8 @@ impl<T: Transport, C: Completion> Pml<T, C> {
             rcache_evictions: evictions,
             rcache_fallbacks: refusals,
             pinned_bytes: bytes,
+            posted_length: self.core.posted.len() as u64,
+            unexpected_length: self.core.unexpected.len() as u64,
             ..self.core.counters
         }
     }

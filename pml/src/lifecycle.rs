@@ -12,6 +12,7 @@ use crate::{Completion, Core, Outcome, Pml, Status};
 
 /// A receive that has waited this long dials its peer, which may have died before it ever connected.
 const DIAL_AFTER: Duration = Duration::from_secs(1);
+const FORGET_PROBE_AFTER: Duration = Duration::from_millis(400);
 const REPORT_STARVATION_AFTER: Duration = Duration::from_secs(10);
 
 impl<T: Transport, C: Completion> Pml<T, C> {
@@ -75,6 +76,7 @@ impl<T: Transport, C: Completion> Pml<T, C> {
     /// Acts on what has taken too long, and returns what the user should be told. Call it about twice a second.
     pub fn tick(&mut self, now: Instant) -> Vec<String> {
         let mut notices = Vec::new();
+        self.core.probing.take_if(|it| !it.is_waiting && now - *it.seen.get_or_insert(now) >= FORGET_PROBE_AFTER);
         for id in (0..self.core.peers.len() as u32).map(PeerId) {
             let Some(detail) = self.core.peers[id.index()].detail_if_any() else { continue };
             let Some((watch, since)) = &mut detail.watch else { continue };

@@ -42,6 +42,17 @@ impl<T> Posted<T> {
         self.queue.head().is_none()
     }
 
+    /// How many do.
+    pub fn len(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// What the receive at `slot` accepts.
+    pub fn pattern(&self, slot: Slot) -> Pattern {
+        let (bits, receive) = self.queue.get(slot);
+        Pattern { bits, mask: receive.mask }
+    }
+
     /// Adds the youngest receive.
     #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, value: T) -> Slot {
@@ -124,6 +135,11 @@ impl<T> Unexpected<T> {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.queue.head().is_none()
+    }
+
+    /// How many do.
+    pub fn len(&self) -> usize {
+        self.queue.len()
     }
 
     /// Adds the youngest message.

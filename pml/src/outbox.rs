@@ -27,7 +27,7 @@ pub enum Chore {
 pub struct Backlog {
     /// It is in `Core::busy`.
     listed: bool,
-    headers: VecDeque<Header>,
+    pub headers: VecDeque<Header>,
     /// In the order in which they must be matched. Cancelled ones stay, and are skipped.
     pub sends: VecDeque<RequestId>,
     pub transfers: VecDeque<Transfer>,

@@ -78,6 +78,10 @@ impl Peer {
         self.detail.as_deref_mut()
     }
 
+    pub fn backlog(&self) -> Option<&Backlog> {
+        self.detail.as_ref().map(|detail| &detail.backlog)
+    }
+
     pub fn lose(&mut self, failure: Failure) {
         (self.eager_limit, self.credit, self.detail, self.state) = (0, 0, None, State::Lost(Box::new(failure)));
     }

@@ -1,5 +1,7 @@
 //! Posting receives, and probing.
 
+use std::time::Instant;
+
 use estafet_btl::{FailureKind, PeerId, RegionMut, Transport};
 
 use crate::matching::Slot;
@@ -43,6 +45,17 @@ impl Receiving {
     pub fn wanted(&self) -> usize {
         self.status.len.min(self.buffer.capacity())
     }
+}
+
+/// The latest probe, if it has found nothing. Only reports need it.
+#[derive(Clone, Copy)]
+pub struct Probing {
+    pub from: Option<PeerId>,
+    pub pattern: Pattern,
+    /// Otherwise it is forgotten unless it is repeated.
+    pub is_waiting: bool,
+    /// When a tick first saw it.
+    pub seen: Option<Instant>,
 }
 
 /// A message that a matched probe has set aside, for [`Pml::receive_claimed`].
@@ -139,7 +152,7 @@ impl<T: Transport, C: Completion> Pml<T, C> {
     /// The message that a receive would match now, or the failure that it would meet. `waiting`
     /// says that the caller will go on asking until there is one.
     pub fn probe(&mut self, from: Option<PeerId>, pattern: Pattern, waiting: bool) -> Option<Status> {
-        match self.core.unexpected.find(&pattern) {
+        let found = match self.core.unexpected.find(&pattern) {
             Some(slot) => Some(self.core.describe(slot)),
             None if waiting => self.core.await_message(from),
             // It is legal to keep an eye on a peer that has finished.
@@ -147,7 +160,14 @@ impl<T: Transport, C: Completion> Pml<T, C> {
                 Some(None | Some(FailureKind::Closed)) => None,
                 _ => self.core.await_message(from),
             },
-        }
+        };
+        self.core.probing = found.is_none().then_some(Probing { from, pattern, is_waiting: waiting, seen: None });
+        found
+    }
+
+    /// Says that a caller who was `waiting` has given up.
+    pub fn stop_probing(&mut self) {
+        self.core.probing = None;
     }
 
     /// Sets aside the message that [`probe`](Self::probe) has just found, so that nothing else matches it.

@@ -170,6 +170,12 @@ impl<C> Requests<C> {
         self.entries.get_mut(id.index()).filter(|entry| entry.id == id).map(|entry| &mut entry.work)
     }
 
+    /// What a live request is doing, and its completion.
+    pub fn peek(&self, id: RequestId) -> (&Work, Option<&C>) {
+        let entry = &self.entries[id.index()];
+        (&entry.work, entry.completion.as_ref())
+    }
+
     /// The send that `peer` means by `id`, if there is one to that peer.
     pub fn sending(&mut self, peer: PeerId, id: RequestId) -> Option<&mut Sending> {
         match self.get(id)? {
@@ -259,6 +265,11 @@ impl<C> Requests<C> {
                 self.entries[id.index()].completion = Some(completion);
             }
         }
+    }
+
+    /// How many have not been taken.
+    pub fn completions(&self) -> usize {
+        self.completions.len()
     }
 
     pub fn has_completions(&self) -> bool {

@@ -85,6 +85,8 @@ impl<T: Transport, C: Completion> Pml<T, C> {
         self.core.backlog(to).sends.push_back(id);
         self.core.peers[to.index()].held_up = true;
         self.flush_sends(to);
+        // An older send may have ended, and its registration must before anybody sees that.
+        self.do_chores();
         id
     }
 

@@ -16,6 +16,15 @@ pub enum Kept {
     Other(Box<Arrival>),
 }
 
+impl Kept {
+    pub fn peer(&self) -> PeerId {
+        match self {
+            Self::Plain(peer, _) => *peer,
+            Self::Other(arrival) => arrival.peer,
+        }
+    }
+}
+
 /// Any message that came before its receive.
 pub struct Arrival {
     pub peer: PeerId,

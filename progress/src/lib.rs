@@ -21,7 +21,7 @@ mod model;
 pub use crowd::{Cpus, Crowd};
 pub use lock::BiasedLock;
 pub use pace::Policy;
-pub use service::{Attended, Duty, Service};
+pub use service::{Attended, Duty, Service, TICK};
 pub use sleeper::{Sleep, Sleeper, Waker};
 pub use wait::{AbortOnUnwind, Armed, Background, Host, NoHost, Progress, Source, WaitError};
 

@@ -8,7 +8,9 @@
 //! not do: a thread that was preempted half-way in could clear it under its successor.
 #![expect(unsafe_code)]
 
+use std::cell::Cell;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -30,8 +32,9 @@ pub struct BiasedLock<T> {
     inside: [AtomicBool; SEATS],
     /// The thread that holds `ledger`. A thread compares it only with itself, so it is relaxed.
     holder: AtomicUsize,
-    /// The guard of `ledger` while it is held. Kept here, it leaves [`Guard`] small enough for registers.
-    held: UnsafeCell<Option<MutexGuard<'static, Ledger>>>,
+    /// The guard of `ledger` while it is held. Kept here, it leaves [`Guard`] small enough for registers. That of
+    /// a forgotten `Guard` is never dropped, since the lock may have moved.
+    held: ManuallyDrop<UnsafeCell<Option<MutexGuard<'static, Ledger>>>>,
     ledger: Mutex<Ledger>,
     /// It is told of the mutex, and nobody is favoured.
     sanitizer: Option<&'static Sanitizer>,
@@ -46,11 +49,23 @@ struct Ledger {
     streak: u32,
     /// What `favour` becomes when the mutex is released.
     next_favour: usize,
+    /// The favour that an observer has put aside, and whether anybody but a visitor has come since.
+    suspended: usize,
+    was_taken: bool,
+}
+
+/// Why a thread takes the mutex.
+#[derive(Clone, Copy)]
+enum Errand<'a> {
+    Use,
+    Visit,
+    /// It wants to know `was_taken`.
+    Observe(&'a Cell<bool>),
 }
 
 // SAFETY: the lock gives one thread at a time access to the value, as a mutex does.
 unsafe impl<T: Send> Sync for BiasedLock<T> {}
-// SAFETY: `held` is empty unless a `Guard` borrows the lock, and then the lock cannot move.
+// SAFETY: `held` is used only while a `Guard` borrows the lock, and then the lock cannot move.
 unsafe impl<T: Send> Send for BiasedLock<T> {}
 
 impl<T> BiasedLock<T> {
@@ -63,8 +78,16 @@ impl<T> BiasedLock<T> {
             favour: AtomicUsize::new(if may_favour { me * SEATS } else { NOBODY }),
             inside: std::array::from_fn(|_| AtomicBool::new(false)),
             holder: AtomicUsize::new(NOBODY),
-            held: UnsafeCell::new(None),
-            ledger: Mutex::new(Ledger { may_favour, seats: vec![me], last_thread: me, streak: 0, next_favour: NOBODY }),
+            held: ManuallyDrop::new(UnsafeCell::new(None)),
+            ledger: Mutex::new(Ledger {
+                may_favour,
+                seats: vec![me],
+                last_thread: me,
+                streak: 0,
+                next_favour: NOBODY,
+                suspended: NOBODY,
+                was_taken: true,
+            }),
             value: UnsafeCell::new(value),
         }
     }
@@ -75,7 +98,7 @@ impl<T> BiasedLock<T> {
     /// If this thread holds it already.
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
-        self.lock_if_favoured().unwrap_or_else(|| self.lock_mutex(false))
+        self.lock_if_favoured().unwrap_or_else(|| self.lock_mutex(Errand::Use))
     }
 
     /// Takes the lock if that needs only plain stores.
@@ -100,11 +123,18 @@ impl<T> BiasedLock<T> {
 
     /// Takes the lock for a rare visit, and afterwards leaves the favour where it was.
     pub fn visit(&self) -> Guard<'_, T> {
-        self.lock_mutex(true)
+        self.lock_mutex(Errand::Visit)
+    }
+
+    /// Visits, and says whether anybody has used the lock since the last such visit. To learn that without a cost
+    /// to each use, it leaves nobody favoured until the next.
+    pub fn observe(&self) -> (Guard<'_, T>, bool) {
+        let was_taken = Cell::new(false);
+        (self.lock_mutex(Errand::Observe(&was_taken)), was_taken.get())
     }
 
     #[cold]
-    fn lock_mutex(&self, visiting: bool) -> Guard<'_, T> {
+    fn lock_mutex(&self, errand: Errand<'_>) -> Guard<'_, T> {
         let (me, favour) = (thread_id(), self.favour.load(Relaxed));
         let seated = favour / SEATS == me && self.inside[favour % SEATS].load(Relaxed);
         assert!(!seated && self.holder.load(Relaxed) != me, "a pack or unpack callback called back into Estafet");
@@ -116,7 +146,20 @@ impl<T> BiasedLock<T> {
         if favour != NOBODY {
             self.withdraw(favour, &mut ledger);
         }
-        let next = if visiting || favour / SEATS == me { favour } else { ledger.count(me) };
+        let next = match errand {
+            Errand::Visit => favour,
+            Errand::Use => {
+                // At most one of the two is somebody's.
+                let favour = favour | std::mem::replace(&mut ledger.suspended, NOBODY);
+                ledger.was_taken = true;
+                if favour / SEATS == me { favour } else { ledger.count(me) }
+            }
+            Errand::Observe(was_taken) => {
+                was_taken.set(std::mem::take(&mut ledger.was_taken));
+                ledger.suspended |= favour;
+                NOBODY
+            }
+        };
         ledger.next_favour = if ledger.may_favour { next } else { NOBODY };
         // SAFETY: we hold the mutex, which guards `held`. The `Guard` takes the borrow out again.
         self.held.with_mut(|held| unsafe { held.cast::<Option<MutexGuard<'_, Ledger>>>().write(Some(ledger)) });

@@ -13,7 +13,7 @@ use crate::Waker;
 use crate::sleeper::timespec;
 
 /// How often the engine is visited when no duty has news.
-const TICK: Duration = Duration::from_millis(500);
+pub const TICK: Duration = Duration::from_millis(500);
 
 /// A transport's or a launcher's work on the service thread.
 pub trait Duty: Send {

@@ -243,6 +243,12 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
         }
     }
 
+    /// Lets `f` look, and tells it whether the program is in a wait, or has called since the last look.
+    pub fn observe<R>(&self, f: impl FnOnce(&S, bool) -> R) -> R {
+        let (state, was_taken) = self.state.observe();
+        f(&state.source, was_taken || state.poller != VACANT || state.asleep == Asleep::Foreign)
+    }
+
     /// Polls once and runs the completions, from any thread. Says whether anything happened.
     #[inline]
     pub fn poll(&self) -> bool {

@@ -4,6 +4,7 @@
 //! of `bindgen`, which `cargo xtask bindings` makes anew.
 #![expect(unsafe_code)]
 
+mod credentials;
 mod fork;
 mod sanitizer;
 mod thread;
@@ -11,6 +12,7 @@ mod topology;
 
 use std::sync::LazyLock;
 
+pub use credentials::credentials_behind;
 pub use fork::{CloseOnFork, Uninherited, forks};
 pub use sanitizer::Sanitizer;
 pub use thread::spawn_deaf;

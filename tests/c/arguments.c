@@ -62,13 +62,20 @@ int main(void)
     BAD(estafet_cancel(NULL, 0), "`endpoint` is null");
     CHECK(
         strstr(estafet_explain(endpoint, &(estafet_status){.code = ESTAFET_PEER_LOST, .peer = 77}), "no such status"));
+    CHECK(strstr(estafet_explain(endpoint, &(estafet_status){.code = 1000}), "is no code"));
+    BAD(estafet_queue_lengths(endpoint, 7, 0, &(uint32_t){0}, 1), "no such `queue`");
+    CHECK(estafet_describe_counter(9999) == NULL && estafet_read_counter(endpoint, 9999) == 0);
     CHECK(!estafet_inject(endpoint, 77, from(0, 1), bytes, 8) && !estafet_inject(endpoint, self, from(0, 1), NULL, 8));
     CHECK(estafet_recv_now(endpoint, 77, from(0, 1), bytes, 8) < 0 && !estafet_poll(NULL) && estafet_arm(NULL) == 0);
     OK(estafet_cancel(endpoint, 0x123456789));
 
+    OK(estafet_descriptor(endpoint, &(int){0}));
+    estafet_wake(endpoint);
+    CHECK(estafet_arm(endpoint) == 0 && estafet_arm(endpoint) != 0);
     FAILS(estafet_wait(endpoint, has_run, &callback, 1, 0), ESTAFET_TIMED_OUT, "deadline");
     CHECK(estafet_probe(endpoint, self, from(0, 1), 0, NULL, NULL) == ESTAFET_NO_MESSAGE);
     for (int n = 0; n < 2; n++) OK(estafet_send(endpoint, self, from(0, 1), &buffer, 0, NULL));
+    CHECK(strcmp(estafet_describe_counter(0)->name, "eager_sends") == 0 && estafet_read_counter(endpoint, 0) == 2);
     FAILS(estafet_recv(endpoint, self, from(0, 1), &short_one, &status), ESTAFET_TRUNCATED, "8 bytes from rank 0");
     OK(estafet_probe(endpoint, ESTAFET_ANY_SOURCE, from(ESTAFET_ANY_SOURCE, 1), ESTAFET_PROBE_WAIT, &claim, NULL));
     for (int again = 0; again < 2; again++, callback.user_data = &status) {

@@ -142,6 +142,13 @@ impl<T> Port<T> {
         Ok(port)
     }
 
+    /// Call it last, while all registrations last. `ofi_rxm` 1.17 crashes if it meets a message while it closes, and
+    /// takes in only a few for each poll.
+    pub fn drain(&mut self) {
+        let mut ended = Vec::new();
+        (0..RECEIVES + OPERATIONS).for_each(|_| self.poll(&mut ended));
+    }
+
     /// What its buffers pin.
     pub fn pinned(&self) -> usize {
         self.registration.as_ref().map_or(0, |_| self.slots.len())
@@ -313,14 +320,6 @@ impl<T> Port<T> {
                 Some(Completed::Operation(tag, result.map(drop)))
             }
         }
-    }
-}
-
-impl<T> Drop for Port<T> {
-    /// `ofi_rxm` 1.17 crashes if it meets a message while it closes, and takes in only a few for each poll.
-    fn drop(&mut self) {
-        let mut ended = Vec::new();
-        (0..RECEIVES + OPERATIONS).for_each(|_| self.poll(&mut ended));
     }
 }
 

@@ -23,7 +23,7 @@ pub struct Options {
     #[arg(ignore_case = true)]
     pub benchmarks: Vec<Benchmark>,
     /// The number of ranks
-    #[arg(short = 'n', long = "np", value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(2..=4096))]
+    #[arg(short = 'n', long = "np", value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(2..=crate::run::MOST_RANKS))]
     pub ranks: u16,
     /// The fewest ranks to use; the number is doubled until it is all of them
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(1..))]

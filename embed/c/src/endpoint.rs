@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use estafet::engine::{Membership, load_settings};
+use estafet::engine::{Dialect, Heading, Membership, Tag, load_settings};
 use estafet::launch::{Event, Events};
 use estafet_mca::{Level, Sources};
 
@@ -54,10 +54,24 @@ pub struct estafet_options {
     /// keep Estafet from sleeping.
     pub host_progress: Option<unsafe extern "C" fn(user_data: *mut c_void) -> bool>,
     pub user_data: *mut c_void,
+    /// What `estafet stuck` calls the messages with tag -1, -2 and so on, such as "MPI_Barrier". Any may be null.
+    pub tag_names: *const *const c_char,
+    pub tag_name_count: usize,
+}
+
+/// Negative tags are a library's own.
+fn dialect(tag_names: Vec<Option<String>>) -> Dialect {
+    Box::new(move |pattern| {
+        let (Tag(tag), ignored) = pattern.tag();
+        let name = || tag_names.get(!tag as usize).cloned().flatten().unwrap_or(format!("the library's tag {tag}"));
+        let communicator = pattern.context().0.into();
+        Heading { communicator, tag: (ignored == 0).then_some(tag), purpose: (tag < 0).then(name) }
+    })
 }
 
 unsafe fn open(options: &estafet_options) -> Result<estafet_endpoint, estafet_code> {
     let (mut sources, events) = (Sources::from_environment(), Arc::<Events>::default());
+    let mut tag_names = Vec::new();
     // SAFETY: by the caller's word.
     let launcher = unsafe {
         sources.prefix = sources.prefix.or(text(options.prefix).map(Into::into));
@@ -66,11 +80,20 @@ unsafe fn open(options: &estafet_options) -> Result<estafet_endpoint, estafet_co
             given(options.settings.as_ref(), "options.settings")?;
             sources.assignments.push((*options.settings.add(index)).assignment()?);
         }
+        for index in 0..options.tag_name_count {
+            given(options.tag_names.as_ref(), "options.tag_names")?;
+            tag_names.push(text(*options.tag_names.add(index)));
+        }
         options.launcher.as_ref().map(|host| Callbacks::new(host, Arc::clone(&events))).transpose()?
     };
     Ok(estafet_endpoint {
         events: launcher.is_some().then_some(events),
-        membership: Membership::open(&load_settings(&sources)?, launcher.map(|it| Box::new(it) as _), &[])?,
+        membership: Membership::open(
+            &load_settings(&sources)?,
+            launcher.map(|it| Box::new(it) as _),
+            dialect(tag_names),
+            &[],
+        )?,
         // SAFETY: by the caller's word.
         host: unsafe { Runtime::new(options.host_progress, options.user_data) },
         has_joined: AtomicBool::new(false),

@@ -99,11 +99,17 @@ pub extern "C" fn estafet_last_error() -> *const c_char {
 
 /// Puts a status into words, with the peer, the cause and the remedy. They become the last error.
 #[unsafe(no_mangle)]
-pub extern "C" fn estafet_explain(
+pub unsafe extern "C" fn estafet_explain(
     endpoint: Option<&estafet_endpoint>,
-    status: Option<&estafet_status>,
+    status: *const estafet_status,
 ) -> *const c_char {
-    code(|| Err(given(endpoint, "endpoint")?.explain(given(status, "status")?)));
+    // SAFETY: by the caller's word. It starts with its code, which is read as a number until it is known to be one.
+    code(|| unsafe {
+        if *given(status.cast::<u32>().as_ref(), "status")? > ESTAFET_SYSTEM_FAILED as u32 {
+            return Err(bad_argument("`status.code` is no code"));
+        }
+        Err(given(endpoint, "endpoint")?.explain(&*status))
+    });
     estafet_last_error()
 }
 

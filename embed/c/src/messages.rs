@@ -23,7 +23,7 @@ pub const ESTAFET_PROBE_WAIT: u32 = 1;
 
 /// Whether the one flag that a function has is set.
 #[inline(always)]
-fn is_set(flags: u32, flag: u32) -> Result<bool, estafet_code> {
+pub fn is_set(flags: u32, flag: u32) -> Result<bool, estafet_code> {
     if flags & !flag == 0 { Ok(flags != 0) } else { Err(bad_argument("`flags` has one that is unknown")) }
 }
 
@@ -77,7 +77,7 @@ pub unsafe extern "C" fn estafet_send(
     endpoint: Option<&estafet_endpoint>,
     peer: u32,
     envelope: estafet_envelope,
-    buffer: Option<&estafet_buffer>,
+    buffer: *const estafet_buffer,
     flags: u32,
     status: Option<&mut MaybeUninit<estafet_status>>,
 ) -> estafet_code {
@@ -97,7 +97,7 @@ pub unsafe extern "C" fn estafet_isend(
     endpoint: Option<&estafet_endpoint>,
     peer: u32,
     envelope: estafet_envelope,
-    buffer: Option<&estafet_buffer>,
+    buffer: *const estafet_buffer,
     flags: u32,
     callback: Option<NonNull<estafet_callback>>,
 ) -> estafet_code {
@@ -135,11 +135,12 @@ pub unsafe extern "C" fn estafet_recv(
     endpoint: Option<&estafet_endpoint>,
     peer: u32,
     envelope: estafet_envelope,
-    buffer: Option<&estafet_buffer>,
+    buffer: *const estafet_buffer,
     status: Option<&mut MaybeUninit<estafet_status>>,
 ) -> estafet_code {
     code(|| {
-        let (endpoint, buffer) = (given(endpoint, "endpoint")?, estafet_buffer::checked(buffer)?);
+        // SAFETY: by the caller's word.
+        let (endpoint, buffer) = (given(endpoint, "endpoint")?, unsafe { estafet_buffer::checked(buffer) }?);
         // SAFETY: by the caller's word.
         if let (ESTAFET_ANY_TAG, Some(into)) = (envelope.tag, unsafe { buffer.region() })
             && peer != ESTAFET_ANY_SOURCE
@@ -160,11 +161,11 @@ pub unsafe extern "C" fn estafet_irecv(
     endpoint: Option<&estafet_endpoint>,
     peer: u32,
     envelope: estafet_envelope,
-    buffer: Option<&estafet_buffer>,
+    buffer: *const estafet_buffer,
     callback: Option<NonNull<estafet_callback>>,
 ) -> estafet_code {
     // SAFETY: by the caller's word.
-    let (into, sound) = unsafe { (buffer.and_then(|it| it.region()), Callback::new(callback)) };
+    let (into, sound) = unsafe { (buffer.as_ref().and_then(|it| it.region()), Callback::new(callback)) };
     if let (Some(endpoint), Some(into), Some(callback)) = (endpoint, into, sound)
         && envelope.tag != ESTAFET_ANY_TAG
     {
@@ -196,7 +197,7 @@ unsafe fn irecv(
     endpoint: Option<&estafet_endpoint>,
     peer: u32,
     envelope: estafet_envelope,
-    buffer: Option<&estafet_buffer>,
+    buffer: *const estafet_buffer,
     callback: Option<NonNull<estafet_callback>>,
 ) -> estafet_code {
     // SAFETY: by the caller's word, and the lock is held.
@@ -235,7 +236,7 @@ pub extern "C" fn estafet_probe(
 pub unsafe extern "C" fn estafet_imrecv(
     endpoint: Option<&estafet_endpoint>,
     claim: u64,
-    buffer: Option<&estafet_buffer>,
+    buffer: *const estafet_buffer,
     callback: Option<NonNull<estafet_callback>>,
 ) -> estafet_code {
     // SAFETY: by the caller's word, and the lock is held.

@@ -56,11 +56,15 @@ unsafe impl Send for estafet_param {}
 // SAFETY: as above.
 unsafe impl Sync for estafet_param {}
 
+/// A declaration's text for C, for ever.
+pub fn keep(text: &str) -> *const c_char {
+    CString::new(text).expect("declarations hold no NUL").into_raw()
+}
+
 /// The parameter at `index`, or null past the last. It lasts for ever.
 #[unsafe(no_mangle)]
 pub extern "C" fn estafet_describe_param(index: usize) -> Option<&'static estafet_param> {
     static PARAMS: LazyLock<Vec<estafet_param>> = LazyLock::new(|| {
-        let keep = |text| CString::new(text).expect("declarations hold no NUL").into_raw().cast_const();
         let texts = all_params().into_iter().map(|spec| [spec.name, spec.default, spec.help].map(keep));
         texts.map(|[name, default_value, help]| estafet_param { name, default_value, help }).collect()
     });

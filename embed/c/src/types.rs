@@ -20,7 +20,7 @@ pub const ESTAFET_ANY_TAG: i64 = -0x7fff_ffff_ffff_ffff;
 #[derive(Clone, Copy)]
 pub struct estafet_envelope {
     pub context: u32,
-    /// The sender's rank in that context.
+    /// The sender's rank in that context, which is below `ESTAFET_ANY_SOURCE`.
     pub source: u32,
     pub tag: i64,
 }
@@ -52,6 +52,7 @@ pub fn is_memory(data: *const c_void, len: usize) -> bool {
 
 /// A message's bytes, or room for them.
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub struct estafet_buffer {
     /// The bytes, or the first argument of `convert`.
     pub data: *mut c_void,
@@ -81,9 +82,11 @@ impl Unpack for Converter {
 }
 
 impl estafet_buffer {
+    /// A copy, since a callback may free the original before the call has returned.
     #[inline(always)]
-    pub fn checked(buffer: Option<&Self>) -> Result<&Self, estafet_code> {
-        let buffer = given(buffer, "buffer")?;
+    pub unsafe fn checked(buffer: *const Self) -> Result<Self, estafet_code> {
+        // SAFETY: by the caller's word.
+        let buffer = *given(unsafe { buffer.as_ref() }, "buffer")?;
         if is_memory(if buffer.convert.is_some() { NonNull::dangling().as_ptr() } else { buffer.data }, buffer.len) {
             return Ok(buffer);
         }
@@ -91,7 +94,7 @@ impl estafet_buffer {
     }
 
     #[inline(always)]
-    pub unsafe fn to_send(&self) -> SendBuffer {
+    pub unsafe fn to_send(self) -> SendBuffer {
         match self.convert {
             // SAFETY: the caller leaves the bytes alone until the send has ended.
             None => SendBuffer::Contiguous(unsafe { Region::new(self.data.cast(), self.len) }),
@@ -108,7 +111,7 @@ impl estafet_buffer {
     }
 
     #[inline(always)]
-    pub unsafe fn to_receive(&self) -> ReceiveBuffer {
+    pub unsafe fn to_receive(self) -> ReceiveBuffer {
         match self.convert {
             // SAFETY: the caller leaves the bytes alone until the receive has ended.
             None => ReceiveBuffer::Contiguous(unsafe { RegionMut::new(self.data.cast(), self.len) }),

@@ -9,7 +9,8 @@ use estafet::Error;
 use estafet::engine::Host;
 
 use crate::endpoint::estafet_endpoint;
-use crate::error::{bad_argument, code, estafet_code, given};
+use crate::error::{code, estafet_code, given};
+use crate::messages::is_set;
 
 /// A flag of `estafet_wait`: the condition depends on the host, which is then driven after every poll.
 pub const ESTAFET_WAIT_FOR_HOST: u32 = 1;
@@ -79,11 +80,8 @@ pub unsafe extern "C" fn estafet_wait(
 ) -> estafet_code {
     code(|| {
         let (endpoint, done) = (given(endpoint, "endpoint")?, Closure(given(done, "done")?, user_data));
-        if flags & !ESTAFET_WAIT_FOR_HOST != 0 {
-            return Err(bad_argument("`flags` has one that is unknown"));
-        }
         let deadline = timeout_ms.try_into().ok().map(|ms| Instant::now() + Duration::from_millis(ms));
-        let host = Runtime { awaited: flags != 0, ..endpoint.host };
+        let host = Runtime { awaited: is_set(flags, ESTAFET_WAIT_FOR_HOST)?, ..endpoint.host };
         Ok(endpoint.engine.wait(&host, deadline, move |_| done.call().then_some(())).map_err(Error::from)?)
     })
 }

@@ -5,8 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use estafet::engine::{CompactAddress, Engine, PeerId, load_settings, lock};
-use estafet_mca::{Assignment, Level, Sources};
+use estafet::engine::{BTL, CompactAddress, Engine, PeerId, load_settings, lock};
+use estafet::transport::Identity;
+use estafet_mca::{Assignment, Level, Settings, Sources};
 use estafet_progress::BiasedLock;
 use estafet_sys::fabric::{FI_ENOAV, FI_ENOCQ, FI_RECV, FI_SEND};
 
@@ -17,7 +18,7 @@ use crate::queue::Queue;
 use crate::receiving::Receives;
 use crate::sending::SYNCHRONOUS;
 use crate::vector::Vector;
-use crate::{Code, Result};
+use crate::{Code, Result, dialect};
 
 /// The flag of each direction. What there is one of for each is indexed alike.
 pub const DIRECTIONS: [u64; 2] = [FI_SEND, FI_RECV];
@@ -51,6 +52,8 @@ struct Peers {
     removals: u64,
     /// By index. Each has been surveyed, and is added when it is first named.
     numbers: Vec<Option<PeerId>>,
+    /// Of all that it has seen.
+    least: Option<Identity>,
 }
 
 /// Its atomics are relaxed, as none guards other memory.
@@ -73,14 +76,21 @@ pub struct Endpoint {
     peers: BiasedLock<Peers>,
 }
 
+/// Our addresses have no room for verbs or ofi, whatever `btl` allows.
+fn settings() -> Result<Settings> {
+    let mut sources = Sources::from_environment();
+    let chosen = load_settings(&sources)?.get(&BTL);
+    let left_out = ["sm", "tcp"].into_iter().filter(|name| !chosen.allows(name));
+    let btl = Vec::from_iter(["^verbs", "ofi"].into_iter().chain(left_out)).join(",");
+    sources.assignments.push(Assignment::new("btl", &btl, Level::CommandLine, "the libfabric provider"));
+    Ok(load_settings(&sources)?)
+}
+
 impl Endpoint {
     pub fn open(capabilities: u64, flags: [u64; 2]) -> Result<Self> {
-        let mut sources = Sources::from_environment();
-        let origin = "the libfabric provider, whose addresses have no room for others";
-        sources.assignments.push(Assignment::new("btl", "^verbs,ofi", Level::Inherited, origin));
-        let (settings, place) = (load_settings(&sources)?, estafet_bootstrap::apparent_place());
+        let (settings, place) = (settings()?, estafet_bootstrap::apparent_place());
         let (rank, size) = (place.map(|(rank, _)| rank), place.map_or(1, |(_, size)| size));
-        let engine = Engine::open(&settings, &CompactAddress::role(rank), size, &[])?;
+        let engine = Engine::open(&settings, &CompactAddress::role(rank), size, dialect::of_host(), &[])?;
         if rank.is_none_or(|rank| rank == 0) {
             engine.report(&settings);
         }
@@ -161,8 +171,12 @@ impl Endpoint {
         if std::mem::replace(&mut peers.removals, removals) != removals {
             peers.numbers.clear();
         }
-        let fresh = (peers.numbers.len()..len).filter_map(|index| vector.get(index));
-        fresh.for_each(|address| self.engine.note(&address.expand(self.engine.address())));
+        for address in (peers.numbers.len()..len).filter_map(|index| vector.get(index)) {
+            self.engine.note(&address.expand(self.engine.address()));
+            peers.least = Some(address.identity().min(peers.least.unwrap_or(self.name.identity())));
+        }
+        // We are told of no job, but hosts give each rank the addresses of all.
+        peers.least.into_iter().for_each(|least| self.engine.name_job(least.to_string()));
         peers.numbers.resize(len, None);
     }
 

@@ -5,12 +5,14 @@
 //! | `calls` | libfabric's tables of functions. They only translate, and hold all that touches the caller's memory. |
 //! | `endpoint`, `sending`, `receiving`, `operation` | One engine, and what becomes of its requests |
 //! | `vector`, `queue`, `counter` | Addresses and completions |
+//! | `dialect` | What the hosts' tags mean, for reports |
 //! | `driver` | Polling, and sleeping on, the endpoints of a queue or a counter |
 //!
 //! Every object may be used from any thread, at next to no cost to a program that has one.
 
 mod calls;
 mod counter;
+mod dialect;
 mod driver;
 mod endpoint;
 mod operation;

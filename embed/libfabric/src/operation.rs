@@ -42,7 +42,11 @@ impl Operation {
     }
 }
 
-impl Completion for Operation {}
+impl Completion for Operation {
+    fn is_standing(&self) -> bool {
+        self.flags & FI_MULTI_RECV != 0
+    }
+}
 
 impl Runnable for Operation {
     #[inline]

@@ -12,7 +12,7 @@ use super::routes::Routed;
 
 /// A [`Transport`] that a program can add, with [`Builder::transport`](crate::Builder::transport).
 ///
-/// Two ranks that both have it prefer it to TCP, and prefer shared memory and verbs to it. It is polled by the
+/// Two ranks that both have it prefer it to all but shared memory. It is polled by the
 /// threads that wait, and twice a second while the program computes.
 pub trait Component: Transport + Send + Sized + 'static {
     /// Its name in the `btl` parameter and in addresses, in lower case.

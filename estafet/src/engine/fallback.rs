@@ -44,7 +44,7 @@ impl Fallback {
         Self { policy: settings.get(&FALLBACK), name: own.name.clone(), speaks_for_job: false, has_told: false }
     }
 
-    /// Looks at a peer that has been added.
+    /// Looks at a peer that is surveyed.
     pub fn survey(&mut self, menu: &Menu, own: &Address, other: &Address) {
         if self.speaks_for_job && menu.between(own, other).next() == Some(Via::Tcp) {
             excuse(own, other).into_iter().for_each(|excuse| self.tell(excuse));

@@ -9,7 +9,7 @@ use estafet_btl::{Address, PeerId, WIRE_VERSION};
 use estafet_mca::Settings;
 use estafet_progress::{Attended, Duty, Host, Progress};
 
-use super::{Addition, Engine, Runnable, State, lock};
+use super::{Addition, Dialect, Engine, Runnable, State, lock};
 use crate::Result;
 
 const ADDRESS: Key = Key { name: "estafet-address", kind: "address", version: WIRE_VERSION };
@@ -26,10 +26,16 @@ pub struct Membership<C> {
 
 impl<C: Runnable> Membership<C> {
     /// Opens an engine and publishes its address, through `host` or else the launcher that has started us.
-    pub fn open(settings: &Settings, host: Option<Box<dyn Launcher>>, additions: &[Addition]) -> Result<Self> {
+    pub fn open(
+        settings: &Settings,
+        host: Option<Box<dyn Launcher>>,
+        dialect: Dialect,
+        additions: &[Addition],
+    ) -> Result<Self> {
         let job = Arc::new(Job::join(settings, host)?);
         let &Place { job: ref name, rank, size, .. } = job.place();
-        let engine = Engine::open(settings, &job.role(name, rank), size, additions)?;
+        let engine = Engine::open(settings, &job.role(name, rank), size, dialect, additions)?;
+        engine.name_job(name.clone());
         let surveys_all = rank == 0 && engine.report(settings);
         job.put(ADDRESS, &engine.address().to_bytes())?;
         Ok(Self { engine, job, surveys_all, left: Once::new() })

@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use estafet_btl::{Address, Failure, Flow, Frame, Identity, Limits, PeerId, RegionMut, Sink};
 
 use super::Addition;
+use super::explainer::{Explainer, News};
 use super::fallback::{self, Fallback};
 
 /// A transport. Those that come first are better.
@@ -15,20 +16,20 @@ use super::fallback::{self, Fallback};
 pub enum Via {
     Own,
     Sm,
-    Verbs,
-    /// By its place among those that are open.
+    /// By its place among those that are open. On Omni-Path, ofi is faster than that adapter's verbs.
     Added(u8),
+    Verbs,
     Tcp,
 }
 
-struct Choice {
-    via: Via,
-    name: &'static str,
-    reaches: fn(&Address, &Address) -> bool,
+pub struct Choice {
+    pub via: Via,
+    pub name: &'static str,
+    pub reaches: fn(&Address, &Address) -> bool,
 }
 
 impl Choice {
-    fn is_offered_by(&self, address: &Address) -> bool {
+    pub fn is_offered_by(&self, address: &Address) -> bool {
         self.via == Via::Own || address.entry(self.name).is_some()
     }
 }
@@ -42,11 +43,19 @@ impl Menu {
         let mut choices = vec![
             choice(Via::Own, "self", |own, other| own.token == other.token),
             choice(Via::Sm, estafet_btl_sm::NAME, Address::is_beside),
-            choice(Via::Verbs, estafet_btl_verbs::NAME, |_, _| true),
         ];
         choices.extend((0..).zip(added).map(|(index, it)| choice(Via::Added(index), it.name, it.reaches)));
+        choices.push(choice(Via::Verbs, estafet_btl_verbs::NAME, |_, _| true));
         choices.push(choice(Via::Tcp, estafet_btl_tcp::NAME, |_, _| true));
         Self(choices)
+    }
+
+    pub fn choices(&self) -> impl Iterator<Item = &Choice> {
+        self.0.iter()
+    }
+
+    pub fn name(&self, via: Via) -> &'static str {
+        self.choices().find(|choice| choice.via == via).expect("every transport is on the menu").name
     }
 
     /// The transports to try between two endpoints, in turn.
@@ -59,6 +68,12 @@ impl Menu {
     pub fn names(&self, address: &Address) -> String {
         self.0.iter().filter(|it| it.is_offered_by(address)).map(|it| it.name).collect::<Vec<_>>().join(",")
     }
+}
+
+/// Why two endpoints cannot share memory, if their places tell.
+pub fn distance(own: &Address, other: &Address) -> Option<&'static str> {
+    let why = if own.host == other.host { "it is in another network namespace" } else { "it is on another host" };
+    (!own.is_beside(other)).then_some(why)
 }
 
 /// The search for a link to one peer.
@@ -96,11 +111,7 @@ impl Search {
     }
 
     fn nothing_in_common(&self, menu: &Menu, own: &Address) -> Failure {
-        let place = match (own.host == self.address.host, own.is_beside(&self.address)) {
-            (_, true) => "",
-            (true, _) => "it is in another network namespace, ",
-            _ => "it is on another host, ",
-        };
+        let place = distance(own, &self.address).map_or(String::new(), |distance| format!("{distance}, "));
         let [theirs, ours] = [&self.address, own].map(|address| menu.names(address));
         let mut why = format!("{place}its transports are {theirs} and this rank's are {ours}");
         why.extend(fallback::excuse(own, &self.address).map(|excuse| format!(" ({excuse})")));
@@ -111,16 +122,19 @@ impl Search {
 /// Every peer's transport.
 pub struct Routes {
     pub fallback: Fallback,
+    pub explainer: Option<Box<Explainer>>,
     /// By peer.
     via: Vec<Option<Via>>,
     searches: HashMap<PeerId, Search>,
     /// Searches whose transport has failed in this poll.
     pub setbacks: Vec<(PeerId, Search)>,
+    /// This poll has left setbacks, or news to explain.
+    pub has_sequel: bool,
 }
 
 impl Routes {
-    pub fn new(fallback: Fallback) -> Self {
-        Self { fallback, via: Vec::new(), searches: HashMap::new(), setbacks: Vec::new() }
+    pub fn new(fallback: Fallback, explainer: Option<Box<Explainer>>) -> Self {
+        Self { fallback, explainer, via: Vec::new(), searches: HashMap::new(), setbacks: Vec::new(), has_sequel: false }
     }
 
     #[inline(always)]
@@ -150,8 +164,14 @@ impl<S: Sink + ?Sized> Sink for Routed<'_, S> {
     fn connected(&mut self, identity: Identity, name: &str, limits: Limits) -> Option<PeerId> {
         let peer = self.sink.connected(identity, name, limits)?;
         self.routes.set(peer, self.via);
-        if let Some(failure) = self.routes.searches.remove(&peer).as_ref().and_then(Search::failure_of_verbs) {
+        let search = self.routes.searches.remove(&peer);
+        if let Some(failure) = search.as_ref().and_then(Search::failure_of_verbs) {
             self.routes.fallback.tell(format_args!("{name} {failure}"));
+        }
+        if let Some(explainer) = self.routes.explainer.as_mut().filter(|_| self.via != Via::Own) {
+            let failure = search.and_then(|search| search.tried).map(|(_, failure)| failure);
+            explainer.news.push(News { peer, identity, name: name.into(), via: self.via, failure });
+            self.routes.has_sequel = true;
         }
         self.routes.setbacks.retain(|(other, _)| *other != peer);
         Some(peer)
@@ -162,6 +182,7 @@ impl<S: Sink + ?Sized> Sink for Routed<'_, S> {
             Some(mut search) => {
                 search.failed(self.via, failure);
                 self.routes.setbacks.push((peer, search));
+                self.routes.has_sequel = true;
             }
             None if self.routes.of(peer) == Some(self.via) => self.sink.lost(peer, failure),
             // Its own dial, in another transport, has overtaken ours.

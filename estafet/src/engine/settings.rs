@@ -1,5 +1,7 @@
 //! The parameters of the whole.
 
+use std::time::Duration;
+
 use estafet_mca::{Param, Selection, Settings, Sources, Spec};
 
 use super::Addition;
@@ -7,7 +9,8 @@ use crate::Error;
 
 const BUILT_IN: &[&[&str]] = &[&["self"], &["sm", "vader"], &["tcp"], &["verbs", "openib"], &["ofi"]];
 
-pub(super) static BTL: Param<Selection> = Param::components(
+/// Which transports to use.
+pub static BTL: Param<Selection> = Param::components(
     "btl",
     BUILT_IN,
     "The transports to use, such as `self,sm`, or to leave out, such as `^sm`. A rank can always \
@@ -26,6 +29,21 @@ pub(super) static PRECONNECT: Param<bool> = Param::flag(
     "Whether every rank makes its links to all others at start-up, and not when it first needs them.",
 );
 
+pub(super) static REPORT_AFTER: Param<Duration> = Param::duration(
+    "pml_report_after",
+    "0",
+    "When none of a rank's messages has moved for this long, it prints to stderr what `estafet stuck` would show of \
+     it, once, and goes on. With 0 it never does.",
+);
+
+pub(super) static VERBOSE: Param<usize> = Param::number(
+    "btl_base_verbose",
+    "0",
+    0..=100,
+    "Above 0, a rank prints a line to stderr for each link that comes up: its transport, and why each better one \
+     was passed over.",
+);
+
 pub(super) static SHOW_COUNTERS: Param<bool> =
     Param::flag("pml_show_counters", "false", "Whether each rank prints its counters to stderr when it closes.");
 
@@ -41,6 +59,8 @@ pub fn all_params() -> Vec<&'static Spec> {
         &BTL.spec,
         &FALLBACK.spec,
         &PRECONNECT.spec,
+        &REPORT_AFTER.spec,
+        &VERBOSE.spec,
         &SHOW_COUNTERS.spec,
         &SHOW_TRANSPORTS.spec,
         &estafet_mca::PARAM_FILES.spec,

@@ -1,23 +1,23 @@
 //! All transports as one. Dispatch to the built-in ones is static, so the fast path inlines down to the ring.
 
-use std::io;
 use std::os::fd::BorrowedFd;
 
 use estafet_btl::{
     Address, Armed, Exposed, Failure, Frame, Full, Payload, PeerId, Pinning, Rdma, RemoteKey, SelfBtl, Sink, Split,
     Started, Transport,
 };
-use estafet_btl_ofi::OfiBtl;
 use estafet_btl_sm::{Presence, SmBtl};
 use estafet_btl_tcp::{Staging, TcpBtl};
-use estafet_btl_verbs::{Absence, VerbsBtl};
-use estafet_mca::{Selection, Settings};
-use estafet_progress::{Duty, notice};
+use estafet_btl_verbs::VerbsBtl;
+use estafet_mca::Settings;
+use estafet_progress::Duty;
 
 use super::added::{Added, Addition};
-use super::fallback::{EXCUSE, Fallback, has_port};
+use super::explainer::Explainer;
+use super::fallback::{Fallback, has_port};
+use super::opening::Opening;
 use super::routes::{Menu, Routed, Routes, Search, Via};
-use super::settings::BTL;
+use super::settings::VERBOSE;
 use crate::Error;
 
 /// The transports of one endpoint.
@@ -69,52 +69,6 @@ macro_rules! each {
     };
 }
 
-/// Opens one transport, if it is allowed. One that the user has not asked for by name may be missing.
-fn open<T>(
-    name: &str,
-    selection: &Selection,
-    own: &mut Address,
-    open: impl FnOnce(&mut Address) -> io::Result<T>,
-) -> Result<Option<T>, Error> {
-    match selection.allows(name).then(|| open(own)).transpose() {
-        Ok(opened) => Ok(opened),
-        Err(error) if selection.required().contains(&name) => Err(match error.raw_os_error() {
-            Some(_) => error.into(),
-            None => Error::Parameter(format!("btl asks for {name}, and {error}")),
-        }),
-        Err(error) => {
-            notice(&own.name, format_args!("{name} cannot be used ({error}); btl=^{name} silences this"));
-            Ok(None)
-        }
-    }
-}
-
-fn enlist<T>((transport, duty): (T, impl Duty + 'static), duties: &mut Vec<Box<dyn Duty>>) -> T {
-    duties.push(Box::new(duty));
-    transport
-}
-
-/// The same for verbs, whose absence is news only where it makes a rank use TCP.
-fn open_verbs(
-    settings: &Settings,
-    own: &mut Address,
-    duties: &mut Vec<Box<dyn Duty>>,
-) -> Result<Option<Box<VerbsBtl>>, Error> {
-    let selection = settings.get(&BTL);
-    let is_required = selection.required().contains(&estafet_btl_verbs::NAME);
-    match selection.allows(estafet_btl_verbs::NAME).then(|| VerbsBtl::open(settings, own)) {
-        Some(Ok(opened)) => return Ok(Some(Box::new(enlist(opened, duties)))),
-        Some(Err(Absence::Unusable(why))) if !is_required || selection.allows(estafet_btl_tcp::NAME) => {
-            own.add_entry(EXCUSE, why.into())
-        }
-        Some(Err(Absence::NoDevice(why) | Absence::Unusable(why))) if is_required => {
-            return Err(Error::Parameter(format!("btl asks for verbs, and {why}")));
-        }
-        _ => {}
-    }
-    Ok(None)
-}
-
 impl Transports {
     /// An endpoint's number for itself.
     pub const SELF: PeerId = PeerId(0);
@@ -125,22 +79,23 @@ impl Transports {
         ranks: usize,
         additions: &[Addition],
     ) -> Result<(Self, Vec<Box<dyn Duty>>), Error> {
-        let (selection, mut duties) = (settings.get(&BTL), Vec::new());
-        let sm = open(estafet_btl_sm::NAME, &selection, own, |own| SmBtl::open(settings, own))?;
-        let sm = sm.map(|opened| enlist(opened, &mut duties));
-        let verbs = open_verbs(settings, own, &mut duties)?;
-        let (mut opened, mut added) = (Vec::new(), Vec::new());
-        let wants_ofi = selection.required().contains(&estafet_btl_ofi::NAME) || OfiBtl::has_device();
-        for addition in additions.iter().chain(&wants_ofi.then(Addition::of::<OfiBtl>)) {
-            if let Some(transport) = open(addition.name, &selection, own, |own| (addition.open)(settings, own))? {
-                opened.push(*addition);
-                added.push(transport);
-            }
-        }
-        let tcp = open(estafet_btl_tcp::NAME, &selection, own, |own| TcpBtl::open(settings, own, ranks))?;
-        let tcp = tcp.map(|opened| enlist(opened, &mut duties));
-        let (menu, routes, address) = (Menu::new(&opened), Routes::new(Fallback::new(settings, own)), own.clone());
-        Ok((Self { own: SelfBtl::new(settings, own), sm, verbs, added, tcp, menu, routes, address }, duties))
+        let mut opening = Opening::new(settings, own);
+        let sm = opening.with_duty(estafet_btl_sm::NAME, SmBtl::open)?;
+        let (opened, added) = opening.added(additions)?;
+        let verbs = opening.verbs()?;
+        let tcp = opening.with_duty(estafet_btl_tcp::NAME, |settings, own| TcpBtl::open(settings, own, ranks))?;
+        let Opening { own, duties, absences, .. } = opening;
+        let explainer = (settings.get(&VERBOSE) > 0).then(|| Box::new(Explainer::new(absences)));
+        let (menu, routes) = (Menu::new(&opened), Routes::new(Fallback::new(settings, own), explainer));
+        Ok((
+            Self { own: SelfBtl::new(settings, own), sm, verbs, added, tcp, menu, routes, address: own.clone() },
+            duties,
+        ))
+    }
+
+    /// The name of the transport that serves `peer`, or has last been tried.
+    pub(super) fn route(&self, peer: PeerId) -> Option<String> {
+        self.routes.of(peer).map(|via| self.menu.name(via).into())
     }
 
     pub(super) fn names(&self) -> String {
@@ -166,7 +121,7 @@ impl Transports {
         self.sm.iter_mut().for_each(|sm| sm.set_crowded(crowded));
     }
 
-    /// Makes this the endpoint that tells of a fallback. Returns whether it should then add every peer, to see it.
+    /// Makes this the endpoint that tells of a fallback. Returns whether it should then survey every peer, to see it.
     pub(super) fn speak_for_job(&mut self) -> bool {
         self.routes.fallback.speaks_for_job = true;
         has_port(&self.address)
@@ -174,6 +129,7 @@ impl Transports {
 
     pub(super) fn survey(&mut self, address: &Address) {
         self.routes.fallback.survey(&self.menu, &self.address, address);
+        self.routes.explainer.iter_mut().for_each(|explainer| explainer.survey(address));
     }
 
     fn search(&mut self, peer: PeerId, mut search: Search) -> Result<(), Failure> {
@@ -192,7 +148,13 @@ impl Transports {
     }
 
     #[cold]
-    fn search_on(&mut self, sink: &mut impl Sink) {
+    fn follow_up(&mut self, sink: &mut impl Sink) {
+        self.routes.has_sequel = false;
+        for news in self.routes.explainer.as_mut().map(|it| std::mem::take(&mut it.news)).unwrap_or_default() {
+            let this = &mut *self;
+            let detail = on!(this, Some(news.via), btl => btl.describe(news.peer));
+            self.routes.explainer.as_ref().expect("it had news").tell(&self.menu, &self.address, news, detail);
+        }
         for (peer, search) in std::mem::take(&mut self.routes.setbacks) {
             self.search(peer, search).unwrap_or_else(|failure| sink.lost(peer, failure));
         }
@@ -236,8 +198,8 @@ impl Transport for Transports {
         each!(self, via, btl => active |= btl.poll(&mut Routed { via, routes: &mut self.routes, sink }));
         if active {
             Self::note_traffic(&mut self.tcp);
-            if !self.routes.setbacks.is_empty() {
-                self.search_on(sink);
+            if self.routes.has_sequel {
+                self.follow_up(sink);
             }
         }
         active
@@ -262,7 +224,7 @@ impl Transport for Transports {
     }
 
     fn pinning(&self) -> Pinning {
-        self.verbs.as_ref().map(|verbs| verbs.pinning()).unwrap_or_default()
+        self.verbs.iter().map(|verbs| verbs.pinning()).chain(self.added.iter().map(|added| added.pinning())).sum()
     }
 
     fn split(&mut self, peer: PeerId, len: usize) -> Split {

@@ -248,7 +248,8 @@ fn ranks_that_both_send_first_lose_nothing_in_a_thousand_starts() {
             let (other, mut address, mut rng) =
                 (world.rank() ^ 1, [0; 1000], fastrand::Rng::with_seed(own_rank() as u64));
             for _ in 0..250 {
-                let engine = Engine::<Nothing>::open(&settings, "one of two", 2, &[]).unwrap();
+                let engine =
+                    Engine::<Nothing>::open(&settings, "one of two", 2, Box::new(|_| Default::default()), &[]).unwrap();
                 world.send(other, 1, &engine.address().to_bytes()).unwrap();
                 let len = world.recv(other, 1, &mut address).unwrap().len;
                 let peer = engine.add_peer("the other", &address[..len]).unwrap();

@@ -50,7 +50,14 @@ fn lone_endpoint(port: Option<&str>) -> Engine<Never> {
     params.extend(port.into_iter().flat_map(|port| [("btl_tcp_port_min_v4", port), ("btl_tcp_port_range_v4", "1")]));
     let assignments =
         params.iter().map(|(name, text)| Assignment::new(name, text, Level::CommandLine, "test")).collect();
-    Engine::open(&load_settings(&Sources { assignments, ..Default::default() }).unwrap(), "a loner", 2, &[]).unwrap()
+    Engine::open(
+        &load_settings(&Sources { assignments, ..Default::default() }).unwrap(),
+        "a loner",
+        2,
+        Box::new(|_| Default::default()),
+        &[],
+    )
+    .unwrap()
 }
 
 /// The error of a dial to `address`.

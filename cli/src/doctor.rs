@@ -1,0 +1,109 @@
+//! `estafet doctor`: whether this host is fit for jobs, and what to do if it is not.
+
+mod host;
+pub mod trial;
+
+use std::collections::HashSet;
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::mpi::Host;
+use crate::setup::Setup;
+use crate::{print, switch};
+
+const LAUNCHERS: [&str; 4] = ["mpirun", "mpiexec", "mpirun.openmpi", "mpiexec.mpich"];
+const WIDTH: usize = 110;
+/// That of the two columns before the text.
+const MARGIN: &str = "                       ";
+
+/// What a check has found. The second text is the remedy.
+enum Finding {
+    Fine(String),
+    /// Jobs run, but more slowly, or only some of them.
+    Warning(String, String),
+    Error(String, String),
+}
+
+impl Finding {
+    fn warning(what: impl ToString, remedy: impl ToString) -> Self {
+        Self::Warning(what.to_string(), remedy.to_string())
+    }
+
+    /// Of a message that ends in its remedy, as ours do.
+    fn from_message(make: fn(String, String) -> Self, message: &str, otherwise: &str) -> Self {
+        let (what, remedy) = message.split_once("; ").unwrap_or((message, otherwise));
+        make(what.into(), remedy.into())
+    }
+
+    fn text(&self, subject: &str) -> String {
+        let (verdict, what, remedy) = match self {
+            Self::Fine(what) => ("ok", what, None),
+            Self::Warning(what, remedy) => ("warning", what, Some(remedy)),
+            Self::Error(what, remedy) => ("ERROR", what, Some(remedy)),
+        };
+        let fill = |head: &str, text: &str| {
+            let options = textwrap::Options::new(WIDTH).initial_indent(head).subsequent_indent(MARGIN);
+            textwrap::fill(text, options.break_words(false).word_splitter(textwrap::WordSplitter::NoHyphenation)) + "\n"
+        };
+        let remedy = remedy.map(|remedy| fill(MARGIN, &format!("Remedy: {remedy}.")));
+        fill(&format!("{verdict:9}{subject:14}"), what) + &remedy.unwrap_or_default()
+    }
+}
+
+fn mpis(setup: &Setup) -> Vec<Finding> {
+    let (mut seen, mut findings) = (HashSet::new(), Vec::new());
+    for launcher in LAUNCHERS.iter().flat_map(which::which_all).flatten() {
+        let (path, host) = (launcher.display(), Host::of(launcher.as_os_str()));
+        // One MPI has several launchers in one directory.
+        let name = host
+            .as_ref()
+            .map_or_else(|_| launcher.canonicalize().unwrap_or_default().display().to_string(), Host::to_string);
+        if seen.insert((launcher.parent().and_then(|it| it.canonicalize().ok()), name.clone())) {
+            findings.push(match host.and_then(|host| switch::changes_for(setup, &host)) {
+                Ok(_) => Finding::Fine(format!("{name} can run on Estafet: estafet exec {path} ...")),
+                Err(error) => Finding::from_message(Finding::Warning, &format!("{error:#}"), "use another MPI"),
+            });
+        }
+    }
+    let none = || {
+        Finding::warning(
+            "no mpirun or mpiexec is on PATH",
+            "load your MPI's module, unless you use only Estafet's own API",
+        )
+    };
+    findings.extend(findings.is_empty().then(none));
+    findings
+}
+
+/// Prints each finding as it comes. It fails only if a transfer does.
+pub fn doctor(setup: &Setup) -> Result<ExitCode> {
+    let (settings, mut status) = (&setup.settings, ExitCode::SUCCESS);
+    let mut tell = |subject: &str, finding: Finding| {
+        status = if matches!(finding, Finding::Error(..)) { ExitCode::FAILURE } else { status };
+        print(&finding.text(subject)).map(drop)
+    };
+    for warning in settings.warnings() {
+        tell("parameters", Finding::warning(warning, "correct or remove it; `estafet info` lists them all"))?;
+    }
+    let (rdma, has_rdma) = host::rdma(settings)?;
+    tell("RDMA devices", rdma)?;
+    tell("memlock", host::memlock(has_rdma))?;
+    tell("userfaultfd", host::userfaultfd(settings, has_rdma))?;
+    tell("descriptors", host::descriptors())?;
+    tell("interfaces", host::interfaces(settings))?;
+    mpis(setup).into_iter().try_for_each(|finding| tell("MPI", finding))?;
+    for transport in
+        ["sm", "tcp", "verbs"].into_iter().filter(|&name| setup.allows(name) && (name != "verbs" || has_rdma))
+    {
+        let outcome = trial::run(setup, transport)?;
+        if let (Ok(is_direct), "sm") = (&outcome, transport) {
+            tell("CMA", host::cma(settings, *is_direct))?;
+        }
+        let fine = |_| Finding::Fine(format!("two ranks have swapped short and long messages by {transport}"));
+        let remedy = format!("mend that, or leave it out with btl=^{transport}");
+        let failed = |why: String| Finding::from_message(Finding::Error, &format!("by {transport}, {why}"), &remedy);
+        tell("transfer", outcome.map_or_else(failed, fine))?;
+    }
+    Ok(status)
+}

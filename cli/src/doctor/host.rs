@@ -1,0 +1,118 @@
+//! The checks of this host's devices and limits. They use the code that ranks use.
+
+use std::fs::read_to_string;
+
+use anyhow::Result;
+use estafet::transport::{Address, PeerId, Transport};
+use estafet_btl_ofi::OfiBtl;
+use estafet_btl_tcp::Interfaces;
+use estafet_btl_verbs::{Absence, VerbsBtl};
+use estafet_mca::Settings;
+use estafet_rcache::Watcher;
+use rustix::process::{Resource, getrlimit};
+
+use super::Finding;
+
+/// With less, verbs shrinks its queues and registers in small pieces.
+const AMPLE_MEMLOCK: u64 = 256 << 20;
+/// Enough for a full host, and TCP to a few thousand ranks.
+const AMPLE_DESCRIPTORS: u64 = 4096;
+const LIMITS: &str =
+    "in /etc/security/limits.conf, and in the unit of the batch system's daemon or the container's options";
+
+fn is_set(settings: &Settings, name: &str) -> bool {
+    settings.iter().any(|setting| setting.spec.name == name && setting.origin.is_some())
+}
+
+/// Also says whether there is a port that is active.
+pub fn rdma(settings: &Settings) -> Result<(Finding, bool)> {
+    let remedy =
+        "check `ibv_devinfo`, the permissions of /dev/infiniband, and btl_verbs_if_include; jobs use TCP meanwhile";
+    let has_any = std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut entries| entries.next().is_some());
+    Ok(match VerbsBtl::open(settings, &mut Address::local("the doctor")?) {
+        Ok((mut verbs, _)) => (Finding::Fine(format!("verbs works {}", verbs.describe(PeerId(0)))), true),
+        Err(_) if OfiBtl::has_device() => {
+            (Finding::Fine("there is one for libfabric, which is not tried here".into()), false)
+        }
+        Err(Absence::NoDevice(why)) if !has_any => {
+            (Finding::Fine(format!("{why}, so ranks on other hosts are reached by TCP")), false)
+        }
+        Err(Absence::NoDevice(why)) => (Finding::warning(why, remedy), false),
+        Err(Absence::Unusable(why)) => (Finding::warning(why, remedy), true),
+    })
+}
+
+pub fn memlock(has_rdma: bool) -> Finding {
+    let Some(limit) = getrlimit(Resource::Memlock).current else { return Finding::Fine("unlimited".into()) };
+    let what = format!("a rank may pin {} KiB", limit >> 10);
+    match limit {
+        AMPLE_MEMLOCK.. => Finding::Fine(what),
+        _ if !has_rdma => Finding::Fine(format!("{what}, and only RDMA pins any")),
+        _ => Finding::warning(
+            format!("{what}, so long messages are slow"),
+            format!("set `ulimit -l` to unlimited, {LIMITS}"),
+        ),
+    }
+}
+
+pub fn userfaultfd(settings: &Settings, has_rdma: bool) -> Finding {
+    let is_watching = Watcher::new(settings).is_ok_and(|watcher| watcher.is_watching());
+    let (what, remedy) = match Watcher::start() {
+        _ if is_watching => return Finding::Fine("it works, so registrations are cached".into()),
+        Err(error) => (
+            format!("it is refused ({error})"),
+            "allow it in the seccomp profile, or before Linux 5.11 set vm.unprivileged_userfaultfd=1",
+        ),
+        Ok(_) if is_set(settings, "mpi_leave_pinned") => ("mpi_leave_pinned turns it off".into(), "unset that"),
+        Ok(_) => (
+            "it is not trusted before Linux 5.15".into(),
+            "set mpi_leave_pinned=1 if the program unmaps memory from one thread at a time",
+        ),
+    };
+    if has_rdma {
+        Finding::warning(format!("{what}, so every long message is registered anew"), remedy)
+    } else {
+        Finding::Fine(format!("{what}, and only RDMA needs it"))
+    }
+}
+
+pub fn descriptors() -> Finding {
+    let Some(limit) = getrlimit(Resource::Nofile).maximum else { return Finding::Fine("unlimited".into()) };
+    let what = format!("a rank may have {limit}, and needs 3 for each peer on its host and 1 for each by TCP");
+    if limit >= AMPLE_DESCRIPTORS {
+        Finding::Fine(what)
+    } else {
+        Finding::warning(what, format!("raise `ulimit -Hn`, {LIMITS}"))
+    }
+}
+
+pub fn interfaces(settings: &Settings) -> Finding {
+    let remedy = "bring one up, or change btl_tcp_if_include and btl_tcp_if_exclude";
+    let found = match Interfaces::find(settings) {
+        Ok(found) => found,
+        Err(error) => return Finding::warning(format!("they cannot be listed ({error})"), "allow netlink sockets"),
+    };
+    let names: Vec<_> = found.allowed.iter().map(|it| format!("{} {}", it.interface, it.subnet)).collect();
+    if names.is_empty() {
+        Finding::warning(found.excuse(), remedy)
+    } else if found.allowed.iter().all(|it| it.subnet.addr().is_loopback()) {
+        Finding::warning(format!("TCP has only {}, so no job can span hosts", names.join(", ")), remedy)
+    } else {
+        Finding::Fine(format!("TCP may use {}", names.join(", ")))
+    }
+}
+
+/// `works` is what a transfer has shown.
+pub fn cma(settings: &Settings, works: bool) -> Finding {
+    let scope = read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    let remedy = match scope.trim() {
+        _ if works => return Finding::Fine("ranks can copy straight from each other".into()),
+        _ if is_set(settings, "btl_sm_single_copy_mechanism") => "unset btl_sm_single_copy_mechanism",
+        "" | "0" => "allow process_vm_readv and process_vm_writev in the seccomp profile",
+        _ => "set kernel.yama.ptrace_scope=0",
+    };
+    Finding::warning(
+        "ranks cannot copy straight from each other, so a long message waits for a sender that computes",
+        remedy,
+    )
+}

@@ -1,0 +1,297 @@
+//! What the reports of a job add up to.
+//!
+//! A rank is *blocked* if it is in the library and nothing has moved for a second. It is taken to wait for the peers
+//! of all its pending operations, since no report says which of them the program needs first.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use serde::Serialize;
+
+use crate::job::{Roster, Who};
+use crate::words::{list, subject, time};
+use crate::{Activity, Connection, Direction, LinkState, Message, Operation, Report, Stage};
+
+/// Of each kind. The last that is shown counts the others.
+const MOST_SHOWN: usize = 3;
+/// A longer cycle is given by its ends.
+const LONGEST_SPELT: usize = 6;
+
+/// One conclusion.
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    /// For programs.
+    pub kind: FindingKind,
+    /// For people, with the remedy.
+    pub text: String,
+}
+
+/// The likelier causes come first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FindingKind {
+    /// A peer has died, or is out of reach.
+    DeadPeer,
+    /// A rank has not answered.
+    Stopped,
+    /// A receive waits while a message from the right peer has another tag or communicator.
+    NearMiss,
+    /// Blocked ranks wait for each other, and for nobody who could help them.
+    WaitCycle,
+    /// Ranks wait for one that does not call the library.
+    NotCalling,
+    /// Ranks wait for one that is in the library with nothing pending.
+    NothingPending,
+    /// Every rank waits, some of them for any source.
+    AllWait,
+    /// Ranks wait for one of which there is no report.
+    Elsewhere,
+    /// Messages move, or nobody waits.
+    NotStuck,
+}
+
+impl FindingKind {
+    pub(crate) fn title(self) -> &'static str {
+        match self {
+            Self::DeadPeer => "Dead peer",
+            Self::Stopped => "Stopped",
+            Self::NearMiss => "Near miss",
+            Self::WaitCycle => "Wait cycle",
+            Self::NotCalling => "Not calling",
+            Self::NothingPending => "Nothing pending",
+            Self::AllWait => "All wait",
+            Self::Elsewhere => "Elsewhere",
+            Self::NotStuck => "Not stuck",
+        }
+    }
+}
+
+struct Case<'a> {
+    ranks: &'a [Report],
+    /// Those of connected jobs too, by identity.
+    everybody: &'a HashMap<&'a str, &'a Report>,
+    roster: Roster<'a>,
+    /// The blocked ranks that wait for each peer.
+    waiters: BTreeMap<&'a str, Vec<&'a Report>>,
+}
+
+fn awaited(report: &Report) -> impl Iterator<Item = (&Operation, &str)> {
+    report.operations.iter().filter_map(|operation| Some((operation, operation.peer.as_deref()?)))
+}
+
+pub fn of(ranks: &[Report], everybody: &HashMap<&str, &Report>) -> Vec<Finding> {
+    let mut waiters = BTreeMap::<_, Vec<_>>::new();
+    for report in ranks.iter().filter(|report| report.is_blocked()) {
+        let gone: HashSet<_> =
+            report.connections.iter().filter(|it| it.failure.is_some()).map(|it| &it.peer[..]).collect();
+        let living = awaited(report).filter(|(_, peer)| !gone.contains(peer));
+        living.for_each(|(_, peer)| waiters.entry(peer).or_default().push(report));
+    }
+    let case = Case { ranks, everybody, roster: Roster::new(ranks), waiters };
+    let mut findings = Vec::new();
+    for (kind, mut texts) in [
+        (FindingKind::DeadPeer, case.dead_peers()),
+        (FindingKind::Stopped, Vec::from_iter(case.stopped())),
+        (FindingKind::NearMiss, case.near_misses()),
+        (FindingKind::WaitCycle, case.cycles()),
+        (FindingKind::NotCalling, Vec::from_iter(case.not_calling())),
+        (FindingKind::NothingPending, Vec::from_iter(case.nothing_pending())),
+        (FindingKind::Elsewhere, Vec::from_iter(case.elsewhere())),
+    ] {
+        if let Some(more @ 1..) = texts.len().checked_sub(MOST_SHOWN) {
+            texts[MOST_SHOWN - 1] += &format!(" There are {more} more of this kind.");
+        }
+        findings.extend(texts.into_iter().take(MOST_SHOWN).map(|text| Finding { kind, text }));
+    }
+    if findings.is_empty() {
+        findings.push(case.otherwise());
+    }
+    findings
+}
+
+impl<'a> Case<'a> {
+    fn names(&self, reports: impl IntoIterator<Item = &'a Report>) -> BTreeSet<Who> {
+        reports.into_iter().map(|report| self.roster.of(report)).collect()
+    }
+
+    /// The awaited peers whose report, or lack of one, `fits`, and the ranks that wait for them.
+    fn culprits(&self, fits: impl Fn(Option<&Report>) -> bool) -> (BTreeSet<Who>, BTreeSet<Who>) {
+        let found = self.waiters.iter().filter(|(peer, _)| fits(self.everybody.get(*peer).copied()));
+        let waiters = self.names(found.clone().flat_map(|(_, waiters)| waiters).copied());
+        (found.map(|(peer, _)| self.roster.who(Some(peer))).collect(), waiters)
+    }
+
+    fn dead_peers(&self) -> Vec<String> {
+        let mut witnesses = BTreeMap::<_, Vec<_>>::new();
+        for report in self.ranks {
+            // Only a probe that is repeated can go on waiting for a peer that has closed.
+            let is_missed = |it: &Connection| report.is_blocked() && awaited(report).any(|(_, peer)| peer == it.peer);
+            let is_gone =
+                |it: &&Connection| it.state == LinkState::Lost || (it.state == LinkState::Closed && is_missed(it));
+            for lost in report.connections.iter().filter(is_gone) {
+                witnesses
+                    .entry((self.roster.who(Some(&lost.peer)), &lost.name, &lost.failure))
+                    .or_default()
+                    .push(report);
+            }
+        }
+        let tell = |((_, name, failure), witnesses): ((_, _, &Option<String>), Vec<_>)| {
+            format!(
+                "{name} {}. That is known to {}.",
+                failure.as_deref().unwrap_or("is lost"),
+                list(&self.names(witnesses))
+            )
+        };
+        witnesses.into_iter().map(tell).collect()
+    }
+
+    fn stopped(&self) -> Option<String> {
+        let silent = self.ranks.iter().filter(|report| report.activity == Activity::Silent);
+        let (pid, who) = (silent.clone().next()?.pid, subject(&self.names(silent), ["does", "do"]));
+        let advice = format!("Look for a signal or a debugger that has stopped it (`ps {pid}`), or a host that swaps");
+        Some(format!("{who} not answer. {advice}."))
+    }
+
+    fn near_misses(&self) -> Vec<String> {
+        let at = |report: &'a Report| {
+            let receives = report.operations.iter().filter(|operation| operation.stage == Stage::Posted);
+            let mut pairs =
+                receives.flat_map(|receive| report.unexpected.iter().map(move |message| (receive, message)));
+            let (receive, message) = pairs.find(|(receive, message)| is_near_miss(receive, message))?;
+            let (sender, wanted, sent) = (self.roster.who(Some(&message.peer)), &receive.heading, &message.heading);
+            let (sent, advice) = match &wanted.purpose {
+                _ if wanted.communicator != sent.communicator => {
+                    (sent.to_string(), "Check the communicator at both ends")
+                }
+                Some(_) => (sent.topic(), "Call collectives in the same order in every rank"),
+                None => (sent.topic(), "Check the tag at both ends"),
+            };
+            let (me, from) = (self.roster.of(report), self.roster.who(receive.peer.as_deref()));
+            Some(format!("{me} waits for {wanted} from {from}, and what it has from {sender} is {sent}. {advice}."))
+        };
+        self.ranks.iter().filter(|report| report.is_blocked()).filter_map(at).collect()
+    }
+
+    /// The blocked ranks that wait, however indirectly, only for others of their kind.
+    fn hopeless(&self) -> HashSet<&'a str> {
+        let blocked = self.everybody.values().filter(|report| report.is_blocked() && awaited(report).next().is_some());
+        let mut hopeless: HashSet<_> = blocked.clone().map(|report| &report.identity[..]).collect();
+        let mut waiters = HashMap::<_, Vec<_>>::new();
+        blocked
+            .for_each(|it| awaited(it).for_each(|(_, peer)| waiters.entry(peer).or_default().push(&it.identity[..])));
+        // One that has nothing pending is no help, and no reason to overlook a cycle.
+        let may_act = |peer: &&str| self.everybody.get(peer).is_none_or(|report| !report.is_blocked());
+        let mut helpers: Vec<_> = waiters.keys().copied().filter(may_act).collect();
+        while let Some(helper) = helpers.pop() {
+            helpers.extend(waiters.get(helper).into_iter().flatten().filter(|waiter| hopeless.remove(*waiter)));
+        }
+        hopeless
+    }
+
+    fn cycles(&self) -> Vec<String> {
+        let (hopeless, mut seen, mut cycles) = (self.hopeless(), HashSet::new(), Vec::new());
+        for start in self.ranks.iter().filter(|report| hopeless.contains(&report.identity[..])) {
+            let (mut path, mut at) = (Vec::new(), start);
+            while seen.insert(&at.identity) {
+                // A send that waits is the surer sign: programs often post receives long before they need them.
+                let onward = awaited(at).filter(|(_, peer)| hopeless.contains(peer));
+                let Some((operation, peer)) = onward.min_by_key(|(operation, _)| operation.direction) else { break };
+                path.push((at, operation));
+                at = self.everybody[peer];
+            }
+            let entry = path.iter().position(|(report, _)| report.identity == at.identity);
+            cycles.extend(entry.map(|entry| self.spell(&path[entry..])));
+        }
+        cycles
+    }
+
+    fn spell(&self, cycle: &[(&Report, &Operation)]) -> String {
+        let step = |(report, operation): &(&Report, &Operation)| {
+            let (me, peer) = (self.roster.of(report), self.roster.who(operation.peer.as_deref()));
+            format!("{me} is in a {} {peer} ({})", operation.direction.phrase(), operation.heading.topic())
+        };
+        let steps = match cycle {
+            [first, second, between @ .., last] if cycle.len() > LONGEST_SPELT => {
+                vec![step(first), step(second), format!("so on through {} more", between.len()), step(last)]
+            }
+            _ => cycle.iter().map(step).collect(),
+        };
+        let all = |holds: fn(&Operation) -> bool| cycle.iter().all(|(_, operation)| holds(operation));
+        let advice = if all(|it| it.stage == Stage::Starved) {
+            "Each is too far ahead of its receiver: receive earlier, or raise pml_peer_credit"
+        } else if all(|it| it.direction == Direction::Send && it.heading.purpose.is_none()) {
+            "A long or synchronous send waits for its receive: post the receives first, or use MPI_Sendrecv"
+        } else if all(|it| it.direction != Direction::Send && it.heading.purpose.is_none()) {
+            "Have one of them send first"
+        } else {
+            "Check that they all make their calls in the same order"
+        };
+        format!("{}. {advice}.", steps.join(", "))
+    }
+
+    fn not_calling(&self) -> Option<String> {
+        let is_outside = |report: &Report| report.activity == Activity::Outside;
+        let (mut culprits, mut waiters) = self.culprits(|report| report.is_some_and(is_outside));
+        let takes_any =
+            |it: &&Report| it.is_blocked() && it.operations.iter().any(|operation| operation.peer.is_none());
+        if culprits.is_empty() {
+            culprits = self.names(self.ranks.iter().filter(|report| is_outside(report)));
+            waiters = self.names(self.ranks.iter().filter(takes_any));
+        }
+        let outside = self.everybody.values().filter(|it| is_outside(it) && culprits.contains(&self.roster.of(it)));
+        let longest = outside.max_by(|a, b| a.outside_seconds.total_cmp(&b.outside_seconds));
+        let Report { name, outside_seconds, .. } = longest.filter(|_| !waiters.is_empty())?;
+        Some(format!(
+            "{} not called the library for {}, and {} for that. See what {name} does, with `gdb -p` or `top`.",
+            subject(&culprits, ["has", "have"]),
+            time(*outside_seconds),
+            subject(&waiters, ["waits", "wait"])
+        ))
+    }
+
+    fn nothing_pending(&self) -> Option<String> {
+        let (culprits, waiters) = self.culprits(|it| it.is_some_and(|it| it.is_blocked() && it.operations.is_empty()));
+        let (waiters, idle) = (subject(&waiters, ["waits", "wait"]), subject(&culprits, ["is", "are"]));
+        let advice = "Look there for a send or a receive that was left out";
+        let text =
+            format!("{idle} in the library with nothing to do, as in MPI_Finalize, and {waiters} for that. {advice}.");
+        (!culprits.is_empty()).then_some(text)
+    }
+
+    fn elsewhere(&self) -> Option<String> {
+        let (culprits, waiters) = self.culprits(|report| report.is_none());
+        let advice = "Run `estafet stuck --json` on every host, and give the files to `estafet stuck --merge`";
+        let text =
+            format!("{} for {}, of which there is no report.", subject(&waiters, ["waits", "wait"]), list(&culprits));
+        (!culprits.is_empty()).then(|| format!("{text} {advice}."))
+    }
+
+    fn otherwise(&self) -> Finding {
+        let still = self.ranks.iter().map(|report| report.still_seconds).fold(f64::INFINITY, f64::min);
+        let is_whole = self.ranks.iter().all(|report| report.size <= self.ranks.len());
+        let (kind, text) = match self.ranks.iter().filter(|report| report.is_blocked()).count() {
+            _ if !self.ranks.iter().all(Report::is_still) => {
+                (FindingKind::NotStuck, "messages have moved within the last second.".into())
+            }
+            0 => (FindingKind::NotStuck, format!("no rank waits, and no message has moved for {}.", time(still))),
+            _ if !is_whole => (FindingKind::Elsewhere, "ranks wait, and the cause is on none of these hosts.".into()),
+            _ => {
+                let advice = "Look for a send that was left out, or a wait for something other than a message";
+                (
+                    FindingKind::AllWait,
+                    format!("no message has moved for {}, and none is on its way. {advice}.", time(still)),
+                )
+            }
+        };
+        Finding { kind, text }
+    }
+}
+
+/// It has not matched, so with the same communicator the tags differ.
+fn is_near_miss(receive: &Operation, message: &Message) -> bool {
+    let (wanted, sent) = (&receive.heading, &message.heading);
+    let is_from_there = receive.peer.as_ref().is_none_or(|peer| *peer == message.peer);
+    let is_same_topic = wanted.tag.is_some() && wanted.topic() == sent.topic();
+    is_from_there
+        && wanted.purpose.is_some() == sent.purpose.is_some()
+        && if wanted.communicator == sent.communicator { wanted.topic() != sent.topic() } else { is_same_topic }
+}
