@@ -19,7 +19,7 @@ impl estafet_pml::Completion for Mark {}
 
 pub const EAGER: usize = 200;
 pub const CALM: Conditions =
-    Conditions { limits: Limits { eager: EAGER, fragment: 64, rdma: 500 }, queue: 2, delay: 0.2, refusal: 0.0 };
+    Conditions { rails: 2, delay: 0.2, ..Conditions::ideal(Limits { eager: EAGER, fragment: 64, rdma: 500 }, 2) };
 pub const UNTOUCHED: u8 = 0xee;
 const GUARD: usize = 8;
 

@@ -125,8 +125,11 @@ impl Run {
         let mut rng = Rng::with_seed(seed);
         let size = if seed.is_multiple_of(10) { 64 } else { rng.usize(1..8) };
         let limits = Limits { eager: EAGER, fragment: rng.usize(30..400), rdma: rng.usize(100..4000) };
-        let conditions =
-            Conditions { limits, queue: rng.usize(1..6), delay: rng.f32() * 0.6, refusal: rng.f32() * 0.4 };
+        let conditions = Conditions {
+            delay: rng.f32() * 0.6,
+            refusal: rng.f32() * 0.4,
+            ..Conditions::ideal(limits, rng.usize(1..6))
+        };
         let cluster = Cluster::new(seed, size, conditions, || {
             let method = rng.choice(["auto", "auto", "auto", "copy", "put", "get"]).unwrap();
             settings(&[
