@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use estafet_btl::sim::{Conditions, Network, SimBtl};
-use estafet_btl::{Limits, Pack, PeerId, Region, RegionMut};
+use estafet_btl::{Address, Limits, Pack, PeerId, Region, RegionMut};
 use estafet_mca::{Assignment, Level, Settings, Sources};
 use estafet_pml::{
     Context, Envelope, Label, Mode, Pattern, Pml, Rank, ReceiveBuffer, RequestId, SendBuffer, Status, Tag, Unpack,
@@ -102,9 +102,10 @@ impl Memory {
     }
 }
 
-/// Each rank knows rank `n` as `PeerId(n)`. A dead or closed one is `None`.
+/// A rank that is dead, closed or stopped is `None`.
 pub struct Cluster {
     pub network: Network,
+    pub addresses: Vec<Address>,
     pub ranks: Vec<Option<Endpoint>>,
     pub notices: Vec<String>,
     now: Instant,
@@ -137,15 +138,26 @@ pub fn peer(rank: usize) -> PeerId {
 }
 
 impl Cluster {
-    pub fn new(seed: u64, size: usize, conditions: Conditions, mut settings: impl FnMut() -> Settings) -> Self {
+    /// No rank has added a peer.
+    pub fn of_strangers(
+        seed: u64,
+        size: usize,
+        conditions: Conditions,
+        mut settings: impl FnMut() -> Settings,
+    ) -> Self {
         let network = Network::new(seed, conditions);
         let (transports, addresses): (Vec<_>, Vec<_>) = (0..size).map(|_| network.endpoint()).unzip();
-        let mut ranks: Vec<_> =
-            transports.into_iter().map(|transport| Some(Pml::new(transport, &settings()))).collect();
-        for rank in ranks.iter_mut().flatten() {
-            addresses.iter().for_each(|address| _ = rank.add_peer(address));
+        let ranks = transports.into_iter().map(|transport| Some(Pml::new(transport, &settings()))).collect();
+        Self { network, addresses, ranks, notices: Vec::new(), now: Instant::now() }
+    }
+
+    /// Each rank knows rank `n` as [`peer(n)`](peer).
+    pub fn new(seed: u64, size: usize, conditions: Conditions, settings: impl FnMut() -> Settings) -> Self {
+        let mut cluster = Self::of_strangers(seed, size, conditions, settings);
+        for rank in cluster.ranks.iter_mut().flatten() {
+            cluster.addresses.iter().for_each(|address| _ = rank.add_peer(address));
         }
-        Self { network, ranks, notices: Vec::new(), now: Instant::now() }
+        cluster
     }
 
     pub fn calm(size: usize, params: &[(&str, &str)]) -> Self {

@@ -1,0 +1,152 @@
+//! What a rank does in its turn: it attempts one step of its program, and may poll.
+
+use estafet_btl::{FailureKind, PeerId};
+use estafet_pml::{Begun, Mode, Outcome, SendBuffer, Status};
+
+use super::Run;
+use super::message::{RECEIVE, SEND};
+use crate::cluster::Mark;
+
+/// Most name a message, and some an end of it.
+#[derive(Clone, Copy, Debug)]
+pub enum Step {
+    Send(usize),
+    Receive(usize),
+    ProbeAndReceive(usize),
+    Cancel(usize, usize),
+    Wait(usize, usize),
+    /// Until this rank, which the launcher has called dead, is lost.
+    AwaitLoss(usize),
+    BeginClose,
+    Drain,
+    Close,
+}
+
+fn mark(n: usize, end: usize) -> Mark {
+    Mark(2 * n + end)
+}
+
+impl Run {
+    /// Says whether anything happened.
+    pub(super) fn take_turn(&mut self, rank: usize) -> bool {
+        let step = self.ranks[rank].program.pop_front().expect("a rank that has ended gets no turn");
+        let mut is_active = self.attempt(rank, step);
+        if !is_active {
+            self.ranks[rank].program.push_front(step);
+        }
+        let pml = &mut self.cluster[rank];
+        if !is_active || self.rng.bool() {
+            // A visit may leave work alone, so only a poll can tell that there is none.
+            is_active |= (self.rng.u8(..8) == 0 && pml.visit()) || pml.poll();
+        }
+        while let Some((Mark(end), status)) = self.cluster[rank].pop_completion() {
+            self.finish(end / 2, end % 2, status);
+            is_active = true;
+        }
+        is_active
+    }
+
+    /// Says whether the step is over.
+    fn attempt(&mut self, rank: usize, step: Step) -> bool {
+        match step {
+            Step::Send(n) => self.send(n),
+            Step::Receive(n) => self.receive(n),
+            Step::ProbeAndReceive(n) => return self.probe_and_receive(n),
+            Step::Cancel(n, end) => {
+                self.messages[n].ends[end].request.into_iter().for_each(|request| self.cluster[rank].cancel(request));
+            }
+            Step::Wait(n, end) => {
+                let request = self.messages[n].ends[end].request;
+                if let Some(status) = request.and_then(|request| self.cluster[rank].take(request)) {
+                    self.finish(n, end, status);
+                }
+                return self.messages[n].ends[end].result.is_some();
+            }
+            Step::AwaitLoss(victim) => {
+                let peer = self.peer(rank, victim);
+                let Some(failure) = self.cluster[rank].failure(peer) else { return false };
+                assert_ne!(failure.kind, FailureKind::Unreachable, "rank {rank} has been told why");
+            }
+            Step::BeginClose => {
+                self.ranks[rank].is_closing = true;
+                self.cluster[rank].begin_close();
+            }
+            Step::Drain if !self.cluster[rank].is_drained() => return false,
+            Step::Drain => {
+                // A message that both ends cancel may still be arriving, in pieces.
+                let is_excused = self.cluster.network.is_amid_frame(rank) && self.has_straggler(rank);
+                assert!(self.cluster[rank].holds_nothing() || is_excused, "rank {rank} leaks");
+            }
+            Step::Close => return self.cluster[rank].is_drained() && self.cluster[rank].close().is_none(),
+        }
+        true
+    }
+
+    /// What `rank` calls `other`, whom it adds on first use.
+    fn peer(&mut self, rank: usize, other: usize) -> PeerId {
+        let (pml, address) = (self.cluster.ranks[rank].as_mut().unwrap(), &self.cluster.addresses[other]);
+        *self.ranks[rank].peers.entry(other).or_insert_with(|| pml.add_peer(address))
+    }
+
+    /// The peer that the receive of message `n` names.
+    fn source(&mut self, n: usize) -> Option<PeerId> {
+        let (to, from) = self.messages[n].ranks(RECEIVE);
+        self.messages[n].style.names_source().then(|| self.peer(to, from))
+    }
+
+    fn send(&mut self, n: usize) {
+        let to = self.peer(self.messages[n].from, self.messages[n].to);
+        let message = &mut self.messages[n];
+        self.ranks[message.from].looming.append(&mut message.omens);
+        let (pml, label, mode, len) = (&mut self.cluster[message.from], message.label, message.mode, message.len);
+        let end = &mut message.ends[SEND];
+        match end.memory.source(end.packed) {
+            SendBuffer::Contiguous(region) if mode == Mode::Standard && pml.inject(to, label, region.bytes()) => {
+                message.is_injected = true;
+                self.finish(n, SEND, Status { label, len, outcome: Outcome::Done });
+            }
+            buffer => end.request = Some(pml.send(to, label, buffer, mode, self.rng.bool().then(|| mark(n, SEND)))),
+        }
+    }
+
+    fn receive(&mut self, n: usize) {
+        self.postings.push(n);
+        let (from, message) = (self.source(n), &mut self.messages[n]);
+        let (pml, pattern, end) = (&mut self.cluster[message.to], message.pattern(), &mut message.ends[RECEIVE]);
+        let region = end.memory.region();
+        let short_cut = from.and_then(|from| match self.rng.bool() {
+            true => pml.receive_now(from, pattern, region, false).map(Begun::Ended),
+            false => (!end.packed).then(|| pml.receive_soon(from, pattern, region, || mark(n, RECEIVE))),
+        });
+        // A wildcard that a death fails must be posted again at once, since its sender may be waiting for it.
+        let completion = (from.is_none() || self.rng.bool()).then(|| mark(n, RECEIVE));
+        let buffer = end.memory.target(end.packed);
+        match short_cut.unwrap_or_else(|| Begun::Pending(pml.receive(from, pattern, buffer, completion))) {
+            Begun::Ended(status) => self.finish(n, RECEIVE, status),
+            Begun::Pending(request) => end.request = Some(request),
+        }
+    }
+
+    fn probe_and_receive(&mut self, n: usize) -> bool {
+        let (from, message) = (self.source(n), &mut self.messages[n]);
+        let (pml, pattern, end) = (&mut self.cluster[message.to], message.pattern(), &mut message.ends[RECEIVE]);
+        let Some(status) = pml.probe(from, pattern, true) else { return false };
+        self.postings.push(n);
+        match pml.claim(pattern) {
+            Some(claim) => end.request = Some(pml.receive_claimed(claim, end.memory.target(end.packed), None)),
+            None => self.finish(n, RECEIVE, status),
+        }
+        true
+    }
+
+    fn finish(&mut self, n: usize, end: usize, status: Status) {
+        self.judge(n, end, status);
+        let message = &mut self.messages[n];
+        if end == RECEIVE && !message.style.names_source() && matches!(status.outcome, Outcome::Failed(_)) {
+            message.ends[RECEIVE].request = None;
+            return self.ranks[message.to].program.push_front(Step::Receive(n));
+        }
+        let contents = message.ends[end].memory.reclaim();
+        assert!(message.ends[end].result.replace((status, contents)).is_none(), "completed twice");
+    }
+}
