@@ -41,9 +41,16 @@ impl<T: Transport, C: Completion> Pml<T, C> {
     pub fn mourn(&mut self, address: &Address) {
         let id = self.add_peer(address);
         let peer = &mut self.core.peers[id.index()];
-        if matches!(peer.state, State::Idle(_) | State::Connecting) {
-            peer.detail().is_mourned = true;
-            self.connect(id);
+        match peer.failure().map(|failure| failure.kind) {
+            None => {
+                peer.detail().is_mourned = true;
+                self.connect(id);
+            }
+            Some(FailureKind::Unreachable) => {
+                peer.lose(Failure::died());
+                self.core.report_death(id);
+            }
+            Some(_) => {}
         }
     }
 
@@ -196,14 +203,20 @@ impl<C: Completion> Core<C> {
         self.in_flight.retain(|_, (with, ..)| *with != peer);
         let failed = Outcome::Failed(peer);
         self.withdraw_all(failed, |from| from == Some(peer));
-        self.last_death = death.then_some(peer).or(self.last_death);
-        if death && !self.withdraw_all(failed, |from| from.is_none()) {
-            self.unreported_death = Some(peer);
+        if death {
+            self.report_death(peer);
         }
         let doomed = self.requests.active().filter(|(_, work)| peer_of(work) == Some(peer));
         for id in doomed.map(|(id, _)| id).collect::<Vec<_>>() {
             let work = self.requests.complete(id, Status::empty(failed));
             self.retire_all(peer, work);
+        }
+    }
+
+    fn report_death(&mut self, peer: PeerId) {
+        self.last_death = Some(peer);
+        if !self.withdraw_all(Outcome::Failed(peer), |from| from.is_none()) {
+            self.unreported_death = Some(peer);
         }
     }
 }

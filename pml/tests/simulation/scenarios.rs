@@ -148,6 +148,28 @@ fn a_receive_finds_out_that_its_peer_died_unconnected() {
 }
 
 #[test]
+fn the_launchers_word_fails_wildcard_receives_once_even_after_a_dial_has_failed() {
+    for has_dialled in [false, true] {
+        let (mut cluster, mut target) = (Cluster::calm(2, &[]), Memory::empty(8));
+        let (pending, address) = (cluster.receive(0, None, 1, &mut target), cluster.addresses[1].clone());
+        cluster.ranks[1] = None;
+        if has_dialled {
+            cluster[0].connect(peer(1));
+        }
+        assert_eq!(cluster.result(0, pending), None);
+        cluster[0].mourn(&address);
+        assert_eq!(cluster.result(0, pending).map(|status| status.outcome), Some(Outcome::Failed(peer(1))));
+        assert_eq!(
+            (cluster[0].failure(peer(1)).unwrap().kind, cluster[0].last_death()),
+            (FailureKind::Died, Some(peer(1)))
+        );
+        cluster[0].mourn(&address);
+        let later = cluster.receive(0, None, 1, &mut target);
+        assert_eq!(cluster.result(0, later), None);
+    }
+}
+
+#[test]
 fn two_ranks_that_close_with_unmatched_sends_both_get_out() {
     let (mut cluster, source) = (Cluster::calm(2, &[]), Memory::empty(LONG));
     let sends = [0, 1].map(|rank| cluster.send(rank, 1 - rank, 1, &source, Mode::Standard));

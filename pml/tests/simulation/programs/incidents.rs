@@ -124,12 +124,13 @@ impl Run {
 
     fn mourn(&mut self, rank: usize, victim: usize) {
         let (pml, address) = (self.cluster.ranks[rank].as_mut().unwrap(), &self.cluster.addresses[victim]);
-        // A rank that has not added the victim can have lost it only after a link.
-        let was_lost = self.ranks[rank].peers.get(&victim).is_some_and(|&peer| pml.failure(peer).is_some());
         pml.mourn(address);
-        if !was_lost && self.rng.bool() {
+        if self.rng.bool() {
+            let peer = pml.add_peer(address);
+            if pml.failure(peer).is_none() {
+                self.note(Sight::Mourning);
+            }
             self.ranks[rank].program.push_front(Step::AwaitLoss(victim));
-            self.note(Sight::Mourning);
         }
     }
 }
