@@ -21,6 +21,8 @@ pub struct Channel {
     frames: VecDeque<Flying>,
     /// The sink has been given all that there is of a torn frame.
     is_left_hanging: bool,
+    /// The sink has been shown a frame.
+    pub has_spoken: bool,
 }
 
 impl Channel {
@@ -60,6 +62,7 @@ impl Channel {
     /// Shows `take` the next frame, if it is whole and has not begun.
     pub fn take_whole<T>(&mut self, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
         let next = self.frames.front().filter(|frame| frame.delivered.is_none() && frame.missing == 0)?;
+        self.has_spoken = true;
         let taken = take(Frame { kind: next.kind, header: &next.header, payload: &next.payload, rest: 0 })?;
         self.frames.pop_front();
         Some(taken)
@@ -67,6 +70,7 @@ impl Channel {
 
     /// Offers `sink` a piece of the oldest frame, which must exist.
     pub fn deliver(&mut self, peer: PeerId, rng: &mut Rng, sink: &mut impl Sink) -> Flow {
+        self.has_spoken = true;
         let Flying { kind, header, payload, delivered, missing } = &mut self.frames[0];
         let left = &payload[delivered.unwrap_or(0)..];
         let least = usize::from(delivered.is_some());

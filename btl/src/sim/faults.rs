@@ -51,6 +51,8 @@ faults! {
     AdapterFailure,
     /// A link broke before one of its ends had reported it.
     StillbornLink,
+    /// A peer that was connected and had sent nothing was lost as unreachable.
+    SilentLink,
     /// A dial found no endpoint.
     DialToNobody,
     /// `connect` to a living endpoint returned an error.

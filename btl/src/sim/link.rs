@@ -12,7 +12,7 @@
 use super::channel::Channel;
 use super::rails::Rails;
 use super::{Fault, Life, World};
-use crate::{Failure, Flow, PeerId, Sink};
+use crate::{Failure, FailureKind, Flow, PeerId, Sink};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Stage {
@@ -170,12 +170,15 @@ impl World {
             self.wake(other);
             return flow;
         }
-        let Some(failure) = end.fate.take_if(|_| end.unaware_for == 0) else { return Flow::Leave };
+        let Some(mut failure) = end.fate.take_if(|_| end.unaware_for == 0) else { return Flow::Leave };
         let last = std::mem::replace(end, End { id: end.id, stage: Stage::Lost, is_broken: true, ..End::default() });
         self.note_if(last.inbound.is_amid_frame(), Fault::TornFrame);
         self.note_if(!last.rails.is_idle(), Fault::AbandonedRdma);
         if last.stage == Stage::Dialling {
             self.note_failed_dial(me, other, Fault::DialFailedLater);
+        } else if !last.inbound.has_spoken && failure.kind != FailureKind::Protocol && self.rng.bool() {
+            self.note(Fault::SilentLink);
+            failure = Failure::unreachable("it hung up as soon as its link was made", "see whether it has ended");
         }
         sink.lost(last.id.expect("a peer with a fate is known"), failure);
         Flow::Stop

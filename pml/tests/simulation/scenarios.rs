@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use estafet_btl::FailureKind;
-use estafet_btl::sim::Conditions;
+use estafet_btl::sim::{Conditions, Fault};
 use estafet_pml::{Context, Mode, Outcome};
 
 use crate::cluster::{CALM, Cluster, EAGER, Memory, noise, pattern, peer, settings};
@@ -167,6 +167,25 @@ fn the_launchers_word_fails_wildcard_receives_once_even_after_a_dial_has_failed(
         let later = cluster.receive(0, None, 1, &mut target);
         assert_eq!(cluster.result(0, later), None);
     }
+}
+
+#[test]
+fn the_launchers_word_explains_a_link_that_ends_before_its_first_frame() {
+    let mut silent_links = 0;
+    for seed in 0..20 {
+        let mut cluster = Cluster::new(seed, 2, Conditions { unawareness: 20, ..CALM }, || settings(&[]));
+        cluster[1].connect(peer(0));
+        while cluster[0].counters().links == 0 {
+            cluster[0].poll();
+        }
+        cluster.ranks[1] = None;
+        let address = cluster.addresses[1].clone();
+        cluster[0].mourn(&address);
+        cluster.settle();
+        assert_eq!(cluster[0].last_death(), Some(peer(1)));
+        silent_links += usize::from(cluster.network.faults().contains_key(&Fault::SilentLink));
+    }
+    assert!(silent_links > 0);
 }
 
 #[test]
