@@ -1,0 +1,162 @@
+//! What peers cost one rank's PML. `-- --nocapture` shows the figures.
+//!
+//! A rank's heap is what dropping it frees. The simulated transport keeps all its memory in the
+//! network, which lives on, so none of that is counted. Nor is the allocator's own overhead.
+
+mod counting;
+
+use std::time::{Duration, Instant};
+
+use estafet_btl::sim::{Conditions, InFlight, Network, SimBtl};
+use estafet_btl::{Address, Limits, PeerId};
+use estafet_mca::{Settings, Sources};
+use estafet_pml::{Completion, Context, Envelope, Label, Mode, Outcome, Pattern, Pml, Rank, RequestId, Tag};
+
+use counting::{Counting, freed_by, lend};
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+const JOB: usize = 100_000;
+/// Tables double as they grow, so these are as full as each other, and as one of `JOB` peers.
+const SIZES: [usize; 3] = [JOB / 64, JOB / 32, JOB / 8];
+const MOST_PER_NAMED_PEER: usize = 800;
+const MOST_PER_CONNECTED_PEER: usize = 1200;
+const LIMITS: Limits = Limits { eager: 1024, fragment: 8192, rdma: 1 << 20 };
+const LONG: usize = 4096;
+
+struct Never;
+
+impl Completion for Never {}
+
+type Endpoint = Pml<SimBtl, Never>;
+
+/// Rank 0, which is measured, and the network of its peers.
+struct Job {
+    network: Network,
+    settings: Settings,
+    pml: Endpoint,
+    address: Address,
+    ranks: usize,
+}
+
+impl Job {
+    fn new() -> Self {
+        let network = Network::new(1, Conditions::ideal(LIMITS, 8));
+        let settings = Settings::load(estafet_pml::params::ALL, &Sources::default()).unwrap();
+        let (transport, address) = network.endpoint();
+        Self { pml: Pml::new(transport, &settings), network, settings, address, ranks: 1 }
+    }
+
+    /// Has rank 0 add one more peer, whose address is like that of a host with verbs and several interfaces.
+    fn name_peer(&mut self) -> (PeerId, SimBtl) {
+        let name = format!("rank {} (pid 4711 on node{:04})", 10_000 + self.ranks % 90_000, self.ranks / 128);
+        let (transport, mut address) = self.network.endpoint_called(name);
+        address.host = "01234567-89ab-cdef-0123-456789abcdef\n".into();
+        for (owner, len) in [("cpus", 16), ("sm", 0), ("verbs", 100), ("tcp", 75)] {
+            address.add_entry(owner, vec![1; len]);
+        }
+        let published = address.to_bytes();
+        assert!((290..310).contains(&published.len()), "{} bytes", published.len());
+        self.ranks += 1;
+        (self.pml.add_peer(&Address::from_bytes(&published).unwrap()), transport)
+    }
+
+    fn name_peers(&mut self, count: usize) {
+        (0..count).for_each(|_| _ = self.name_peer());
+    }
+
+    /// Adds peers, and exchanges a short and a long message with each, both ways. They must outlive the count.
+    fn connect_peers(&mut self, count: usize) -> Vec<Endpoint> {
+        let connect = |_| {
+            let (peer, transport) = self.name_peer();
+            let mut other = Pml::new(transport, &self.settings);
+            let us = other.add_peer(&self.address);
+            for len in [8, LONG] {
+                pass([(&mut self.pml, peer), (&mut other, us)], len);
+                pass([(&mut other, us), (&mut self.pml, peer)], len);
+            }
+            other
+        };
+        (0..count).map(connect).collect()
+    }
+
+    /// The bytes of heap that rank 0 holds.
+    fn heap(self) -> usize {
+        assert!(self.pml.holds_nothing());
+        // Its peers are told now, and not while it is dropped.
+        self.network.kill(0, InFlight::Delivered);
+        freed_by(|| drop(self.pml))
+    }
+}
+
+/// Moves one message from the first endpoint to the second. Each comes with its number for the other.
+fn pass([(sender, to), (receiver, from)]: [(&mut Endpoint, PeerId); 2], len: usize) {
+    let label = Label::from(Envelope::new(Context(0), Rank(0), Tag(0)));
+    lend(len, |source, target| {
+        let send = sender.send(to, label, source, Mode::Standard, None);
+        let receive = receiver.receive(Some(from), Pattern::new(Context(0), None, None), target, None);
+        while sender.poll() | receiver.poll() {}
+        let outcome = |pml: &mut Endpoint, request: RequestId| pml.take(request).map(|status| status.outcome);
+        assert_eq!([outcome(sender, send), outcome(receiver, receive)], [Some(Outcome::Done); 2]);
+    });
+}
+
+fn heap_with(named: usize, connected: usize) -> usize {
+    let mut job = Job::new();
+    job.name_peers(named);
+    let _peers = job.connect_peers(connected);
+    assert_eq!(job.pml.counters().links, connected as u64);
+    job.heap()
+}
+
+/// The bytes per peer, which must be the same at every size.
+fn slope(what: &str, sizes: &[usize], heap: impl Fn(usize) -> usize) -> usize {
+    let empty = heap(0);
+    let each: Vec<_> = sizes.iter().map(|&peers| (heap(peers) - empty) / peers).collect();
+    println!("bytes per {what} peer: {each:?} with {sizes:?} peers, and {empty} in all with none");
+    let (least, most) = (*each.iter().min().unwrap(), *each.iter().max().unwrap());
+    assert!(most - least <= least / 50, "growth is not linear");
+    most
+}
+
+#[test]
+fn a_named_peer_costs_the_same_in_a_job_of_any_size() {
+    let sizes = [&SIZES[..], &[JOB]].concat();
+    assert!(slope("named", &sizes, |peers| heap_with(peers, 0)) <= MOST_PER_NAMED_PEER);
+}
+
+#[test]
+fn a_connected_peer_costs_the_same_in_a_job_of_any_size() {
+    assert!(slope("connected", &SIZES, |peers| heap_with(0, peers)) <= MOST_PER_CONNECTED_PEER);
+}
+
+#[test]
+fn a_rank_that_names_a_whole_job_and_talks_to_some_pays_the_sum() {
+    let connected = 1000;
+    let heap = heap_with(JOB - connected, connected);
+    println!("{heap} bytes with {JOB} peers, of which {connected} are connected");
+    assert!(heap <= (JOB - connected) * MOST_PER_NAMED_PEER + connected * MOST_PER_CONNECTED_PEER);
+}
+
+/// The times are for the reader. No bound would hold on a busy machine.
+#[test]
+fn time_passes_and_a_rank_closes_with_a_whole_job_named() {
+    fn quickest(rounds: usize, mut call: impl FnMut()) -> Duration {
+        let time = |_| {
+            let began = Instant::now();
+            call();
+            began.elapsed()
+        };
+        (0..rounds).map(time).min().unwrap()
+    }
+    let (mut job, now) = (Job::new(), Instant::now());
+    job.name_peers(JOB - 1000);
+    let _peers = job.connect_peers(1000);
+    let poll = quickest(20, || assert!(!job.pml.poll()));
+    let tick = quickest(20, || assert!(job.pml.tick(now).is_empty()));
+    job.pml.begin_close();
+    let close = quickest(1, || assert_eq!(job.pml.close(), None));
+    println!("with {JOB} peers, an idle poll takes {poll:?}, a tick {tick:?} and the close {close:?}");
+    println!("{} bytes after the close", job.heap());
+}
