@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use crate::{Launcher, Place};
@@ -20,7 +20,7 @@ impl Launcher for Alone {
     }
 
     fn put(&self, key: &str, value: &[u8], _: Duration) -> io::Result<()> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(key.into(), value.into());
+        estafet_sys::lock(&self.0).insert(key.into(), value.into());
         Ok(())
     }
 
@@ -29,6 +29,6 @@ impl Launcher for Alone {
     }
 
     fn get(&self, _: &str, _: usize, key: &str, _: Duration) -> io::Result<Vec<u8>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(key).cloned().ok_or(io::ErrorKind::NotFound.into())
+        estafet_sys::lock(&self.0).get(key).cloned().ok_or(io::ErrorKind::NotFound.into())
     }
 }

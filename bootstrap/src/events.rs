@@ -13,6 +13,7 @@ use loom::sync::Mutex;
 #[non_exhaustive]
 pub enum Event {
     /// The debugger, or the user, lets the ranks go on.
+    #[doc(hidden)]
     Released,
     /// This rank of this job has ended without leaving in good order.
     Died(String, usize),

@@ -77,17 +77,20 @@ pub trait Launcher: Send + Sync {
     }
 
     /// A name that is the same for all jobs that this launcher can [`connect`](Self::connect).
+    #[doc(hidden)]
     fn realm(&self) -> Option<String> {
         None
     }
 
     /// Lets the jobs of one realm get each other's values. All their ranks call it.
+    #[doc(hidden)]
     fn connect(&self, members: &Members, timeout: Duration) -> io::Result<()> {
         let _ = (members, timeout);
         Err(io::ErrorKind::Unsupported.into())
     }
 
     /// Undoes that, in the same way.
+    #[doc(hidden)]
     fn disconnect(&self, members: &Members, timeout: Duration) -> io::Result<()> {
         let _ = (members, timeout);
         Err(io::ErrorKind::Unsupported.into())
@@ -100,14 +103,17 @@ pub trait Launcher: Send + Sync {
 
     /// If it has no thread of its own to post them: a descriptor that is readable while [`attend`](Self::attend)
     /// has something to do. It is asked for after the fence, and again after each such call.
+    #[doc(hidden)]
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         None
     }
 
     /// Posts the events that have come, without blocking.
+    #[doc(hidden)]
     fn attend(&self) {}
 
     /// Whether this rank is to stay in start-up until [`Event::Released`](crate::Event::Released).
+    #[doc(hidden)]
     fn holds(&self) -> bool {
         false
     }

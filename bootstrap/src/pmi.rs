@@ -4,7 +4,7 @@ mod line;
 mod mapping;
 
 use std::io::{self, ErrorKind};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
@@ -54,7 +54,7 @@ impl Pmi {
     }
 
     fn ask(&self, question: &str, answer: &str, timeout: Duration) -> io::Result<Answer> {
-        self.line.lock().unwrap_or_else(PoisonError::into_inner).ask(question, answer, timeout)
+        estafet_sys::lock(&self.line).ask(question, answer, timeout)
     }
 }
 

@@ -10,23 +10,21 @@
 
 mod directory;
 mod exchange;
+mod wire;
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use directory::Directory;
 pub use exchange::Exchange;
 use rustix::event::PollFlags;
-use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{RecvFlags, SendFlags, recv, send};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use wire::{FromRank, ToRank, hear, say};
 
-use crate::launcher::{ended, no_answer};
-use crate::{Event, Events, LONGEST_VALUE, Launcher, Place, inherited};
+use crate::launcher::no_answer;
+use crate::{Event, Events, Launcher, Place, inherited};
 
 /// The number and inode of the socket and of the directory, and 1 if the rank is held, with colons between them.
 /// The inodes show that the descriptors are still the ones meant.
@@ -34,44 +32,10 @@ pub const VARIABLE: &str = "ESTAFET_LAUNCHER";
 /// A rank's number and the number of ranks, which programs and scripts may read too.
 pub const RANK_VARIABLE: &str = "ESTAFET_RANK";
 pub const SIZE_VARIABLE: &str = "ESTAFET_SIZE";
-const LONGEST_MESSAGE: usize = 2 * LONGEST_VALUE;
 /// The launcher keeps a fence's deadline, since it can name who is missing. A rank waits this much longer for it.
 const GRACE: Duration = Duration::from_secs(2);
 
 type Values = BTreeMap<String, Vec<u8>>;
-
-#[derive(Serialize, Deserialize)]
-enum FromRank {
-    Arrived { pid: u32, timeout: Duration, values: Vec<u8> },
-    Leaving,
-}
-
-#[derive(Serialize, Deserialize)]
-enum ToRank {
-    Fenced,
-    Refused { why: String, is_late: bool },
-    Released,
-    Died(usize),
-}
-
-fn say(socket: &OwnedFd, message: &impl Serialize) -> rustix::io::Result<usize> {
-    let bytes = postcard::to_stdvec(message).expect("a vector takes any message");
-    retry_on_intr(|| send(socket, &bytes, SendFlags::NOSIGNAL))
-}
-
-/// The next message, if one is there.
-fn hear<M: DeserializeOwned>(socket: &OwnedFd) -> io::Result<Option<M>> {
-    let len =
-        match retry_on_intr(|| recv(socket, &mut [0; 0], RecvFlags::DONTWAIT | RecvFlags::PEEK | RecvFlags::TRUNC)) {
-            Ok((_, len @ 1..)) => len.min(LONGEST_MESSAGE),
-            Err(Errno::AGAIN) => return Ok(None),
-            _ => return Err(ended()),
-        };
-    let mut bytes = vec![0; len];
-    retry_on_intr(|| recv(socket, &mut bytes[..], RecvFlags::DONTWAIT))?;
-    let malformed = |_| io::Error::new(ErrorKind::InvalidData, "its message makes no sense to this release");
-    postcard::from_bytes(&bytes).map(Some).map_err(malformed)
-}
 
 /// A rank's side.
 pub struct Run {
@@ -135,12 +99,12 @@ impl Launcher for Run {
     }
 
     fn put(&self, key: &str, value: &[u8], _: Duration) -> io::Result<()> {
-        self.values.lock().unwrap_or_else(PoisonError::into_inner).insert(key.into(), value.into());
+        estafet_sys::lock(&self.values).insert(key.into(), value.into());
         Ok(())
     }
 
     fn fence(&self, timeout: Duration) -> io::Result<()> {
-        let values = std::mem::take(&mut *self.values.lock().unwrap_or_else(PoisonError::into_inner));
+        let values = std::mem::take(&mut *estafet_sys::lock(&self.values));
         let values = postcard::to_stdvec(&values).expect("a vector takes any values");
         // If the launcher has ended, the next read says so.
         let _ = say(&self.socket, &FromRank::Arrived { pid: std::process::id(), timeout, values });

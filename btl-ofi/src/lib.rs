@@ -111,7 +111,7 @@ impl OfiBtl {
             completed: Vec::new(),
             ended_rdmas: Vec::new(),
             packet: Vec::new(),
-            limits: Limits { eager, fragment: eager, rdma: port.longest_rdma.min(LONGEST_RDMA) },
+            limits: Limits::new(eager, eager, port.longest_rdma.min(LONGEST_RDMA)),
             timeout: settings.get(&params::TIMEOUT),
             next_tick: Instant::now(),
             next_beat: Instant::now(),
@@ -140,7 +140,10 @@ impl Drop for OfiBtl {
     }
 }
 
-impl Transport for OfiBtl {
+#[expect(unsafe_code)]
+// SAFETY: a peer is reported lost only once the provider has ended our RMA, and its keys are then closed. RMA that
+// it had begun by then is the provider's to stop: docs/libfabric.md has that limit.
+unsafe impl Transport for OfiBtl {
     fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
         let (ours, longest) = (&self.port.provider, HEAD_LEN + MAX_HEADER + self.limits.eager);
         let Some(entry) = entry_of(address).filter(|it| it.provider == ours && it.longest == longest) else {
@@ -177,7 +180,7 @@ impl Transport for OfiBtl {
     }
 
     fn split(&mut self, _: PeerId, len: usize) -> Split {
-        Split { get: len, put: true, is_timed: false }
+        Split::new(len, true)
     }
 
     fn register(&mut self, _: PeerId, memory: Exposed) -> Option<RemoteKey> {

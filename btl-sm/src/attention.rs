@@ -131,7 +131,7 @@ impl SmBtl {
 
     #[cold]
     pub(crate) fn note_stall(&mut self, peer: PeerId) {
-        let link = link(&mut self.links, peer);
+        let Some(Some(link)) = self.links.get_mut(peer.index()) else { return };
         let position = link.writer.position();
         if link.stall.is_none() {
             self.stalled.push(peer);

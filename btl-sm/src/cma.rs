@@ -19,7 +19,7 @@ pub struct Probe {
 
 impl Probe {
     pub fn publish(mailbox: &MailboxPage) -> io::Result<Self> {
-        let word = Box::new(u128::from_ne_bytes(Token::random()?.0) as u64);
+        let word = Box::new(Token::random()?.word());
         // Relaxed: peers get the mailbox later, through a socket.
         mailbox.probe[0].store((&raw const *word).expose_provenance() as u64, Relaxed);
         mailbox.probe[1].store(*word, Relaxed);

@@ -86,7 +86,7 @@ impl Timings {
             GET => (len, false),
             _ => (0, false),
         };
-        Split { get, put, is_timed: true }
+        Split::new(get, put).timed()
     }
 
     /// A message that `begin` has split is here.
@@ -153,7 +153,7 @@ impl SmBtl {
         if !link.cma.works() {
             Split::default()
         } else if is_crowded || !will_help(link, len) {
-            Split { get: len, ..Split::default() }
+            Split::new(len, false)
         } else {
             link.timings.begin(len)
         }

@@ -109,7 +109,7 @@ impl SmBtl {
             cooling_since: Instant::now(),
             severed: HashMap::new(),
             peers: HashMap::new(),
-            limits: Limits { eager, fragment, rdma: LONGEST_COPY },
+            limits: Limits::new(eager, fragment, LONGEST_COPY),
             single_copy: settings.get(&params::SINGLE_COPY) == "cma",
             streams: settings.get(&params::STREAMING),
             kernel: Kernel::best(),
@@ -217,7 +217,9 @@ impl SmBtl {
     }
 }
 
-impl Transport for SmBtl {
+#[expect(unsafe_code)]
+// SAFETY: our copies end within their call, and a peer is reported lost only when it has let go of its socket.
+unsafe impl Transport for SmBtl {
     fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
         self.peers.insert(address.token.identity(), peer);
         if self.dials.send((address.token, address.name.clone())).is_ok() {
@@ -231,7 +233,6 @@ impl Transport for SmBtl {
         let sent = if payload.remaining() < copying::LONG_FRAME {
             self.link(peer).ok_or(Full)?.send(kind, header, payload)
         } else {
-            self.link(peer).ok_or(Full)?;
             self.send_long(peer, kind, header, payload)
         };
         sent.inspect_err(|_| self.note_stall(peer))

@@ -108,7 +108,7 @@ impl TcpBtl {
             peers: HashMap::new(),
             severed: Vec::new(),
             farewells: Farewells::default(),
-            limits: Limits { eager, fragment, rdma: usize::MAX },
+            limits: Limits::new(eager, fragment, usize::MAX),
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             post: front,
         };
@@ -234,7 +234,9 @@ impl TcpBtl {
     }
 }
 
-impl Transport for TcpBtl {
+#[expect(unsafe_code)]
+// SAFETY: regions are touched only in calls, while their registry or their PUT holds them.
+unsafe impl Transport for TcpBtl {
     fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
         self.peers.insert(address.token.identity(), peer);
         self.post.order(Order::Dial(address.clone()));
@@ -301,7 +303,7 @@ impl Transport for TcpBtl {
     }
 
     fn split(&mut self, _: PeerId, len: usize) -> Split {
-        Split { put: len > self.limits.fragment, ..Split::default() }
+        Split::new(0, len > self.limits.fragment)
     }
 
     fn register(&mut self, peer: PeerId, memory: Exposed) -> Option<RemoteKey> {

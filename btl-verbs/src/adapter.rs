@@ -1,7 +1,7 @@
 //! The port in use, with what the transport and the service thread share: queues, settings and the cache.
 
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use estafet_mca::Settings;
 use estafet_rcache::{Budget, Cache, Watcher};
@@ -131,7 +131,7 @@ impl Adapter {
 
     /// The service thread takes it only to make room for a queue pair.
     pub fn cache(&self) -> MutexGuard<'_, Cache<Registrar, Watcher>> {
-        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
+        estafet_sys::lock(&self.cache)
     }
 
     /// A queue pair that is not connected. It has one entry to spare, for the request that drains it.

@@ -127,7 +127,7 @@ impl VerbsBtl {
             return self.drain(index, Failure::protocol("a malformed greeting"), false);
         };
         let most = most.min(sizes.slot - SLOT_OVERHEAD);
-        let limits = Limits { eager: most.min(self.eager_limit), fragment: most, rdma: sizes.piece };
+        let limits = Limits::new(most.min(self.eager_limit), most, sizes.piece);
         let Some(peer) = sink.connected(identity, name, limits) else {
             self.dialled.remove(&identity);
             return self.drain(index, Failure::died(), false);

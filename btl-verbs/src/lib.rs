@@ -159,7 +159,9 @@ impl VerbsBtl {
     }
 }
 
-impl Transport for VerbsBtl {
+#[expect(unsafe_code)]
+// SAFETY: a peer is reported lost only once its queue pair has drained, and completions name their own link.
+unsafe impl Transport for VerbsBtl {
     fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
         self.dialled.insert(address.token.identity(), peer);
         self.post.order(address.clone());
@@ -203,7 +205,7 @@ impl Transport for VerbsBtl {
     }
 
     fn split(&mut self, _: PeerId, len: usize) -> Split {
-        if len > self.eager_limit { Split { get: len, put: true, ..Split::default() } } else { Split::default() }
+        if len > self.eager_limit { Split::new(len, true) } else { Split::default() }
     }
 
     fn register(&mut self, _: PeerId, memory: Exposed) -> Option<RemoteKey> {

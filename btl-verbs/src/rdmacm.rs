@@ -82,7 +82,7 @@ impl Rdmacm {
             )));
         }
         card.door = Door::Listeners(listeners.iter().map(|(_, at)| *at).collect());
-        let (first_tag, (lines, by_id, by_tag)) = (u128::from_ne_bytes(Token::random()?.0) as u32, Default::default());
+        let (first_tag, (lines, by_id, by_tag)) = (Token::random()?.word() as u32, Default::default());
         Ok(Self { lines, by_id, by_tag, first_tag, listeners, channel, adapter: Arc::clone(adapter) })
     }
 

@@ -99,8 +99,7 @@ impl Udcm {
         qp.modify(ibv_qp_attr { qp_state: IBV_QPS_RTS, ..attr }, IBV_QP_SQ_PSN)?;
         queue.arm()?;
         card.door = Door::Datagrams(qp.number);
-        let (first_id, (lines, calls, arrivals, sending, sent)) =
-            (u128::from_ne_bytes(Token::random()?.0) as u64, Default::default());
+        let (first_id, (lines, calls, arrivals, sending, sent)) = (Token::random()?.word(), Default::default());
         Ok(Self {
             lines,
             calls,

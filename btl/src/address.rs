@@ -24,6 +24,12 @@ impl Token {
         Ok(Self(bytes))
     }
 
+    /// Some of its bits, for whoever needs a random number.
+    #[doc(hidden)]
+    pub fn word(self) -> u64 {
+        u128::from_ne_bytes(self.0) as u64
+    }
+
     /// The public name of its holder.
     pub fn identity(&self) -> Identity {
         let digest = Sha256::new_with_prefix("estafet identity").chain_update(self.0).finalize();
@@ -102,11 +108,13 @@ impl Address {
     }
 
     /// The form to publish. It starts with the wire version, in every release.
+    #[doc(hidden)]
     pub fn to_bytes(&self) -> Vec<u8> {
         postcard::to_extend(self, WIRE_VERSION.to_le_bytes().to_vec()).expect("a vector takes any address")
     }
 
     /// Reads what a peer published.
+    #[doc(hidden)]
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, AddressError> {
         let (version, body) = bytes.split_first_chunk().ok_or(AddressError::Damaged)?;
         match u16::from_le_bytes(*version) {

@@ -154,18 +154,21 @@ impl Connections {
     }
 
     /// Asks for one more rail to the holder of `token`, whose link is up.
+    #[doc(hidden)]
     pub fn dial_rail(&mut self, token: Token) -> Call {
         self.say_hello(token, true)
     }
 
     /// Whether `bytes` answer the hello of `call`, and come from its peer. A transport may say one
     /// hello at several addresses, and go on with the first at which this holds.
+    #[doc(hidden)]
     pub fn is_answer(&self, call: Call, bytes: &[u8]) -> bool {
         let (dialled, message) = (self.dialled.get(&call), Message::from_bytes(bytes));
         dialled.zip(message).is_some_and(|(dialled, message)| self.check_challenge(dialled, &message).is_some())
     }
 
     /// Hangs up on the oldest caller that has had a second and has not said hello, to free its descriptor.
+    #[doc(hidden)]
     pub fn evict_stranger(&mut self, now: Instant) -> bool {
         let mut idle = self.strangers.extract_if(.., |_, it| it.challenged.is_none() && now >= it.since + IDLE_AFTER);
         idle.next().map(|(call, _)| self.actions.push_back(Action::HangUp(call))).is_some()

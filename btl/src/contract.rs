@@ -30,6 +30,7 @@ impl PeerId {
 
 /// What a link can carry, in bytes.
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct Limits {
     /// The longest message to send before it has been matched. A frame can hold this much.
     pub eager: usize,
@@ -37,6 +38,13 @@ pub struct Limits {
     pub fragment: usize,
     /// The most that one RDMA operation should move, and that is registered for one PUT. At least 1.
     pub rdma: usize,
+}
+
+impl Limits {
+    /// With these fields.
+    pub const fn new(eager: usize, fragment: usize, rdma: usize) -> Self {
+        Self { eager, fragment, rdma }
+    }
 }
 
 /// Produces a message's bytes in order.
@@ -83,14 +91,15 @@ impl Payload<'_> {
     }
 
     /// Takes all that remains.
-    pub fn into_vec(mut self) -> Vec<u8> {
+    #[cfg(any(test, feature = "testing"))]
+    pub(crate) fn into_vec(mut self) -> Vec<u8> {
         let mut bytes = vec![0; self.remaining()];
         self.take(&mut bytes);
         bytes
     }
 }
 
-/// The start of a frame, on loan from the transport.
+/// The start of a frame, on loan from the transport. It will gain no field.
 #[derive(Clone, Copy, Debug)]
 pub struct Frame<'a> {
     /// Below [`KINDS`]. It means nothing to the transport.
@@ -167,6 +176,7 @@ pub enum Started {
 
 /// A transport's proposal for moving a matched message. The default is to copy it all through frames.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Split {
     /// The receiver should GET this many bytes at the end.
     pub get: usize,
@@ -176,7 +186,19 @@ pub struct Split {
     pub is_timed: bool,
 }
 
-/// What a transport has pinned, and how its registration cache has fared.
+impl Split {
+    /// One that is not timed.
+    pub const fn new(get: usize, put: bool) -> Self {
+        Self { get, put, is_timed: false }
+    }
+
+    /// The same, but timed.
+    pub const fn timed(self) -> Self {
+        Self { is_timed: true, ..self }
+    }
+}
+
+/// What a transport has pinned, and how its registration cache has fared. Only the built-in ones have that cache.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pinning {
     /// Registrations that the cache had.
@@ -204,7 +226,16 @@ impl std::iter::Sum for Pinning {
 }
 
 /// Moves bytes. Every `peer` has been dialled, or was named by [`Sink::connected`], and is not lost.
-pub trait Transport {
+///
+/// # Safety
+/// A [`Region`] or [`RegionMut`] is a user's buffer, and has no lifetime. The PML ends its loans on the transport's
+/// word, and takes frames for what the peer has sent. So a transport must:
+///
+/// - let nothing touch a region after its registration, its RDMA operation or its [landing](Sink::landing) has ended,
+///   or its peer has been reported lost, and nothing write one from two threads at once;
+/// - tell the sink only of its own peers and tickets, and give it frames exactly as they were sent.
+#[expect(unsafe_code)]
+pub unsafe trait Transport {
     /// Dials a peer that is not connected, once. It may be dialling us too. An error stands for [`Sink::lost`].
     fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure>;
 
@@ -223,6 +254,8 @@ pub trait Transport {
 
     /// A short cut past `poll`: shows `take` the next frame from `peer`, if all of it is there.
     /// If there is none, it may look again up to `spins` times. The frame stays if `take` returns `None`.
+    /// Only the built-in transports are asked.
+    #[doc(hidden)]
     #[inline(always)]
     fn take_next<T>(&mut self, peer: PeerId, spins: u32, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T>
     where
@@ -273,6 +306,7 @@ pub trait Transport {
     }
 
     /// For the counters.
+    #[doc(hidden)]
     fn pinning(&self) -> Pinning {
         Pinning::default()
     }

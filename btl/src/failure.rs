@@ -5,6 +5,7 @@ const UNREACHABLE: &str = "cannot be reached: ";
 
 /// How a peer was lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum FailureKind {
     /// It left in good order.
     Closed,
@@ -19,6 +20,7 @@ pub enum FailureKind {
 /// The end of a peer. Whoever reports it adds the peer's name.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{cause}; {remedy}")]
+#[non_exhaustive]
 pub struct Failure {
     /// For programs.
     pub kind: FailureKind,
@@ -39,6 +41,7 @@ impl Failure {
     }
 
     /// The peer has turned a message down.
+    #[doc(hidden)]
     pub fn declined() -> Self {
         Self {
             cause: "has closed its endpoint, or freed the context, without receiving this message".into(),
@@ -47,6 +50,7 @@ impl Failure {
     }
 
     /// It is this endpoint that has left.
+    #[doc(hidden)]
     pub fn closed_here() -> Self {
         Self::new(
             FailureKind::Closed,
@@ -80,6 +84,7 @@ impl Failure {
     }
 
     /// That of [`unreachable`](Self::unreachable), when another transport has failed to make a link before.
+    #[doc(hidden)]
     pub fn after(self, earlier: &Self) -> Self {
         let (cause, remedy) = (self.cause.trim_start_matches(UNREACHABLE), &self.remedy);
         Self::new(self.kind, &format!("{}, and {cause}", earlier.cause), &format!("{}, or {remedy}", earlier.remedy))

@@ -91,7 +91,9 @@ impl SelfBtl {
     }
 }
 
-impl Transport for SelfBtl {
+#[expect(unsafe_code)]
+// SAFETY: regions are touched only in calls, while the registry holds them.
+unsafe impl Transport for SelfBtl {
     fn connect(&mut self, _: PeerId, _: &Address) -> Result<(), Failure> {
         self.link = Link::Connecting;
         Ok(())

@@ -12,6 +12,7 @@ use estafet_inspect::{Detail, Report, Survey, ask_all};
 const PATIENCE: Duration = Duration::from_secs(3);
 /// The reports of 100,000 ranks take a few hundred megabytes.
 const LONGEST_FILE: u64 = 4 << 30;
+const FOREIGN: &str = "it is not what `estafet stuck --json` prints";
 const WIDTH: usize = 110;
 
 #[derive(clap::Args)]
@@ -36,8 +37,10 @@ fn read(path: &Path) -> Result<Vec<Report>> {
     file.take(LONGEST_FILE).read_to_string(&mut text)?;
     let mut reports = Vec::new();
     for survey in serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter() {
-        let Survey { version, jobs } = survey.context("it is not what `estafet stuck --json` prints")?;
-        ensure!(version <= Survey::VERSION, "it has format version {version}; use a later Estafet");
+        let survey: serde_json::Value = survey.context(FOREIGN)?;
+        let version = survey["version"].as_u64().context(FOREIGN)?;
+        ensure!(version <= Survey::VERSION.into(), "it has format version {version}; use a later Estafet");
+        let Survey { jobs, .. } = serde_json::from_value(survey).context(FOREIGN)?;
         reports.extend(jobs.into_iter().flat_map(|job| job.ranks));
     }
     Ok(reports)

@@ -9,23 +9,23 @@
 //! Each then tells its own ranks. Jobs in one launcher's realm have that connect them, and ask it for addresses as
 //! they need them. Any others carry all their addresses in their greetings.
 
+mod tree;
+
 use std::ops::Deref;
 use std::time::Instant;
 
 use estafet_bootstrap::Place;
 use estafet_btl::Token;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tree::{decode, encode, nonsense};
 
 use crate::channel::Channel;
 use crate::engine::lock;
 use crate::group::Group;
 use crate::port::Details;
-use crate::{ANY_SOURCE, Communicator, Error, Message, Port, Result, World, wait_all};
+use crate::{ANY_SOURCE, Communicator, Error, Port, Result, World, wait_all};
 
 const MOST_RANKS: usize = 1 << 24;
-/// The addresses of a million ranks.
-const LONGEST_GREETING: usize = 1 << 30;
 /// The one tag of the messages between rank 0 and the rest, and between the two ranks 0.
 const TAG: u32 = 0;
 
@@ -58,7 +58,7 @@ pub struct Connection {
 impl World {
     /// Makes a port at which this job can accept others. Any one rank calls it.
     pub fn open_port(&self) -> Result<Port> {
-        let [a, b, c, d, ..] = Token::random()?.0;
+        let [a, b, c, d, ..] = Token::random().map_err(Error::System)?.0;
         let (job, number) = (self.endpoint.job(), u32::from_le_bytes([a, b, c, d]));
         let address = self.endpoint.address_of(&job.place().job, 0)?;
         Ok(Port(Details { number, realm: job.launcher().realm(), address }))
@@ -173,43 +173,4 @@ impl Deref for Connection {
     fn deref(&self) -> &Communicator {
         &self.across
     }
-}
-
-/// Collectives over a binary tree, so that no rank gains more than three links.
-impl Communicator {
-    fn parent(&self) -> Option<usize> {
-        self.rank().checked_sub(1).map(|before| before / 2)
-    }
-
-    fn children(&self) -> impl Iterator<Item = usize> {
-        (2 * self.rank() + 1..self.size()).take(2)
-    }
-
-    /// Returns at rank 0 when every rank has called it.
-    fn gather(&self) -> Result<()> {
-        let heard = self.children().try_for_each(|child| self.recv::<u8>(child, TAG, &mut []).map(drop));
-        self.parent().map_or(Ok(()), |parent| self.send::<u8>(parent, TAG, &[])).and(heard)
-    }
-
-    /// Gives every rank the result of rank 0's `work`.
-    fn share<T: Serialize + DeserializeOwned>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let result = self.parent().map_or_else(work, |parent| decode(self.mprobe(parent, TAG)?));
-        let bytes = encode(&result.as_ref().map_err(Error::to_string));
-        let told: Vec<_> = self.children().map(|child| self.send(child, TAG, &bytes)).collect();
-        result.and_then(|value| told.into_iter().collect::<Result<()>>().map(|()| value))
-    }
-}
-
-fn encode(told: &Told<impl Serialize>) -> Vec<u8> {
-    postcard::to_stdvec(told).expect("a vector takes any greeting")
-}
-
-fn decode<T: DeserializeOwned>(message: Message) -> Result<T> {
-    let mut bytes = vec![0; Some(message.status().len).filter(|&len| len <= LONGEST_GREETING).ok_or_else(nonsense)?];
-    message.recv(&mut bytes)?;
-    postcard::from_bytes::<Told<T>>(&bytes).map_err(|_| nonsense())?.map_err(Error::Connect)
-}
-
-fn nonsense() -> Error {
-    Error::Connect("the other job's greeting makes no sense; run the same release of Estafet in both".into())
 }

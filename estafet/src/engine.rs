@@ -19,7 +19,7 @@ mod transports;
 
 use std::collections::HashSet;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 pub use added::{Addition, Component};
@@ -33,6 +33,7 @@ use estafet_mca::Settings;
 pub use estafet_pml::*;
 pub use estafet_progress::{AbortOnUnwind, Host, NoHost, notice};
 use estafet_progress::{Background, Cpus, Crowd, Policy, Progress, Service, Sleeper, Source, WaitError};
+pub use estafet_sys::lock;
 use inspector::Inspector;
 pub use membership::Membership;
 pub use settings::{BTL, all_params, load_settings, load_settings_with};
@@ -102,11 +103,7 @@ pub struct Engine<C> {
     pid: u32,
 }
 
-/// Locks it. A panic under one of our locks has aborted, or has left its data sound.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
+#[doc(hidden)]
 impl From<WaitError> for Error {
     #[cold]
     fn from(error: WaitError) -> Self {
@@ -117,6 +114,7 @@ impl From<WaitError> for Error {
     }
 }
 
+#[doc(hidden)]
 impl From<estafet_bootstrap::Error> for Error {
     fn from(error: estafet_bootstrap::Error) -> Self {
         Self::Startup(error.to_string())
@@ -134,21 +132,26 @@ impl<C: Runnable> Engine<C> {
         additions: &[Addition],
     ) -> Result<Self, Error> {
         let (pid, system) = (std::process::id(), rustix::system::uname());
-        let mut address = Address::local(format!("{role} (pid {pid} on {})", system.nodename().to_string_lossy()))?;
+        let mut address = Address::local(format!("{role} (pid {pid} on {})", system.nodename().to_string_lossy()))
+            .map_err(Error::System)?;
         address.add_entry(CPUS, Cpus::current().0);
         let (transports, mut duties) = Transports::open(settings, &mut address, ranks, additions)?;
-        let (sleeper, names) = (Sleeper::new(transports.descriptors())?, transports.names());
+        let (sleeper, names) = (Sleeper::new(transports.descriptors()).map_err(Error::System)?, transports.names());
         let wants_background = settings.get(&estafet_progress::params::BACKGROUND);
-        let stand_in = wants_background.then(|| Sleeper::new(transports.descriptors())).transpose()?;
+        let stand_in =
+            wants_background.then(|| Sleeper::new(transports.descriptors())).transpose().map_err(Error::System)?;
         let (presence, staging) = (transports.presence(), transports.staging());
         let progress = Arc::new(Progress::new(State(Pml::new(transports, settings)), sleeper, Policy::new(settings)));
         let job = Arc::default();
-        duties.push(Box::new(Inspector::new(settings, &address, ranks, dialect, &job, &progress)?));
+        duties.push(Box::new(
+            Inspector::new(settings, &address, ranks, dialect, &job, &progress).map_err(Error::System)?,
+        ));
         let (visited, name) = (Arc::clone(&progress), address.name.clone());
-        let service = Service::spawn(duties, move |now| visit(&visited, &name, now))?;
+        let service = Service::spawn(duties, move |now| visit(&visited, &name, now)).map_err(Error::System)?;
         let background = stand_in
             .map(|it| Background::spawn(&progress, it, |it| it.0.visit(), |it| it.0.transport().arm()))
-            .transpose()?;
+            .transpose()
+            .map_err(Error::System)?;
         let engine = Self {
             progress,
             presence,

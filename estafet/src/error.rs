@@ -22,7 +22,7 @@ pub enum Error {
     Connect(String),
     /// The system refused what an endpoint needs.
     #[error("cannot open an endpoint: {0}; check `ulimit -n`, `ulimit -u` and any seccomp filter")]
-    System(#[from] std::io::Error),
+    System(std::io::Error),
     /// The operation depends on a peer that is out of reach. Other peers are not affected.
     #[error(transparent)]
     Peer(PeerError),
@@ -95,9 +95,9 @@ impl PeerError {
     pub fn kind(&self) -> PeerErrorKind {
         match self.failure.kind {
             FailureKind::Closed => PeerErrorKind::Closed,
-            FailureKind::Died => PeerErrorKind::Died,
             FailureKind::Unreachable => PeerErrorKind::Unreachable,
             FailureKind::Protocol => PeerErrorKind::Protocol,
+            _ => PeerErrorKind::Died,
         }
     }
 }

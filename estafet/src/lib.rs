@@ -57,5 +57,5 @@ pub use world::{Builder, World, init, init_with};
 /// For a host that starts the ranks itself: implement [`Launcher`](launch::Launcher), and give it to
 /// [`Builder::launcher`].
 pub mod launch {
-    pub use estafet_bootstrap::{Event, Events, LONGEST_VALUE, Launcher, Members, Place};
+    pub use estafet_bootstrap::{Event, Events, LONGEST_VALUE, Launcher, Place};
 }

@@ -14,6 +14,7 @@ pub struct Status {
     pub len: usize,
 }
 
+#[doc(hidden)]
 impl From<engine::Status> for Status {
     #[inline]
     fn from(status: engine::Status) -> Self {

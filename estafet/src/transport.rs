@@ -4,12 +4,13 @@
 //! [`Connections`] is the handshake that keeps strangers out. With the feature `conformance`,
 //! `conformance_suite!` declares the tests that every transport must pass. `examples/btl-unix` has it all.
 //!
-//! The enums here are the contract, and will not gain variants. Its traits may gain methods that have defaults.
+//! Enums that are not marked `non_exhaustive` are the contract, and will not gain variants. Traits may gain methods that
+//! have defaults.
 
 pub use estafet_btl::connection::{Action, Call, Connections, LONGEST_MESSAGE};
 pub use estafet_btl::{
-    Address, Armed, Exposed, Failure, FailureKind, Flow, Frame, Full, Identity, KINDS, Limits, MAX_HEADER, Payload,
-    PeerId, Rdma, Region, RegionMut, RemoteKey, Sink, Split, Started, Token, Transport,
+    Address, Armed, Exposed, Failure, FailureKind, Flow, Frame, Full, Identity, KINDS, Limits, MAX_HEADER, Pack,
+    Payload, PeerId, Rdma, Region, RegionMut, RemoteKey, Sink, Split, Started, Token, Transport,
 };
 #[cfg(feature = "conformance")]
 pub use estafet_btl::{conformance::Pair, conformance_suite};

@@ -8,12 +8,14 @@ use crate::{Interface, Kind, Selection, Value};
 
 /// All that is known about a parameter before anyone sets it.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Spec {
     /// The name, in lower case.
     pub name: &'static str,
     /// The default, as a user would write it.
     pub default: &'static str,
     /// The values that it takes.
+    #[doc(hidden)]
     pub kind: Kind,
     /// What it does, in whole sentences.
     pub help: &'static str,
@@ -22,7 +24,7 @@ pub struct Spec {
 /// A parameter whose value reads as a `T`.
 #[derive(Debug)]
 pub struct Param<T> {
-    /// The declaration, for the list that [`Settings::load`](crate::Settings::load) takes.
+    /// The declaration, for the list of those to load.
     pub spec: Spec,
     pub(crate) read: fn(&Value) -> Option<T>,
 }
@@ -86,6 +88,7 @@ impl Param<Text> {
 
 impl Param<Selection> {
     /// Components to include or exclude. Each is listed as its name, then its aliases.
+    #[doc(hidden)]
     pub const fn components(name: Text, known: &'static [&'static [Text]], help: Text) -> Self {
         param!(name, "", Kind::Components(known), help, Components)
     }
@@ -107,6 +110,7 @@ impl Param<Vec<String>> {
 
 impl Param<Vec<Interface>> {
     /// Network interfaces, by name or by subnet.
+    #[doc(hidden)]
     pub const fn interfaces(name: Text, help: Text) -> Self {
         param!(name, "", Kind::Interfaces, help, Interfaces)
     }

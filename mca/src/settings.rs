@@ -42,6 +42,7 @@ pub struct Settings {
 impl Settings {
     /// Reads `sources`. Only the assignment that wins is checked, so a user can get past a bad
     /// value in a file that is not theirs.
+    #[doc(hidden)]
     pub fn load(specs: &[&'static Spec], sources: &Sources) -> Result<Self, Error> {
         let assignments = sources.gather()?;
         let mut warnings: Vec<_> = assignments
@@ -76,11 +77,13 @@ impl Settings {
     }
 
     /// Every parameter, by name.
+    #[doc(hidden)]
     pub fn iter(&self) -> impl Iterator<Item = &Setting> {
         self.settings.iter()
     }
 
     /// Assignments that had no effect. The caller shows them, once per job.
+    #[doc(hidden)]
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }

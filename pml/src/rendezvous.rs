@@ -171,8 +171,8 @@ impl<T: Transport, C: Completion> Pml<T, C> {
         let (wanted, region) = (receiving.wanted(), receiving.buffer.region());
         let split = match self.core.forced {
             _ if region.is_none() => Split::default(),
-            Some(Method::Get) => Split { get: wanted, ..Split::default() },
-            Some(method) => Split { put: method == Method::Put, ..Split::default() },
+            Some(Method::Get) => Split::new(wanted, false),
+            Some(method) => Split::new(0, method == Method::Put),
             None => self.transport.split(peer, wanted),
         };
         let get = offer.key.filter(|_| split.get > 0);

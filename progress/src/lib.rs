@@ -7,23 +7,27 @@
 
 mod crowd;
 mod followers;
+mod host;
 mod lock;
 mod pace;
 pub mod params;
 mod primitive;
 mod service;
 mod sleeper;
+mod unwind;
 mod wait;
 
 #[cfg(test)]
 mod model;
 
 pub use crowd::{Cpus, Crowd};
+pub use host::{Host, NoHost};
 pub use lock::BiasedLock;
 pub use pace::Policy;
 pub use service::{Attended, Duty, Service, TICK};
 pub use sleeper::{Sleep, Sleeper, Waker};
-pub use wait::{AbortOnUnwind, Armed, Background, Host, NoHost, Progress, Source, WaitError};
+pub use unwind::AbortOnUnwind;
+pub use wait::{Armed, Background, Progress, Source, WaitError};
 
 /// Tells the user of trouble that is not an error yet. A healthy run never calls this.
 pub fn notice(who: &str, what: impl std::fmt::Display) {

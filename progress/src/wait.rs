@@ -29,6 +29,7 @@ use crate::lock::{BiasedLock, Guard};
 use crate::pace::{Pace, Policy, Step};
 use crate::primitive::{thread_id, yield_now};
 use crate::sleeper::{Sleep, Sleeper};
+use crate::{AbortOnUnwind, Host};
 
 /// Outlasts any store that was still buffered in a sender when we asked to be woken.
 const BRIEF_NAP: Duration = Duration::from_micros(500);
@@ -68,31 +69,6 @@ pub enum Armed {
     Soundly,
 }
 
-/// The runtime that embeds the engine, and has work of its own to drive during our waits.
-pub trait Host {
-    /// Whether there is such a runtime.
-    fn is_present(&self) -> bool;
-    /// Whether this wait is for the runtime's own work, so that it is driven after every poll.
-    fn is_awaited(&self) -> bool {
-        false
-    }
-    /// Drives it once. Returns true while it has work that cannot wake us.
-    fn progress(&self) -> bool;
-}
-
-/// The engine stands alone.
-pub struct NoHost;
-
-impl Host for NoHost {
-    fn is_present(&self) -> bool {
-        false
-    }
-
-    fn progress(&self) -> bool {
-        false
-    }
-}
-
 /// Why a wait ended before its condition held. What it waited for is still pending.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum WaitError {
@@ -105,31 +81,6 @@ pub enum WaitError {
          raise that parameter, or use non-blocking calls in callbacks"
     )]
     TooDeep(usize),
-}
-
-/// Aborts if a panic unwinds past it: for frames that others hold pointers into.
-#[must_use]
-pub struct AbortOnUnwind(());
-
-impl AbortOnUnwind {
-    /// Starts the stretch that must not unwind.
-    #[inline(always)]
-    #[expect(clippy::new_without_default, reason = "a default that aborts would be a trap")]
-    pub fn new() -> Self {
-        Self(())
-    }
-
-    /// Ends it.
-    #[inline(always)]
-    pub fn defuse(self) {
-        std::mem::forget(self);
-    }
-}
-
-impl Drop for AbortOnUnwind {
-    fn drop(&mut self) {
-        std::process::abort();
-    }
 }
 
 /// Who has armed the source and sleeps in the kernel, or is about to, and has not been woken.

@@ -15,7 +15,7 @@ use std::sync::LazyLock;
 pub use credentials::credentials_behind;
 pub use fork::{CloseOnFork, Uninherited, forks};
 pub use sanitizer::Sanitizer;
-pub use thread::spawn_deaf;
+pub use thread::{lock, spawn_deaf};
 pub use topology::Topology;
 
 macro_rules! library {

@@ -1,5 +1,6 @@
 //! What the tests share. They run what `cargo xtask test` has installed.
 
+pub mod c;
 pub mod costs;
 mod hosts;
 mod job;

@@ -1,6 +1,7 @@
 //! Under `srun`, in a cluster of one node that has no authentication, and so no way out of its namespace.
 
 use estafet::init;
+use estafet_tests::launchers::Mpi;
 use estafet_tests::ranks::swap_with_all;
 use estafet_tests::{as_rank, compile, estafet, finish, srun};
 
@@ -25,4 +26,15 @@ fn open_mpi_runs_on_the_plug_in() {
     let mut rank = estafet();
     rank.args(["exec", "--mca", "pml_show_counters", "1"]).arg(compile("jobs", scratch.path())).arg("ring");
     finish(&mut srun("pmix", 3, &rank)).carried_by_estafet(3);
+}
+
+#[test]
+fn the_other_mpis_run_on_estafet() {
+    let scratch = tempfile::tempdir().unwrap();
+    for (mpi, plug_in) in [(Mpi::OpenMpi5, "pmix"), (Mpi::Mpich, "pmi2"), (Mpi::Intel, "pmi2")] {
+        let (mut rank, home) = (estafet(), mpi.home());
+        rank.args(["exec", "--mca", "pml_show_counters", "1"]).arg(mpi.compile("jobs", scratch.path())).arg("ring");
+        rank.env("PATH", format!("{}/bin:/usr/bin:/bin", home.display())).env("I_MPI_ROOT", home);
+        finish(&mut srun(plug_in, 3, &rank)).carried_by_estafet(3);
+    }
 }

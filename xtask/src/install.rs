@@ -40,6 +40,14 @@ fn place(from: &Path, to: &Path) -> Result<()> {
     Ok(())
 }
 
+fn manual(prefix: &Path) -> Result<()> {
+    let pages = scratch()?.join("man");
+    fs::create_dir_all(&pages)?;
+    run(Command::new(target().join("release/estafet")).arg("manual").arg(&pages))?;
+    let into = prefix.join("share/man/man1");
+    fs::read_dir(&pages)?.flatten().try_for_each(|page| place(&page.path(), &into.join(page.file_name())))
+}
+
 /// With a plug-in for each of `choices`.
 pub fn install(prefix: &Path, choices: impl IntoIterator<Item = Choice>) -> Result<()> {
     let mpis: Vec<_> = choices.into_iter().filter_map(|it| OpenMpi::find(it).transpose()).collect::<Result<_>>()?;
@@ -47,6 +55,7 @@ pub fn install(prefix: &Path, choices: impl IntoIterator<Item = Choice>) -> Resu
     place(&target().join("release/estafet"), &prefix.join("bin/estafet"))?;
     place(&target().join("release/libestafet_fi.so"), &prefix.join("lib/libfabric/libestafet-fi.so"))?;
     library::install(prefix)?;
+    manual(prefix)?;
     if mpis.is_empty() {
         eprintln!("no Open MPI was found, so there is no plug-in for it; install it and its headers, or give --mpicc");
     }

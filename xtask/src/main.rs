@@ -2,6 +2,7 @@
 
 mod bindings;
 mod compare;
+mod dist;
 mod fuzz;
 mod install;
 mod packages;
@@ -27,6 +28,14 @@ enum Task {
         #[command(flatten)]
         open_mpi: install::Choice,
     },
+    /// Make a tarball of such a prefix, and an archive of the source that builds offline, in target/dist
+    Dist {
+        #[command(flatten)]
+        open_mpi: install::Choice,
+        /// Then install from each, and by `cargo install --git`, and run jobs as an ordinary user; this needs root
+        #[arg(long)]
+        test: bool,
+    },
     /// Install the system packages that are missing, then run every check and every quick test
     Test,
     /// Only install those packages, and Estafet where the tests find it
@@ -47,6 +56,20 @@ enum Task {
         #[arg(long, default_values = verbs::KERNELS, value_parser = verbs::KERNELS)]
         kernel: Vec<String>,
     },
+    /// Run random programs on the simulated cluster, about 200 a second
+    Simulate {
+        /// Their seeds
+        #[arg(long, value_name = "FIRST..END", default_value = "0..60000")]
+        seeds: String,
+    },
+    /// Keep a job of threads and mixed transports busy, and watch its memory and descriptors
+    Soak {
+        /// For how long
+        #[arg(long, default_value_t = 20)]
+        minutes: u32,
+    },
+    /// Run the C API, the provider and the plug-in under valgrind
+    Valgrind,
     /// Run the tests under Slurm, which need root
     Slurm,
     /// Measure Estafet beside other MPIs, on a machine that does nothing else meanwhile
@@ -73,6 +96,14 @@ enum Task {
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Install { prefix, open_mpi } => install::install(&prefix, [open_mpi]),
+        Task::Dist { open_mpi, test } => {
+            test.then(test::prepare).transpose()?;
+            dist::dist(open_mpi)?;
+            test.then(test::archives).transpose().map(drop)
+        }
+        Task::Simulate { seeds } => test::simulate(&seeds),
+        Task::Soak { minutes } => test::prepare().and_then(|()| test::soak(minutes)),
+        Task::Valgrind => test::prepare().and_then(|()| test::valgrind()),
         Task::Prepare => test::prepare(),
         Task::Test => test::test(),
         Task::Suites { suites, over } => {

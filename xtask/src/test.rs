@@ -1,4 +1,4 @@
-//! `cargo xtask test`.
+//! `cargo xtask test`, and the long tests that have tasks of their own.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -61,10 +61,33 @@ fn outside_transport() -> Result<()> {
     run(job.args(["--mca", "btl_unix_eager_limit", "2k"]).arg(products.join("debug/btl-unix")))
 }
 
+/// The tests that need the feature of that `name`.
+fn long(name: &str) -> Result<()> {
+    run(&mut cargo(&format!("test --locked -p estafet-tests --features {name} --test {name}")))
+}
+
+pub fn archives() -> Result<()> {
+    long("dist")
+}
+
+pub fn valgrind() -> Result<()> {
+    packages::require(&["valgrind"]).and_then(|()| long("valgrind"))
+}
+
+pub fn simulate(seeds: &str) -> Result<()> {
+    let arguments = "test --locked --release -p estafet-pml --test simulation every_message -- --nocapture";
+    run(cargo(arguments).env("SIMULATION_SEEDS", seeds))
+}
+
+pub fn soak(minutes: u32) -> Result<()> {
+    let arguments = "test --locked -p estafet-tests --test native soak:: -- --nocapture";
+    run(cargo(arguments).env("SOAK_SECONDS", (60 * minutes).to_string()))
+}
+
 /// The tests under `srun`.
 pub fn slurm() -> Result<()> {
     packages::require(&["slurm-client", "slurmctld", "slurmd"])?;
-    run(&mut cargo("test --locked -p estafet-tests --features slurm --test slurm"))
+    long("slurm")
 }
 
 pub fn test() -> Result<()> {

@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
-use super::LONGEST_MESSAGE;
+use super::wire::LONGEST_MESSAGE;
 
 const OFFSET_LEN: usize = size_of::<u64>();
 

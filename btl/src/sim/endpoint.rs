@@ -34,7 +34,9 @@ impl SimBtl {
     }
 }
 
-impl Transport for SimBtl {
+#[expect(unsafe_code)]
+// SAFETY: regions are touched only in calls, while a registry or a pending operation holds them.
+unsafe impl Transport for SimBtl {
     fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
         let (mut world, other) = (self.world(), u128::from_le_bytes(address.token.0) as usize);
         assert!(world.nodes[self.me].life == Life::Open, "a closed endpoint does not dial");

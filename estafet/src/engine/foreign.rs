@@ -8,7 +8,7 @@ use std::time::Duration;
 use estafet_progress::{Sleep, Sleeper};
 
 use super::{Engine, Runnable};
-use crate::Result;
+use crate::{Error, Result};
 
 /// It takes no descriptor until a runtime asks for one.
 #[derive(Default)]
@@ -23,7 +23,10 @@ impl<C: Runnable> Engine<C> {
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
         if self.foreign.sleeper.get().is_none() {
             // If another thread's comes first, that one is as good.
-            let _ = self.foreign.sleeper.set(Arc::new(self.with(|pml| Sleeper::new(pml.transport().descriptors()))?));
+            let _ = self
+                .foreign
+                .sleeper
+                .set(Arc::new(self.with(|pml| Sleeper::new(pml.transport().descriptors())).map_err(Error::System)?));
         }
         Ok(self.foreign.sleeper.wait().as_fd())
     }

@@ -171,7 +171,9 @@ impl Transports {
     }
 }
 
-impl Transport for Transports {
+#[expect(unsafe_code)]
+// SAFETY: it passes each call to the transport that serves the peer, and each report back.
+unsafe impl Transport for Transports {
     fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
         self.search(peer, Search::new(address))
     }

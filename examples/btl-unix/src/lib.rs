@@ -85,7 +85,7 @@ impl Component for UnixBtl {
             dialled: HashMap::new(),
             links: HashMap::new(),
             severed: Vec::new(),
-            limits: Limits { eager: settings.get(&EAGER_LIMIT), fragment: FRAGMENT, rdma: 1 },
+            limits: Limits::new(settings.get(&EAGER_LIMIT), FRAGMENT, 1),
             packet: vec![0; 2 + MAX_HEADER + FRAGMENT],
         })
     }
@@ -169,7 +169,8 @@ fn deliver(peer: PeerId, socket: &OwnedFd, packet: &mut [u8], sink: &mut impl Si
     Ok(true)
 }
 
-impl Transport for UnixBtl {
+// SAFETY: it takes no region, and hands on each frame as it came from that peer's socket.
+unsafe impl Transport for UnixBtl {
     fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
         self.dialled.insert(address.token.identity(), peer);
         self.connections.dial(address.token, &address.name, Instant::now());

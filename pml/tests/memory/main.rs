@@ -22,7 +22,7 @@ const JOB: usize = 100_000;
 const SIZES: [usize; 3] = [JOB / 64, JOB / 32, JOB / 8];
 const MOST_PER_NAMED_PEER: usize = 800;
 const MOST_PER_CONNECTED_PEER: usize = 1200;
-const LIMITS: Limits = Limits { eager: 1024, fragment: 8192, rdma: 1 << 20 };
+const LIMITS: Limits = Limits::new(1024, 8192, 1 << 20);
 const LONG: usize = 4096;
 
 struct Never;

@@ -18,8 +18,7 @@ pub struct Mark(pub usize);
 impl estafet_pml::Completion for Mark {}
 
 pub const EAGER: usize = 200;
-pub const CALM: Conditions =
-    Conditions { rails: 2, delay: 0.2, ..Conditions::ideal(Limits { eager: EAGER, fragment: 64, rdma: 500 }, 2) };
+pub const CALM: Conditions = Conditions { rails: 2, delay: 0.2, ..Conditions::ideal(Limits::new(EAGER, 64, 500), 2) };
 pub const UNTOUCHED: u8 = 0xee;
 const GUARD: usize = 8;
 

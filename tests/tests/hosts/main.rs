@@ -1,4 +1,5 @@
 //! Estafet under the MPIs that come from conda-forge, and as a provider of libfabric.
 
+mod diagnosis;
 mod mpis;
 mod provider;

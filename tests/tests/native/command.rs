@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use estafet_tests::{Sandbox, estafet, estafet_in, finish, program, root, start};
+use estafet_tests::{Sandbox, around, estafet, estafet_in, finish, prefix, program, root, start};
 use rustix::process::Signal;
 
 fn run(ranks: &str, script: &str) -> std::process::Command {
@@ -35,6 +35,19 @@ fn run_ends_the_job_with_the_status_of_the_first_failure() {
     deaf.arg("--ignore-signal=CHLD").arg(estafet().get_program()).args(run("1", "exit 5").get_args());
     assert_eq!(finish(&mut deaf).status, 5);
     finish(estafet().args(["run", "-n", "2", "no-such-program"])).failed(&["cannot start \"no-such-program\""]);
+}
+
+#[test]
+fn run_raises_a_soft_limit_on_descriptors_that_its_ranks_outnumber() {
+    finish(&mut around(&["prlimit", "--nofile=20:200"], &run("40", "true"))).quiet();
+}
+
+#[test]
+fn the_manual_has_a_page_for_each_command() {
+    for (page, option) in [("estafet", "mca"), ("estafet-stuck", "merge"), ("estafet-run", "hold")] {
+        let text = fs::read_to_string(prefix().join(format!("share/man/man1/{page}.1"))).unwrap();
+        assert!(text.contains(&format!(".TH {page} 1")) && text.contains(option), "{text}");
+    }
 }
 
 #[test]

@@ -1,32 +1,17 @@
 //! The C library as it is installed, and a program's own event loop.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::sync::mpsc;
 use std::time::Duration;
 
 use estafet::init;
+use estafet_tests::c::{WARNINGS, compile, pkg_config};
 use estafet_tests::launchers::Launcher;
-use estafet_tests::{Job, estafet, finish, noise, prefix, program, root};
+use estafet_tests::{Job, estafet, finish, noise, prefix, program};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::{await_signal, signal};
-
-const WARNINGS: [&str; 3] = ["-Wall", "-Wextra", "-Werror"];
-
-fn pkg_config(what: &str) -> Vec<String> {
-    let mut command = program("pkg-config");
-    command.args([what, "estafet"]).env("PKG_CONFIG_PATH", prefix().join("lib/pkgconfig"));
-    finish(&mut command).ok().stdout.split_whitespace().map(String::from).collect()
-}
-
-fn compile(source: &str, into: &Path, flags: &[&str]) -> PathBuf {
-    let mut compiler = program("cc");
-    compiler.args(WARNINGS).args(["-O1", "-g", "-pthread"]).args(flags).args(pkg_config("--cflags"));
-    compiler.arg(root().join(source)).arg("-Wl,--as-needed").args(pkg_config("--libs"));
-    finish(compiler.arg(format!("-Wl,-rpath,{}/lib", prefix().display())).arg("-o").arg(into)).ok();
-    into.into()
-}
 
 fn run(ranks: &str, btl: &str, program: &Path) -> Command {
     let mut command = estafet();

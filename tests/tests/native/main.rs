@@ -8,6 +8,7 @@ mod copying;
 mod costs;
 mod cuts;
 mod debuggers;
+mod doctor;
 mod embedding;
 mod failures;
 mod flow;
@@ -16,7 +17,9 @@ mod memory;
 mod messages;
 mod ofi;
 mod paths;
+mod soak;
 mod sockets;
+mod stuck;
 mod waiting;
 
 use estafet_tests::ranks::*;

@@ -19,6 +19,7 @@ fn messages_of_every_size_arrive_by_each_method() {
             let counters = world.counters();
             let moved = [("auto", counters.get_bytes), ("put", counters.put_bytes), ("copy", counters.copy_bytes)];
             assert!(moved.iter().any(|&(method, bytes)| method == case() && bytes > 3 << 20), "{counters}");
+            assert_eq!(counters.rcache_misses > 0, case() != "copy", "{counters}");
         });
         job.quiet();
     }

@@ -3,6 +3,7 @@
 
 mod addressing;
 mod costs;
+mod diagnosis;
 mod failures;
 mod messages;
 mod openmpi;

@@ -21,7 +21,7 @@ fn size(seed: u64, rng: &mut Rng) -> usize {
 }
 
 fn conditions(rng: &mut Rng) -> Conditions {
-    let limits = Limits { eager: EAGER, fragment: rng.usize(30..400), rdma: rng.usize(100..4000) };
+    let limits = Limits::new(EAGER, rng.usize(30..400), rng.usize(100..4000));
     Conditions {
         limits,
         queue: rng.usize(1..6),

@@ -1,0 +1,83 @@
+//! `estafet doctor`, and the explanation of paths.
+
+use estafet::init;
+use estafet_tests::{Ended, Job, Sandbox, TWO_HOSTS, around, conda, estafet, estafet_in, finish, on_hosts};
+
+use crate::barrier;
+
+#[track_caller]
+fn assert_finds(ended: &Ended, parts: &[&str]) {
+    let words = Vec::from_iter(ended.stdout.split_whitespace()).join(" ");
+    assert!(parts.iter().all(|part| words.contains(part)), "expected {parts:?} in:\n{}", ended.stdout);
+}
+
+#[test]
+fn a_healthy_host_passes_and_its_mpis_are_listed() {
+    let path = format!("{}:/usr/bin:/bin", conda("mpich/bin").display());
+    let ended = finish(&mut on_hosts(TWO_HOSTS, estafet().arg("doctor").env("PATH", path))).quiet();
+    let checks = ["RDMA devices", "memlock", "userfaultfd", "descriptors", "CMA", "ok interfaces", "e0 10.0.0.1/24"];
+    assert_finds(&ended, &checks);
+    assert_finds(&ended, &["ok MPI MPICH can run", "ok MPI Open MPI 4.1", "is built on ch4:ucx", "by sm", "by tcp"]);
+}
+
+#[test]
+fn each_finding_has_its_remedy() {
+    let sandbox = Sandbox::create();
+    std::fs::remove_dir_all(sandbox.path().join("lib")).unwrap();
+    let mut doctor = estafet_in(sandbox.path());
+    doctor.args(
+        "doctor --mca btl_sm_single_copy_mechanism none --mca btl_tcp_if_include nosuch0 --mca blt sm".split(' '),
+    );
+    let ended = finish(&mut on_hosts(TWO_HOSTS, &around(&["prlimit", "--nofile=500"], &doctor))).failed(&[]);
+    assert_finds(
+        &ended,
+        &[
+            "the nearest is btl Remedy: correct",
+            "a rank may have 500",
+            "Remedy: raise `ulimit -Hn`",
+            "leave none of the interfaces that are up",
+            "holds no plug-in for Open MPI 4.1",
+            "Remedy: run `cargo xtask install",
+            "Remedy: unset btl_sm_single_copy_mechanism",
+            "ok transfer two ranks have swapped short and long messages by sm",
+            "ERROR transfer by tcp",
+        ],
+    );
+    let findings = ended.stdout.lines().filter(|line| line.starts_with("warning") || line.starts_with("ERROR"));
+    assert_eq!(findings.count(), ended.stdout.matches("Remedy: ").count());
+}
+
+/// Field case 46.
+#[test]
+fn without_an_rdma_device_a_job_is_quiet_unless_it_requires_verbs_or_asks_why() {
+    let body = || match init() {
+        Ok(world) => barrier(&world),
+        Err(error) => eprintln!("{error}"),
+    };
+    let job = Job::of(3).on_hosts(TWO_HOSTS, "aab");
+    job.clone().run(body).quiet();
+    job.clone().mca("btl", "self,verbs").run(body).saying(&["btl asks for verbs, and this host has no RDMA device"]);
+    let said = job.clone().mca("btl_base_verbose", "1").run(body).ok().saying(&[
+        "on a) by sm (with",
+        "on b) by tcp (at 10.0.0.2); not ofi: this host has no EFA",
+        "not verbs: this host has no RDMA device; not sm: it is in another network namespace",
+    ]);
+    assert_eq!(said.stderr.lines().count(), 6, "{}", said.stderr);
+    let hide = ["sh", "-c", "[ $ESTAFET_RANK = 1 ] && export ESTAFET_MCA_btl=^sm; exec \"$@\"", "sh"];
+    let reasons = ["not sm: that rank lacks it", "not sm: the `btl` parameter leaves it out"];
+    job.mca("btl_base_verbose", "1").around_rank(&hide).run(body).ok().saying(&reasons);
+}
+
+/// Field case 45.
+#[test]
+fn a_typo_and_a_retired_name_warn_once_a_job_and_a_bad_value_fails() {
+    let body = || drop(init().unwrap());
+    let job = Job::of(3).mca("btl_sm_egaer_limit", "8k").mca("btl_vader_single_copy_mechanism", "none");
+    let said = job.mca("btl_openib_if_include", "mlx5_0").run(body).ok().stderr;
+    for name in ["btl_sm_eager_limit", "btl_sm_single_copy_mechanism", "btl_verbs_if_include"] {
+        assert_eq!(said.matches(&format!("is ignored; the nearest is {name}\n")).count(), 1, "{said}");
+    }
+    Job::of(3).mca("btl_sm_eager_limit", "lots").run(body).failed(&["btl_sm_eager_limit cannot be \"lots\""]);
+    let listing = finish(estafet().args(["info", "sm_eager"]).env("ESTAFET_MCA_btl_sm_eager_limit", "8k")).quiet();
+    assert!(listing.stdout.starts_with("btl_sm_eager_limit = 8k  (set by ESTAFET_MCA_btl_sm_eager_limit)"));
+}

@@ -1,0 +1,96 @@
+//! Four ranks on two hosts, joined by shared memory, TCP and libfabric, with threads that come and go. It runs for
+//! `SOAK_SECONDS`, which `cargo xtask soak` sets.
+
+use std::time::{Duration, Instant};
+
+use estafet::{ANY_SOURCE, Communicator, Error, init};
+use estafet_tests::{Job, TWO_HOSTS, estafet, finish, noise, start};
+
+use crate::{barrier, descriptors};
+
+const THREADS: u32 = 3;
+const ROUNDS: u32 = 100;
+const LONGEST: usize = 2 << 20;
+/// Memory is judged only in a run that is long enough for every ring and pool to have grown.
+const WARM_AFTER: Duration = Duration::from_secs(300);
+
+fn duration() -> Duration {
+    Duration::from_secs(std::env::var("SOAK_SECONDS").map_or(3, |text| text.parse().unwrap()))
+}
+
+/// Every rank draws the same, and so knows what comes from whom.
+fn rounds(world: &Communicator, pool: &[u8], mut rng: fastrand::Rng) {
+    let (me, size) = (world.rank(), world.size());
+    for tag in 0..ROUNDS {
+        let (shift, most) = (rng.usize(..size), [64, 4096, 200_000, LONGEST][rng.usize(..4)]);
+        let (to, from, len, start) =
+            ((me + shift) % size, (me + size - shift) % size, rng.usize(..most), rng.usize(..999));
+        let (bytes_of, mut into) = (|rank: usize| &pool[start + rank..][..len], vec![0; len]);
+        let send = if rng.bool() { Communicator::isend } else { Communicator::issend };
+        let (send, stray) =
+            (send(world, to, tag, bytes_of(me).to_vec()).unwrap(), world.irecv(from, ROUNDS, vec![0u8]));
+        match rng.u8(..5) {
+            0 => drop(world.recv(from, tag, &mut into).unwrap()),
+            1 => drop(world.recv(ANY_SOURCE, tag, &mut into).unwrap()),
+            2 => drop(world.mprobe(from, tag).unwrap().recv(&mut into).unwrap()),
+            3 => into = world.irecv(from, tag, into).unwrap().wait().unwrap().0,
+            _ => {
+                into.clear();
+                world.recv_unpacked(from, tag, len, |bytes| into.extend(bytes)).unwrap();
+            }
+        }
+        assert!(into == bytes_of(from), "{len} bytes from {from} are wrong");
+        assert!(matches!(stray.inspect(|stray| stray.cancel()).unwrap().wait(), Err(Error::Cancelled)));
+        send.wait().unwrap();
+    }
+}
+
+fn resident_kib() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    status.split_once("VmRSS:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+#[test]
+fn memory_is_flat_and_no_descriptor_is_lost_and_nothing_stalls() {
+    let with_ofi = "[ $((ESTAFET_RANK % 2)) = 0 ] && export ESTAFET_MCA_btl=sm,ofi,tcp; exec \"$@\"";
+    let job = Job::of(4).on_hosts(TWO_HOSTS, "aabb").around_rank(&["sh", "-c", with_ofi, "sh"]);
+    let job = job.mca("btl_ofi_provider_include", "tcp").mca("btl_ofi_domain_include", "e0");
+    let mut job = job.mca("pml_report_after", "30s").command(|| {
+        let (world, pool, began) = (init().unwrap(), noise(0, LONGEST + 1024), Instant::now());
+        let (mut samples, mut is_over) = (Vec::new(), [0u8]);
+        while is_over == [0] {
+            std::thread::scope(|scope| {
+                for thread in 1..=THREADS {
+                    let (world, rng) = (
+                        world.with_context(thread),
+                        fastrand::Rng::with_seed(samples.len() as u64 * 8 + u64::from(thread)),
+                    );
+                    let pool = &pool;
+                    scope.spawn(move || rounds(&world, pool, rng));
+                }
+                if world.rank() == 0 && samples.len().is_multiple_of(16) {
+                    let asked = finish(estafet().arg("stuck")).quiet().stdout;
+                    assert!(samples.is_empty() || ["sm to", "tcp to", "ofi to"].iter().all(|it| asked.contains(it)));
+                }
+            });
+            barrier(&world);
+            samples.push((resident_kib(), descriptors().len()));
+            if world.rank() == 0 {
+                is_over = [u8::from(began.elapsed() > duration() && samples.len() >= 8)];
+                (1..world.size()).for_each(|rank| world.send(rank, 0, &is_over).unwrap());
+            } else {
+                world.recv(0, 0, &mut is_over).unwrap();
+            }
+        }
+        // A leak raises even the least of a quarter, and noise does not.
+        let least = |quarter: &[(usize, usize)]| {
+            quarter.iter().fold((usize::MAX, usize::MAX), |a, b| (a.0.min(b.0), a.1.min(b.1)))
+        };
+        let (kib, open): (Vec<_>, Vec<_>) = samples.chunks_exact(samples.len() / 4).map(least).unzip();
+        let (rank, messages) = (world.rank(), samples.len() as u32 * THREADS * ROUNDS);
+        println!("rank {rank}: {messages} messages; by quarter, KiB resident {kib:?} and descriptors {open:?}");
+        assert!(open[3] <= open[1] && (began.elapsed() < WARM_AFTER || kib[3] <= kib[1] + kib[1] / 20));
+    });
+    let ended = start(&mut job).within(duration() + Duration::from_secs(240)).finish().quiet();
+    ended.stdout.lines().filter(|line| line.starts_with("rank")).for_each(|line| println!("{line}"));
+}

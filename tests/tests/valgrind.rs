@@ -1,0 +1,61 @@
+//! The paths that C takes, under valgrind's memcheck.
+
+use std::path::Path;
+use std::process::Command;
+
+use estafet_tests::c::{self, provider_client};
+use estafet_tests::{around, compile, estafet, finish, mpirun, prefix, program, root};
+
+/// Memcheck cannot see another process write by CMA, and would take those bytes for undefined.
+fn checked(client: &Path, leaks: &str) -> Command {
+    let (suppressions, leaks) =
+        (format!("--suppressions={}", root().join("tests/valgrind.supp").display()), format!("--leak-check={leaks}"));
+    let options =
+        ["--error-exitcode=9", "--show-leak-kinds=definite", "--errors-for-leak-kinds=definite", "--fair-sched=yes"];
+    let mut command = around(&[&["valgrind", "-q", &suppressions, &leaks], &options[..]].concat(), &program(client));
+    command.env("ESTAFET_MCA_pml_rendezvous", "get");
+    command
+}
+
+fn under(mut launcher: Command, rank: &Command) -> Command {
+    launcher.arg(rank.get_program()).args(rank.get_args()).env("ESTAFET_MCA_pml_rendezvous", "get");
+    launcher
+}
+
+#[test]
+fn the_c_api_is_clean() {
+    let scratch = tempfile::tempdir().unwrap();
+    let built = |source| checked(&c::compile(source, &scratch.path().join("client"), &[]), "full");
+    ["tests/c/arguments.c", "tests/c/host.c"].into_iter().for_each(|source| drop(finish(&mut built(source)).ok()));
+    for (source, btl) in
+        ["examples/epoll.c", "tests/c/sanitized.c"].into_iter().flat_map(|it| [(it, "sm"), (it, "tcp")])
+    {
+        let mut run = estafet();
+        run.args(["run", "-n", "2", "--mca", "btl", btl]);
+        finish(&mut under(run, &built(source))).ok();
+    }
+}
+
+#[test]
+fn the_provider_is_clean() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (client, cases) = provider_client(scratch.path());
+    for case in cases {
+        let mut command = checked(&client, "full");
+        command.env("FI_PROVIDER", "estafet").env("FI_PROVIDER_PATH", prefix().join("lib/libfabric"));
+        finish(command.arg(case)).ok();
+    }
+}
+
+/// Open MPI has leaks of its own.
+#[test]
+fn the_plug_in_is_clean() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (entry_points, pvars) = (compile("entry_points", scratch.path()), compile("pvars", scratch.path()));
+    for case in "modes datatypes probes truncation largest_tag cancels communicators".split(' ') {
+        let mut rank = checked(&entry_points, "no");
+        rank.arg(case).args((case == "probes").then_some("with-threads"));
+        finish(&mut under(mpirun(2), &rank)).carried_by_estafet(2);
+    }
+    finish(&mut under(mpirun(2), checked(&pvars, "no").arg("early"))).carried_by_estafet(2);
+}
