@@ -142,7 +142,7 @@ impl Drop for OfiBtl {
 
 #[expect(unsafe_code)]
 // SAFETY: a peer is reported lost only once the provider has ended our RMA, and its keys are then closed. RMA that
-// it had begun by then is the provider's to stop: docs/libfabric.md has that limit.
+// it had begun by then is the provider's to stop: docs/limits.md has that limit.
 unsafe impl Transport for OfiBtl {
     fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
         let (ours, longest) = (&self.port.provider, HEAD_LEN + MAX_HEADER + self.limits.eager);

@@ -1,4 +1,4 @@
-/* Our counters as performance variables of MPI_T. Tools may read them before and after the endpoint's life. */
+/* Our counters as performance variables of MPI_T. They are zero while there is no endpoint. */
 #include "pml_estafet.h"
 
 #include "opal/mca/base/mca_base_pvar.h"

@@ -143,9 +143,7 @@ impl<C: Runnable> Engine<C> {
         let (presence, staging) = (transports.presence(), transports.staging());
         let progress = Arc::new(Progress::new(State(Pml::new(transports, settings)), sleeper, Policy::new(settings)));
         let job = Arc::default();
-        duties.push(Box::new(
-            Inspector::new(settings, &address, ranks, dialect, &job, &progress).map_err(Error::System)?,
-        ));
+        duties.push(Box::new(Inspector::new(settings, &address, ranks, dialect, &job, &progress)));
         let (visited, name) = (Arc::clone(&progress), address.name.clone());
         let service = Service::spawn(duties, move |now| visit(&visited, &name, now)).map_err(Error::System)?;
         let background = stand_in

@@ -89,8 +89,9 @@ impl Door {
         for _ in self.callers.len()..MOST_CALLERS {
             match net::accept_with(&self.listener, FLAGS) {
                 Ok(socket) if kin(&socket).is_some() => {
+                    let socket = Uninherited::from(socket);
                     let unsent = io::Cursor::new(serde_json::to_vec(&report()).expect("a report is plain data"));
-                    self.callers.push(Caller { socket: socket.into(), unsent, until: now + PATIENCE });
+                    self.callers.push(Caller { socket, unsent, until: now + PATIENCE });
                 }
                 Ok(_stranger) => {}
                 Err(error) => {

@@ -1,15 +1,13 @@
 //! What the reports of a job add up to.
-//!
-//! A rank is *blocked* if it is in the library and nothing has moved for a second. It is taken to wait for the peers
-//! of all its pending operations, since no report says which of them the program needs first.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use serde::Serialize;
 
+use crate::graph::{Graph, awaited};
 use crate::job::{Roster, Who};
 use crate::words::{list, subject, time};
-use crate::{Activity, Connection, Direction, LinkState, Message, Operation, Report, Stage};
+use crate::{Activity, Connection, Direction, LinkState, MOST_LISTED, Message, Operation, Report, Stage};
 
 /// Of each kind. The last that is shown counts the others.
 const MOST_SHOWN: usize = 3;
@@ -25,14 +23,16 @@ pub struct Finding {
     pub text: String,
 }
 
-/// The likelier causes come first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+/// What a finding says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FindingKind {
     /// A peer has died, or is out of reach.
     DeadPeer,
     /// A rank has not answered.
     Stopped,
+    /// An operation waits for its link.
+    StalledLink,
     /// A receive waits while a message from the right peer has another tag or communicator.
     NearMiss,
     /// Blocked ranks wait for each other, and for nobody who could help them.
@@ -54,6 +54,7 @@ impl FindingKind {
         match self {
             Self::DeadPeer => "Dead peer",
             Self::Stopped => "Stopped",
+            Self::StalledLink => "Stalled link",
             Self::NearMiss => "Near miss",
             Self::WaitCycle => "Wait cycle",
             Self::NotCalling => "Not calling",
@@ -67,33 +68,28 @@ impl FindingKind {
 
 struct Case<'a> {
     ranks: &'a [Report],
-    /// Those of connected jobs too, by identity.
-    everybody: &'a HashMap<&'a str, &'a Report>,
+    graph: &'a Graph<'a>,
     roster: Roster<'a>,
     /// The blocked ranks that wait for each peer.
     waiters: BTreeMap<&'a str, Vec<&'a Report>>,
 }
 
-fn awaited(report: &Report) -> impl Iterator<Item = (&Operation, &str)> {
-    report.operations.iter().filter_map(|operation| Some((operation, operation.peer.as_deref()?)))
-}
-
-pub fn of(ranks: &[Report], everybody: &HashMap<&str, &Report>) -> Vec<Finding> {
+/// The likelier causes come first.
+pub fn of(ranks: &[Report], graph: &Graph<'_>) -> Vec<Finding> {
     let mut waiters = BTreeMap::<_, Vec<_>>::new();
     for report in ranks.iter().filter(|report| report.is_blocked()) {
-        let gone: HashSet<_> =
-            report.connections.iter().filter(|it| it.failure.is_some()).map(|it| &it.peer[..]).collect();
-        let living = awaited(report).filter(|(_, peer)| !gone.contains(peer));
-        living.for_each(|(_, peer)| waiters.entry(peer).or_default().push(report));
+        awaited(report).for_each(|(_, peer)| waiters.entry(peer).or_default().push(report));
     }
-    let case = Case { ranks, everybody, roster: Roster::new(ranks), waiters };
+    let case = Case { ranks, graph, roster: Roster::new(ranks), waiters };
     let mut findings = Vec::new();
     for (kind, mut texts) in [
         (FindingKind::DeadPeer, case.dead_peers()),
         (FindingKind::Stopped, Vec::from_iter(case.stopped())),
-        (FindingKind::NearMiss, case.near_misses()),
-        (FindingKind::WaitCycle, case.cycles()),
+        (FindingKind::StalledLink, case.stalled_links()),
+        (FindingKind::NearMiss, case.near_misses(true)),
+        (FindingKind::WaitCycle, graph.cycles(ranks).iter().map(|cycle| case.spell(cycle)).collect()),
         (FindingKind::NotCalling, Vec::from_iter(case.not_calling())),
+        (FindingKind::NearMiss, case.near_misses(false)),
         (FindingKind::NothingPending, Vec::from_iter(case.nothing_pending())),
         (FindingKind::Elsewhere, Vec::from_iter(case.elsewhere())),
     ] {
@@ -115,7 +111,7 @@ impl<'a> Case<'a> {
 
     /// The awaited peers whose report, or lack of one, `fits`, and the ranks that wait for them.
     fn culprits(&self, fits: impl Fn(Option<&Report>) -> bool) -> (BTreeSet<Who>, BTreeSet<Who>) {
-        let found = self.waiters.iter().filter(|(peer, _)| fits(self.everybody.get(*peer).copied()));
+        let found = self.waiters.iter().filter(|(peer, _)| fits(self.graph.report(peer)));
         let waiters = self.names(found.clone().flat_map(|(_, waiters)| waiters).copied());
         (found.map(|(peer, _)| self.roster.who(Some(peer))).collect(), waiters)
     }
@@ -124,9 +120,10 @@ impl<'a> Case<'a> {
         let mut witnesses = BTreeMap::<_, Vec<_>>::new();
         for report in self.ranks {
             // Only a probe that is repeated can go on waiting for a peer that has closed.
-            let is_missed = |it: &Connection| report.is_blocked() && awaited(report).any(|(_, peer)| peer == it.peer);
-            let is_gone =
-                |it: &&Connection| it.state == LinkState::Lost || (it.state == LinkState::Closed && is_missed(it));
+            let named: HashSet<_> = report.operations.iter().flat_map(|operation| &operation.peer).collect();
+            let is_missed =
+                |it: &Connection| it.state == LinkState::Closed && report.is_blocked() && named.contains(&it.peer);
+            let is_gone = |it: &&Connection| it.state == LinkState::Lost || is_missed(it);
             for lost in report.connections.iter().filter(is_gone) {
                 witnesses
                     .entry((self.roster.who(Some(&lost.peer)), &lost.name, &lost.failure))
@@ -147,61 +144,54 @@ impl<'a> Case<'a> {
     fn stopped(&self) -> Option<String> {
         let silent = self.ranks.iter().filter(|report| report.activity == Activity::Silent);
         let (pid, who) = (silent.clone().next()?.pid, subject(&self.names(silent), ["does", "do"]));
-        let advice = format!("Look for a signal or a debugger that has stopped it (`ps {pid}`), or a host that swaps");
+        let advice = format!(
+            "Look for a signal or a debugger that has stopped it (`ps {pid}`), a host that swaps, or a lack of descriptors"
+        );
         Some(format!("{who} not answer. {advice}."))
     }
 
-    fn near_misses(&self) -> Vec<String> {
+    /// Bytes also stand still while their other end does not call, and that is another finding.
+    fn stalled_links(&self) -> Vec<String> {
         let at = |report: &'a Report| {
-            let receives = report.operations.iter().filter(|operation| operation.stage == Stage::Posted);
-            let mut pairs =
-                receives.flat_map(|receive| report.unexpected.iter().map(move |message| (receive, message)));
-            let (receive, message) = pairs.find(|(receive, message)| is_near_miss(receive, message))?;
-            let (sender, wanted, sent) = (self.roster.who(Some(&message.peer)), &receive.heading, &message.heading);
-            let (sent, advice) = match &wanted.purpose {
-                _ if wanted.communicator != sent.communicator => {
-                    (sent.to_string(), "Check the communicator at both ends")
-                }
-                Some(_) => (sent.topic(), "Call collectives in the same order in every rank"),
-                None => (sent.topic(), "Check the tag at both ends"),
-            };
-            let (me, from) = (self.roster.of(report), self.roster.who(receive.peer.as_deref()));
-            Some(format!("{me} waits for {wanted} from {from}, and what it has from {sender} is {sent}. {advice}."))
+            let is_there = |peer| self.graph.report(peer).is_some_and(Report::is_blocked);
+            let is_stalled =
+                |it: &Operation, peer| it.stage == Stage::Connecting || (it.is_in_transit() && is_there(peer));
+            let (operation, peer) = awaited(report).find(|&(operation, peer)| is_stalled(operation, peer))?;
+            let link = report.connections.iter().find(|connection| connection.peer == peer)?;
+            let (me, phrase, transport) =
+                (self.roster.of(report), operation.direction.phrase(), link.transport.as_ref()?);
+            let advice = "Check the network and its firewalls; the transport's timeout will make this an error";
+            Some(format!("{me} is in a {phrase} {} by {transport}: {}. {advice}.", link.name, operation.stage))
         };
         self.ranks.iter().filter(|report| report.is_blocked()).filter_map(at).collect()
     }
 
-    /// The blocked ranks that wait, however indirectly, only for others of their kind.
-    fn hopeless(&self) -> HashSet<&'a str> {
-        let blocked = self.everybody.values().filter(|report| report.is_blocked() && awaited(report).next().is_some());
-        let mut hopeless: HashSet<_> = blocked.clone().map(|report| &report.identity[..]).collect();
-        let mut waiters = HashMap::<_, Vec<_>>::new();
-        blocked
-            .for_each(|it| awaited(it).for_each(|(_, peer)| waiters.entry(peer).or_default().push(&it.identity[..])));
-        // One that has nothing pending is no help, and no reason to overlook a cycle.
-        let may_act = |peer: &&str| self.everybody.get(peer).is_none_or(|report| !report.is_blocked());
-        let mut helpers: Vec<_> = waiters.keys().copied().filter(may_act).collect();
-        while let Some(helper) = helpers.pop() {
-            helpers.extend(waiters.get(helper).into_iter().flatten().filter(|waiter| hopeless.remove(*waiter)));
-        }
-        hopeless
-    }
-
-    fn cycles(&self) -> Vec<String> {
-        let (hopeless, mut seen, mut cycles) = (self.hopeless(), HashSet::new(), Vec::new());
-        for start in self.ranks.iter().filter(|report| hopeless.contains(&report.identity[..])) {
-            let (mut path, mut at) = (Vec::new(), start);
-            while seen.insert(&at.identity) {
-                // A send that waits is the surer sign: programs often post receives long before they need them.
-                let onward = awaited(at).filter(|(_, peer)| hopeless.contains(peer));
-                let Some((operation, peer)) = onward.min_by_key(|(operation, _)| operation.direction) else { break };
-                path.push((at, operation));
-                at = self.everybody[peer];
-            }
-            let entry = path.iter().position(|(report, _)| report.identity == at.identity);
-            cycles.extend(entry.map(|entry| self.spell(&path[entry..])));
-        }
-        cycles
+    /// Those whose senders can send nothing more, if `are_final`, and else the others.
+    fn near_misses(&self, are_final: bool) -> Vec<String> {
+        let at = |report: &'a Report| {
+            let gone: HashSet<_> =
+                report.connections.iter().filter(|it| it.failure.is_some()).map(|it| &it.peer).collect();
+            let is_final = |message: &Message| self.graph.is_stuck(&message.peer) || gone.contains(&message.peer);
+            let messages: Vec<_> =
+                report.unexpected.iter().take(MOST_LISTED).filter(|it| is_final(it) == are_final).collect();
+            // An early message from a rank that may send more is nothing new to a receive from any source.
+            let is_candidate = |it: &&Operation| it.stage == Stage::Posted && (are_final || it.peer.is_some());
+            let receives = report.operations.iter().filter(is_candidate).take(MOST_LISTED + 1);
+            let mut pairs = receives.flat_map(|receive| messages.iter().map(move |message| (receive, message)));
+            let (receive, message) = pairs.find(|(receive, message)| is_near_miss(receive, message))?;
+            let (sender, wanted, sent) = (self.roster.who(Some(&message.peer)), &receive.heading, &message.heading);
+            let (sent, advice) = match &wanted.purpose {
+                _ if wanted.communicator != sent.communicator => (sent.to_string(), "the communicator at both ends"),
+                Some(_) => (sent.topic(), "that every rank calls its collectives in the same order"),
+                None => (sent.topic(), "the tag at both ends"),
+            };
+            let (me, from) = (self.roster.of(report), self.roster.who(receive.peer.as_deref()));
+            let check = if are_final { "Check" } else { "Unless the right one is still to come, check" };
+            Some(format!(
+                "{me} waits for {wanted} from {from}, and what it has from {sender} is {sent}. {check} {advice}."
+            ))
+        };
+        self.ranks.iter().filter(|report| report.is_blocked()).filter_map(at).collect()
     }
 
     fn spell(&self, cycle: &[(&Report, &Operation)]) -> String {
@@ -231,14 +221,18 @@ impl<'a> Case<'a> {
     fn not_calling(&self) -> Option<String> {
         let is_outside = |report: &Report| report.activity == Activity::Outside;
         let (mut culprits, mut waiters) = self.culprits(|report| report.is_some_and(is_outside));
-        let takes_any =
-            |it: &&Report| it.is_blocked() && it.operations.iter().any(|operation| operation.peer.is_none());
+        let mut outside: Vec<_> = self.waiters.keys().flat_map(|peer| self.graph.report(peer)).collect();
         if culprits.is_empty() {
-            culprits = self.names(self.ranks.iter().filter(|report| is_outside(report)));
-            waiters = self.names(self.ranks.iter().filter(takes_any));
+            // One with no operation is in MPI_Finalize, or in a wait that its host's own transports serve.
+            let takes_any = |it: &Report| it.operations.is_empty() || it.operations.iter().any(|it| it.peer.is_none());
+            outside = self.ranks.iter().filter(|report| is_outside(report)).collect();
+            culprits = self.names(outside.iter().copied());
+            waiters = self.names(self.ranks.iter().filter(|report| report.is_blocked() && takes_any(report)));
         }
-        let outside = self.everybody.values().filter(|it| is_outside(it) && culprits.contains(&self.roster.of(it)));
-        let longest = outside.max_by(|a, b| a.outside_seconds.total_cmp(&b.outside_seconds));
+        let longest = outside
+            .into_iter()
+            .filter(|it| is_outside(it))
+            .max_by(|a, b| a.outside_seconds.total_cmp(&b.outside_seconds));
         let Report { name, outside_seconds, .. } = longest.filter(|_| !waiters.is_empty())?;
         Some(format!(
             "{} not called the library for {}, and {} for that. See what {name} does, with `gdb -p` or `top`.",
@@ -268,13 +262,19 @@ impl<'a> Case<'a> {
     fn otherwise(&self) -> Finding {
         let still = self.ranks.iter().map(|report| report.still_seconds).fold(f64::INFINITY, f64::min);
         let is_whole = self.ranks.iter().all(|report| report.size <= self.ranks.len());
-        let (kind, text) = match self.ranks.iter().filter(|report| report.is_blocked()).count() {
+        let (kind, text) = match self.ranks.iter().any(Report::is_blocked) {
             _ if !self.ranks.iter().all(Report::is_still) => {
                 (FindingKind::NotStuck, "messages have moved within the last second.".into())
             }
-            0 => (FindingKind::NotStuck, format!("no rank waits, and no message has moved for {}.", time(still))),
-            _ if !is_whole => (FindingKind::Elsewhere, "ranks wait, and the cause is on none of these hosts.".into()),
-            _ => {
+            _ if !is_whole => {
+                let advice = "They are on other hosts, or have not started Estafet, or have ended";
+                (FindingKind::Elsewhere, format!("nothing moves here, and some ranks are not seen. {advice}."))
+            }
+            false => (
+                FindingKind::NotStuck,
+                format!("no rank is in the library, and no message has moved for {}.", time(still)),
+            ),
+            true => {
                 let advice = "Look for a send that was left out, or a wait for something other than a message";
                 (
                     FindingKind::AllWait,
@@ -290,8 +290,9 @@ impl<'a> Case<'a> {
 fn is_near_miss(receive: &Operation, message: &Message) -> bool {
     let (wanted, sent) = (&receive.heading, &message.heading);
     let is_from_there = receive.peer.as_ref().is_none_or(|peer| *peer == message.peer);
-    let is_same_topic = wanted.tag.is_some() && wanted.topic() == sent.topic();
+    let is_same_topic = wanted.tag.is_some() && wanted.tag == sent.tag;
+    let is_alike = wanted.purpose.is_some() == sent.purpose.is_some();
     is_from_there
-        && wanted.purpose.is_some() == sent.purpose.is_some()
-        && if wanted.communicator == sent.communicator { wanted.topic() != sent.topic() } else { is_same_topic }
+        && is_alike
+        && if wanted.communicator == sent.communicator { wanted.tag != sent.tag } else { is_same_topic }
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
 
+use crate::graph::Graph;
 use crate::report::rank_in;
 use crate::{Activity, Finding, Report, findings};
 
@@ -36,9 +37,10 @@ impl Survey {
         let mut reports: Vec<_> = by_identity.into_values().collect();
         name_the_silent(&mut reports);
         reports.sort_by_cached_key(|report| (report.job.clone(), report.rank(), report.pid));
-        let everybody = reports.iter().map(|report| (&report.identity[..], report)).collect();
-        let job = |ranks: &[Report]| Job { findings: findings::of(ranks, &everybody), ranks: ranks.into() };
-        Self { version: Self::VERSION, jobs: reports.chunk_by(|a, b| a.job == b.job).map(job).collect() }
+        let jobs = || reports.chunk_by(|a, b| a.job == b.job);
+        let graph = Graph::new(jobs());
+        let job = |ranks: &[Report]| Job { findings: findings::of(ranks, &graph), ranks: ranks.into() };
+        Self { version: Self::VERSION, jobs: jobs().map(job).collect() }
     }
 }
 
@@ -82,8 +84,9 @@ impl<'a> Roster<'a> {
         let mut holders: HashMap<_, _> = ranks.iter().filter_map(|it| Some((it.rank()?, &it.identity))).collect();
         for connection in ranks.iter().flat_map(|report| &report.connections) {
             // A rank of a connected job may have the same number as one of this.
-            let is_foreign = rank_in(&connection.name)
-                .is_some_and(|rank| **holders.entry(rank).or_insert(&connection.peer) != connection.peer);
+            let is_foreign = rank_in(&connection.name).is_some_and(|rank| {
+                rank >= ranks[0].size || **holders.entry(rank).or_insert(&connection.peer) != connection.peer
+            });
             let who = || if is_foreign { Who::Named(connection.name.clone()) } else { Who::called(&connection.name) };
             roster.entry(&connection.peer).or_insert_with(who);
         }

@@ -5,11 +5,12 @@
 //! | `report` | What a rank says of itself. It has no field for a payload or a token. |
 //! | `door` | The socket at which a rank hands that to its own user, and the asking end |
 //! | `job` | Reports, sorted into jobs |
-//! | `findings` | What they add up to |
+//! | `graph`, `findings` | Who waits for whom, and what that adds up to |
 //! | `listing`, `words` | The same for people |
 
 mod door;
 mod findings;
+mod graph;
 mod job;
 mod listing;
 mod report;

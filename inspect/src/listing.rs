@@ -135,7 +135,9 @@ impl Group<'_> {
     /// Links, deferred work and pinned memory, on one line.
     fn resources(&self) -> Option<String> {
         let mut links = BTreeMap::<_, BTreeSet<_>>::new();
-        for connection in self.members.iter().flat_map(|report| &report.connections) {
+        for connection in
+            self.members.iter().flat_map(|it| it.connections.iter().filter(|link| link.peer != it.identity))
+        {
             let how = match connection.state {
                 LinkState::Idle => continue,
                 LinkState::Up => connection.transport.as_deref().unwrap_or("up"),

@@ -77,6 +77,33 @@ fn a_near_miss_needs_the_right_peer_and_one_thing_wrong() {
 }
 
 #[test]
+fn a_message_that_may_only_be_early_does_not_lead() {
+    let mut reports = job(2, |rank| receives(if rank == 0 { &[1] } else { &[] }));
+    let heading = Heading { tag: Some(8), ..Heading::default() };
+    reports[0].unexpected.push(Message { peer: "1".into(), heading, bytes: 8 });
+    assert_eq!(kinds(reports.clone()), [NearMiss, NothingPending]);
+    reports[1].activity = Activity::Outside;
+    assert_eq!(kinds(reports), [NotCalling, NearMiss]);
+}
+
+#[test]
+fn a_link_that_does_not_come_up_is_no_cycle() {
+    let mut reports = job(2, |rank| vec![([Direction::Send, Direction::Receive][rank], Some(1 - rank))]);
+    reports[0].operations[0].stage = Stage::Connecting;
+    assert_eq!(kinds(reports), [StalledLink]);
+}
+
+#[test]
+fn a_master_that_takes_any_source_and_ranks_that_have_finished_wait_for_the_one_that_computes() {
+    let master = vec![(Direction::Receive, Some(1)), (Direction::Receive, None)];
+    for operations in [[master, receives(&[0]), vec![]], Default::default()] {
+        let mut reports = job(3, |rank| operations[rank].clone());
+        reports[2].activity = Activity::Outside;
+        assert_eq!(kinds(reports), [NotCalling]);
+    }
+}
+
+#[test]
 fn a_great_ring_and_many_pairs_each_take_a_few_lines() {
     const SIZE: usize = 20_000;
     let listing = |peer: fn(usize) -> usize| {

@@ -19,6 +19,9 @@ use crate::{Completion, Context, Core, Mode, Pattern, Pml, RequestId};
 /// Turns a pattern into the terms of the program. The source plays no part.
 pub type Dialect = Box<dyn Fn(Pattern) -> Heading + Send>;
 
+/// A look walks this much of the table of requests, which never shrinks: a fraction of a millisecond.
+const MOST_WALKED: usize = 1 << 15;
+
 /// An operation as it is now.
 struct Pending {
     id: RequestId,
@@ -47,7 +50,7 @@ impl Stopwatch {
 
     /// Looks at `pml`, and returns for how long nothing has moved.
     pub fn look<T, C: Completion>(&mut self, Pml { core, .. }: &Pml<T, C>, now: Instant) -> Duration {
-        let (mut digest, pending) = (DefaultHasher::new(), core.pending());
+        let (mut digest, pending) = (DefaultHasher::new(), core.pending(MOST_WALKED));
         (core.counters.values(), core.posted.newest_serial(), core.short_cuts, core.unexpected.len()).hash(&mut digest);
         // A program that keeps probing has made no progress by that.
         pending.iter().filter(|it| it.id != RequestId::NONE).for_each(|it| (it.id, it.left).hash(&mut digest));
@@ -60,8 +63,8 @@ impl Stopwatch {
 }
 
 impl<C: Completion> Core<C> {
-    /// The oldest posted receives, and as many other requests.
-    fn pending(&self) -> Vec<Pending> {
+    /// The oldest posted receives, and as many other requests among the first `walked` entries.
+    fn pending(&self, walked: usize) -> Vec<Pending> {
         let posted = self.posted.slots().filter_map(|slot| {
             let waiting = self.posted.get(slot);
             let (id, len, completion) = match waiting.receive {
@@ -77,7 +80,7 @@ impl<C: Completion> Core<C> {
             let pending = Pending { id, direction, peer, pattern, len, left: 0, stage: Stage::Posted };
             (!completion.is_some_and(C::is_standing)).then_some(pending)
         });
-        let others = self.requests.active().filter_map(|(id, work)| {
+        let others = self.requests.active_among(walked).filter_map(|(id, work)| {
             let (direction, peer, label, len, left, stage) = match work {
                 Work::Sending(it) => {
                     (Direction::Send, it.peer, it.label, it.buffer.len(), it.unasked + it.moving, self.stage_of(it))
@@ -103,9 +106,7 @@ impl<C: Completion> Core<C> {
             left: 0,
             stage: Stage::Posted,
         });
-        // The table of requests never shrinks, and need not be walked when it holds none.
-        let most_others = if self.requests.any_active() { MOST_LISTED } else { 0 };
-        others.take(most_others).chain(posted.take(MOST_LISTED)).chain(probe).collect()
+        others.take(MOST_LISTED).chain(posted.take(MOST_LISTED)).chain(probe).collect()
     }
 
     fn stage_of(&self, sending: &Sending) -> Stage {
@@ -143,7 +144,7 @@ impl<T: Transport, C: Completion> Pml<T, C> {
         dialect: &Dialect,
         route: impl Fn(&T, PeerId) -> Option<String>,
     ) -> Report {
-        let (core, pending) = (&self.core, self.core.pending());
+        let (core, pending) = (&self.core, self.core.pending(usize::MAX));
         let named: HashSet<_> = pending.iter().filter_map(|it| it.peer).collect();
         let is_idle = |peer: &PeerId| matches!(core.peers[peer.index()].state, State::Idle(_));
         let peers = core.identities.iter().filter(|(_, peer)| !is_idle(peer) || named.contains(peer));
@@ -154,7 +155,7 @@ impl<T: Transport, C: Completion> Pml<T, C> {
             heading: dialect(it.pattern),
             bytes: it.len as u64,
             stage: it.stage,
-            age_seconds: stopwatch.began.get(&it.id).map_or(0.0, |&began| (now - began).as_secs_f64()),
+            age_seconds: (now - *stopwatch.began.get(&it.id).unwrap_or(&stopwatch.progress.1)).as_secs_f64(),
         };
         let message = |slot| {
             let (envelope, kept) = core.unexpected.get(slot);

@@ -203,8 +203,13 @@ impl<C> Requests<C> {
 
     /// The requests that have not completed.
     pub fn active(&self) -> impl Iterator<Item = (RequestId, &Work)> {
-        let entries = self.entries.iter().map(|entry| (entry.id, &entry.work));
-        entries.filter(|(_, work)| !matches!(work, Work::Free { .. } | Work::Done(_)))
+        self.active_among(usize::MAX)
+    }
+
+    /// Those in the `first` so many entries.
+    pub fn active_among(&self, first: usize) -> impl Iterator<Item = (RequestId, &Work)> {
+        let entries = self.entries.iter().take(first).map(|entry| (entry.id, &entry.work));
+        entries.filter(|(_, work)| !matches!(work, Work::Free { .. } | Work::Done(_))).take(self.active)
     }
 
     /// Those of them that have a completion.

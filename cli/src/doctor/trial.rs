@@ -12,7 +12,7 @@ use crate::setup::Setup;
 const LENGTHS: [usize; 3] = [8, 32 << 10, 17 << 20];
 const DEADLINE: Duration = Duration::from_secs(30);
 /// What a rank prints if it has read its peer's memory itself.
-const DIRECT: &str = "direct";
+const DIRECT: &str = "this rank has read its peer's memory";
 
 /// Returns whether the bytes have moved by RDMA, or else why they have not moved.
 pub fn run(setup: &Setup, transport: &str) -> Result<Result<bool, String>> {

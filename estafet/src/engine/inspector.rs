@@ -1,6 +1,5 @@
 //! The service thread's duty of answering `estafet stuck`, and of reporting a lack of progress by itself.
 
-use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -15,7 +14,8 @@ use super::settings::REPORT_AFTER;
 use super::{Runnable, State, Transports, lock};
 
 pub(super) struct Inspector<C> {
-    door: Door,
+    /// Where such sockets are forbidden, a job runs all the same.
+    door: Option<Door>,
     observer: Observer<C>,
     next_look: Instant,
     /// After how long a standstill it reports, if at all, and whether it has for this one.
@@ -64,20 +64,20 @@ impl<C: Runnable> Inspector<C> {
         dialect: Dialect,
         job: &Arc<Mutex<Option<String>>>,
         progress: &Arc<Progress<State<C>>>,
-    ) -> io::Result<Self> {
+    ) -> Self {
         let (identity, name, now) = (own.token.identity().to_string(), own.name.clone(), Instant::now());
         let program = std::fs::read_to_string("/proc/self/comm").unwrap_or_default().trim_end().into();
         let blank = Report { identity, name, size, program, pid: std::process::id(), ..Report::default() };
-        let (door, progress, job) = (Door::open(&blank.identity)?, Arc::clone(progress), Arc::clone(job));
+        let (door, progress, job) = (Door::open(&blank.identity).ok(), Arc::clone(progress), Arc::clone(job));
         let observer = Observer { progress, blank, job, dialect, stopwatch: Stopwatch::new(now), last_call: now };
         let report_after = Some(settings.get(&REPORT_AFTER)).filter(|after| !after.is_zero());
-        Ok(Self { door, observer, next_look: now + TICK, report_after, has_reported: false })
+        Self { door, observer, next_look: now + TICK, report_after, has_reported: false }
     }
 }
 
 impl<C: Runnable> Duty for Inspector<C> {
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.door.descriptor()
+        self.door.as_ref()?.descriptor()
     }
 
     fn attend(&mut self, now: Instant) -> Attended {
@@ -91,7 +91,7 @@ impl<C: Runnable> Duty for Inspector<C> {
             }
             (self.has_reported, self.next_look) = (is_due.is_some(), now + TICK);
         }
-        let retry = self.door.answer(now, || self.observer.report(now));
+        let retry = self.door.as_mut().and_then(|door| door.answer(now, || self.observer.report(now)));
         Attended { news, deadline: Some(retry.unwrap_or(self.next_look)) }
     }
 }

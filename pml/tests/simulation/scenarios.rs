@@ -242,3 +242,27 @@ fn a_lost_peers_credit_goes_to_the_next() {
     cluster.settle();
     assert_eq!(cluster[11].counters().eager_sends, (512 << 10) / 160);
 }
+
+/// It is registered for want of credit, meets a full link, and then leaves eagerly in the course of a later send.
+#[test]
+fn no_send_is_seen_to_end_while_it_is_registered() {
+    let mut have_ended = 0;
+    for seed in 0..300 {
+        let params = [("pml_rendezvous", "get"), ("pml_peer_credit", "400")];
+        let mut cluster = Cluster::new(seed, 2, Conditions { delay: 0.7, ..CALM }, || settings(&params));
+        let (source, empty, mut target) = (Memory::empty(100), Memory::empty(0), Memory::empty(100));
+        cluster.send(0, 1, 1, &source, Mode::Standard);
+        cluster.settle();
+        let late = cluster.send(0, 1, 1, &source, Mode::Standard);
+        cluster.receive(1, Some(0), 1, &mut target);
+        (0..20).for_each(|_| _ = cluster[1].poll());
+        (0..seed % 4).for_each(|_| _ = cluster[0].poll());
+        let was_registered = cluster.network.registrations() == 1;
+        cluster[0].send(peer(1), crate::cluster::label(0, 2), empty.source(true), Mode::Standard, None);
+        if was_registered && cluster[0].take(late).is_some() {
+            assert_eq!(cluster.network.registrations(), 0, "seed {seed}");
+            have_ended += 1;
+        }
+    }
+    assert!(have_ended > 0);
+}

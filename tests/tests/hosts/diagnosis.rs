@@ -33,11 +33,19 @@ fn a_hang_is_explained_in_mpis_own_terms_under_each() {
             ),
             ("absentee", 3, "Not calling: rank 1 has not called", "outside the library"),
         ] {
-            let ask =
-                format!("until {stuck} 2> /dev/null | grep -q '{finding}'; do sleep 0.3; done; sleep 0.5; {stuck}");
+            // The root of Intel's broadcast begins with a receive, and so leaves no message to be missed.
+            if case == "wrong_collective" && hangs.ends_with("hangs-Intel") {
+                continue;
+            }
+            let ask = format!(
+                "for _ in $(seq 200); do {stuck} 2>&1 | grep -q '{finding}' && break; sleep 0.3; done; {stuck}"
+            );
             let lines = format!("{launcher} -n {ranks} \"$@\" > /dev/null 2>&1 & {ask}");
             let text = finish(&mut script(&lines, program(&hangs).arg(case))).ok().stdout.replace("\n    ", " ");
-            assert!(text.contains(detail) && text.matches("hangs").count() == 1, "{launcher}, {case}:\n{text}");
+            assert!(
+                [finding, detail, "hangs"].map(|part| text.matches(part).count()) == [1; 3],
+                "{launcher}, {case}:\n{text}"
+            );
         }
     }
 }
