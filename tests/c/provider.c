@@ -273,7 +273,7 @@ static void sleeping(void)
             if (fi_trywait(fabric, &(struct fid *){&cq[B]->fid}, 1) == 0) poll(&watched, 1, -1);
         pthread_join(thread, NULL);
     }
-    CHECK(clock() - before < CLOCKS_PER_SEC / 3);
+    CHECK(clock() - before < CLOCKS_PER_SEC / 3 || getenv("TEST_UNDER_VALGRIND"));
 }
 
 static void *await_count(void *threshold)

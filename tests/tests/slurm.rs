@@ -28,6 +28,7 @@ fn open_mpi_runs_on_the_plug_in() {
     finish(&mut srun("pmix", 3, &rank)).carried_by_estafet(3);
 }
 
+/// With more tasks than the node has real CPUs, Open MPI 5 does not start, with or without Estafet.
 #[test]
 fn the_other_mpis_run_on_estafet() {
     let scratch = tempfile::tempdir().unwrap();
@@ -35,6 +36,6 @@ fn the_other_mpis_run_on_estafet() {
         let (mut rank, home) = (estafet(), mpi.home());
         rank.args(["exec", "--mca", "pml_show_counters", "1"]).arg(mpi.compile("jobs", scratch.path())).arg("ring");
         rank.env("PATH", format!("{}/bin:/usr/bin:/bin", home.display())).env("I_MPI_ROOT", home);
-        finish(&mut srun(plug_in, 3, &rank)).carried_by_estafet(3);
+        finish(&mut srun(plug_in, 2, &rank)).carried_by_estafet(2);
     }
 }

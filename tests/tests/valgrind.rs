@@ -43,7 +43,7 @@ fn the_provider_is_clean() {
     for case in cases {
         let mut command = checked(&client, "full");
         command.env("FI_PROVIDER", "estafet").env("FI_PROVIDER_PATH", prefix().join("lib/libfabric"));
-        finish(command.arg(case)).ok();
+        finish(command.arg(case).env("TEST_UNDER_VALGRIND", "1")).ok();
     }
 }
 

@@ -111,12 +111,13 @@ fn nothing_is_left_behind_by_sigkill_at_any_moment() {
     Job::of(4).case("briefly").unprivileged(&Sandbox::create()).run(traffic).quiet();
 }
 
-/// The name that this very process listens at.
+/// The name at which this very process listens for peers.
 fn own_listener() -> String {
     let (ours, table) = (descriptors(), std::fs::read_to_string("/proc/net/unix").unwrap());
     let mut rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
-    let row = rows
-        .find(|row| row.len() == 8 && row[7].starts_with("@estafet") && ours.contains(&format!("socket:[{}]", row[6])));
+    let row = rows.find(|row| {
+        row.len() == 8 && row[7].starts_with("@estafet-sm-") && ours.contains(&format!("socket:[{}]", row[6]))
+    });
     row.unwrap()[7][1..].into()
 }
 
