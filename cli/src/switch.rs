@@ -79,7 +79,11 @@ pub fn changes_for(setup: &Setup, host: &Host) -> Result<Vec<Change>> {
     let mut changes = match host {
         Host::OpenMpi(version) => open_mpi(&prefix, version)?,
         Host::Mpich => libfabric(&prefix, "MPICH", &[("MPIR_CVAR_CH4_NETMOD", "ofi"), ("MPIR_CVAR_NOLOCAL", "1")])?,
-        Host::Intel => libfabric(&prefix, "Intel MPI", &[("I_MPI_FABRICS", "ofi"), ("I_MPI_OFI_PROVIDER", OURS)])?,
+        Host::Intel => {
+            // On Intel's processors its waits otherwise poll libfabric so rarely that a message takes 15 µs.
+            let always_polls = ("I_MPI_SHM_SPIN_RATIO", "1");
+            libfabric(&prefix, "Intel MPI", &[("I_MPI_FABRICS", "ofi"), ("I_MPI_OFI_PROVIDER", OURS), always_polls])?
+        }
     };
     changes.insert(0, Change::Set(PREFIX_VARIABLE.into(), prefix.into()));
     changes.extend(setup.given.iter().map(|(name, text)| set(&format!("{ENV_PREFIX}{name}"), text)));

@@ -233,6 +233,12 @@ impl<C: Runnable> Engine<C> {
         self.progress.poll()
     }
 
+    /// The same, with `run` in place of each completion's own.
+    #[inline(always)]
+    pub fn poll_with(&self, run: impl Fn(C, Status)) -> bool {
+        self.progress.poll_with(|(completion, status)| run(completion, status))
+    }
+
     /// Waits until `done`, which runs under the lock on any waiting thread, returns a value.
     #[inline]
     pub fn wait<R: Send>(

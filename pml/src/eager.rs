@@ -84,49 +84,59 @@ impl<T: Transport, C: Completion> Pml<T, C> {
 
 #[inline(never)]
 fn inject_long(transport: &mut impl Transport, to: PeerId, label: Label, bytes: &[u8]) -> bool {
-    let header = Header::Eager { label, send: None }.encode();
-    transport.send(to, header.kind, header.bytes(), Payload::Bytes(bytes)).is_ok()
+    let (words, payload) = (wire::encode_eager(label), Payload::Bytes(bytes));
+    // Two calls, so that each copies a header of a known length.
+    match label.data {
+        Some(_) => transport.send(to, wire::EAGER, words.as_flattened(), payload).is_ok(),
+        None => transport.send(to, wire::EAGER, words[..2].as_flattened(), payload).is_ok(),
+    }
 }
 
 impl<C: Completion> Core<C> {
-    /// Takes in a whole `SHORT` message. This is [`eager`](Self::eager), less all that is rare.
+    /// Takes in a whole `SHORT` message. This is [`whole`](Self::whole), less all that is rare.
     #[inline(always)]
     pub(crate) fn short(&mut self, peer: PeerId, envelope: Envelope, payload: &[u8]) -> Flow {
         match self.posted.take_first_if(envelope, |waiting| waiting.is_light_for(payload.len())) {
-            Some(waiting) => self.short_to_light(peer, waiting, envelope, payload),
+            Some(waiting) => self.whole_to_light(peer, waiting, envelope.into(), payload),
             None => self.short_searching(peer, envelope, payload),
         }
     }
 
+    #[inline(never)]
+    fn short_searching(&mut self, peer: PeerId, envelope: Envelope, payload: &[u8]) -> Flow {
+        self.whole(peer, envelope.into(), payload)
+    }
+
+    /// Takes in a standard message that has come in one piece, and not in a visit.
     #[inline(always)]
-    fn short_to_light(&mut self, peer: PeerId, waiting: Waiting<C>, envelope: Envelope, payload: &[u8]) -> Flow {
+    pub(crate) fn whole(&mut self, peer: PeerId, label: Label, payload: &[u8]) -> Flow {
+        let Some(slot) = self.posted.find(label.envelope) else { return self.whole_unexpected(peer, label, payload) };
+        if self.posted.get(slot).is_light_for(payload.len()) {
+            let waiting = self.posted.remove(slot);
+            return self.whole_to_light(peer, waiting, label, payload);
+        }
+        self.deliver(slot, label, payload);
+        self.owe(peer, payload.len());
+        self.flow_after_match()
+    }
+
+    #[inline(always)]
+    fn whole_to_light(&mut self, peer: PeerId, waiting: Waiting<C>, label: Label, payload: &[u8]) -> Flow {
         let Receive::Light(into, completion) = waiting.receive else { unreachable!("it is light") };
         into.write(0, payload);
         self.owe(peer, payload.len());
-        if let Err(completion) = completion.record(Status::of(envelope.into(), payload.len(), payload.len())) {
-            self.requests.completed(Some(completion), Status::of(envelope.into(), payload.len(), payload.len()));
+        if let Err(completion) = completion.record(Status::of(label, payload.len(), payload.len())) {
+            self.requests.completed(Some(completion), Status::of(label, payload.len(), payload.len()));
         }
-        self.flow_after_match()
-    }
-
-    #[inline(never)]
-    fn short_searching(&mut self, peer: PeerId, envelope: Envelope, payload: &[u8]) -> Flow {
-        let Some(slot) = self.posted.find(envelope) else { return self.short_unexpected(peer, envelope, payload) };
-        if self.posted.get(slot).is_light_for(payload.len()) {
-            let waiting = self.posted.remove(slot);
-            return self.short_to_light(peer, waiting, envelope, payload);
-        }
-        self.deliver(slot, envelope.into(), payload);
-        self.owe(peer, payload.len());
         self.flow_after_match()
     }
 
     #[inline(always)]
-    fn short_unexpected(&mut self, peer: PeerId, envelope: Envelope, payload: &[u8]) -> Flow {
-        if self.closing || self.peers[peer.index()].account.hold(payload.len()).is_none() {
-            return self.eager_unexpected(peer, envelope.into(), None, payload, 0);
+    fn whole_unexpected(&mut self, peer: PeerId, label: Label, payload: &[u8]) -> Flow {
+        if self.closing || label.data.is_some() || self.peers[peer.index()].account.hold(payload.len()).is_none() {
+            return self.eager_unexpected(peer, label, None, payload, 0);
         }
-        self.keep_plain(peer, envelope, Bytes::from_slice(payload));
+        self.keep_plain(peer, label.envelope, Bytes::from_slice(payload));
         Flow::Continue
     }
 

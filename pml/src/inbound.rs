@@ -77,10 +77,17 @@ impl<C: Completion> Core<C> {
     /// It takes the frame in parts, so that the fast path need not lay it out in memory.
     #[inline(never)]
     fn other_frame(&mut self, peer: PeerId, kind: u8, header: &[u8], payload: &[u8], rest: usize) -> Flow {
+        match wire::decode_eager(kind, header) {
+            Some(label) if rest == 0 && !self.visiting => self.whole(peer, label.on_link(peer), payload),
+            _ => self.any_frame(peer, Frame { kind, header, payload, rest }),
+        }
+    }
+
+    #[inline(never)]
+    fn any_frame(&mut self, peer: PeerId, frame: Frame<'_>) -> Flow {
         if self.hands_off {
             return Flow::Leave;
         }
-        let frame = Frame { kind, header, payload, rest };
         let Some(header) = Header::decode(frame.kind, frame.header) else {
             return self.violation(peer, "a malformed header");
         };

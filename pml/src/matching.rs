@@ -15,6 +15,8 @@ pub use queue::Slot;
 
 /// Up to this many entries, a walk is quicker than keeping an index.
 const SHALLOW: usize = 8;
+/// So many receives are tried before any index, since traffic in order may pass a few that stand ready for rare messages.
+const FOREMOST: usize = 3;
 
 struct Receive<T> {
     mask: Envelope,
@@ -110,7 +112,9 @@ impl<T> Posted<T> {
 
     #[inline(never)]
     fn search(&mut self, envelope: Envelope) -> Option<Slot> {
-        if self.queue.len() > SHALLOW && self.queue.index_each_under(|receive| receive.mask) {
+        if let Some(slot) = self.queue.slots().take(FOREMOST).skip(1).find(|&slot| self.accepts(slot, envelope)) {
+            Some(slot)
+        } else if self.queue.len() > SHALLOW && self.queue.index_each_under(|receive| receive.mask) {
             let serial = |slot| self.queue.get(slot).1.serial;
             self.queue.first_in_every_index(envelope).reduce(|a, b| if serial(a) < serial(b) { a } else { b })
         } else {

@@ -18,7 +18,7 @@ use estafet_btl::{MAX_HEADER, RemoteKey};
 use crate::{Envelope, Label, Rank, RequestId};
 
 pub const SHORT: u8 = 0;
-const EAGER: u8 = 1;
+pub const EAGER: u8 = 1;
 const SYNC: u8 = 2;
 const RNDV: u8 = 3;
 const ACK: u8 = 4;
@@ -103,6 +103,22 @@ pub fn decode_short(kind: u8, header: &[u8]) -> Option<Envelope> {
     let (origin, tag) = header.split_first_chunk().filter(|_| kind == SHORT)?;
     let tag = i32::from_le_bytes(tag.try_into().ok()?);
     Some(Envelope { origin: u64::from_le_bytes(*origin), tag: i64::from(tag) as u64 })
+}
+
+/// The `EAGER` header, whose last word is left out if there is no data.
+#[inline(always)]
+pub fn encode_eager(Label { envelope, data }: Label) -> [[u8; WORD]; 3] {
+    [envelope.origin, envelope.tag, data.unwrap_or(0)].map(u64::to_le_bytes)
+}
+
+#[inline(always)]
+pub fn decode_eager(kind: u8, header: &[u8]) -> Option<Label> {
+    let (origin, tag, data) = match (kind, header.as_chunks()) {
+        (EAGER, (&[origin, tag], [])) => (origin, tag, None),
+        (EAGER, (&[origin, tag, data], [])) => (origin, tag, Some(u64::from_le_bytes(data))),
+        _ => return None,
+    };
+    Some(Label { envelope: Envelope { origin: u64::from_le_bytes(origin), tag: u64::from_le_bytes(tag) }, data })
 }
 
 /// A header's bytes.
@@ -200,7 +216,7 @@ impl Header {
         let mut r = Reader(header);
         let decoded = match kind {
             SHORT => return Some(Self::Eager { label: decode_short(kind, header)?.into(), send: None }),
-            EAGER => Self::Eager { label: r.label()?, send: None },
+            EAGER => return Some(Self::Eager { label: decode_eager(kind, header)?, send: None }),
             SYNC => Self::Eager { send: Some(r.request()?), label: r.label()? },
             RNDV => {
                 let (send, len) = (r.request()?, r.size()?);

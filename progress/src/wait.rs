@@ -203,7 +203,13 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
     /// Polls once and runs the completions, from any thread. Says whether anything happened.
     #[inline]
     pub fn poll(&self) -> bool {
-        let (mut state, active) = self.turn(self.state.lock());
+        self.poll_with(S::complete)
+    }
+
+    /// The same, with `complete` in place of the source's own.
+    #[inline(always)]
+    pub fn poll_with(&self, complete: impl Fn(S::Completion)) -> bool {
+        let (mut state, active) = self.turn(self.state.lock(), complete);
         if active {
             self.rouse(&mut state);
             self.unlock(state);
@@ -281,7 +287,7 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
     ) -> (Locked<'a, S>, Option<Result<(), WaitError>>) {
         let (mut seen, mut host_busy) = (state.events, false);
         loop {
-            (state, _) = self.turn(state);
+            (state, _) = self.turn(state, S::complete);
             if done(&mut state.source) {
                 return (state, Some(Ok(())));
             }
@@ -336,12 +342,12 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
     /// Polls, and runs completions one at a time with the lock released. Those not yet run stay
     /// queued, where a wait inside a callback can reach them.
     #[inline(always)]
-    fn turn<'a>(&'a self, mut state: Locked<'a, S>) -> (Locked<'a, S>, bool) {
+    fn turn<'a>(&'a self, mut state: Locked<'a, S>, complete: impl Fn(S::Completion)) -> (Locked<'a, S>, bool) {
         let mut active = state.source.poll();
         for _ in 0..COMPLETIONS_PER_TURN {
             let Some(completion) = state.source.pop_completion() else { break };
             drop(state);
-            S::complete(completion);
+            complete(completion);
             state = self.state.lock();
             // The next callback may wait for the poller to do something about this one.
             self.rouse(&mut state);

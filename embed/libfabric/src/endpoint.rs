@@ -1,7 +1,6 @@
 //! An endpoint is an engine, and the objects that it is bound to.
 
 use std::collections::HashSet;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -70,7 +69,6 @@ pub struct Endpoint {
     pub copied: AtomicUsize,
     /// The peers whose loss has been printed.
     pub mourned: Mutex<HashSet<PeerId>>,
-    pub is_closing: AtomicBool,
     draft: Mutex<Bindings>,
     enabled: OnceLock<Bindings>,
     peers: BiasedLock<Peers>,
@@ -105,7 +103,6 @@ impl Endpoint {
             has_backlog: AtomicBool::new(false),
             copied: AtomicUsize::new(0),
             mourned: Mutex::default(),
-            is_closing: AtomicBool::new(false),
             draft: Mutex::default(),
             enabled: OnceLock::new(),
             peers: BiasedLock::new(Peers::default()),
@@ -144,7 +141,10 @@ impl Endpoint {
         if let Some(vector) = self.vector().ok().filter(|vector| vector.edition() != self.peers.lock().edition) {
             self.survey(vector, &mut self.peers.lock());
         }
-        self.engine.poll()
+        self.engine.poll_with(
+            #[inline(always)]
+            |operation, status| self.finish(operation, status),
+        )
     }
 
     #[inline]
@@ -189,7 +189,6 @@ impl Endpoint {
 
     /// Drops what is outstanding, in silence. Injected messages have been promised, and are delivered.
     pub fn close(self: &Arc<Self>) {
-        self.is_closing.store(true, Relaxed);
         self.enabled.get().into_iter().flat_map(Bindings::drivers).for_each(|driver| driver.remove(self));
         if !self.engine.is_forked() {
             let is_dropped = |operation: &Operation| operation.copy.is_none() || operation.flags & SYNCHRONOUS != 0;

@@ -1,7 +1,6 @@
 //! What becomes of an operation: an entry in a queue, and a count.
 
 use std::ffi::CString;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use estafet::engine::{Completion, Context, Outcome, Runnable, Status, lock, notice};
@@ -25,7 +24,6 @@ pub fn context_of(flags: u64) -> Context {
 
 /// A request that the engine has.
 pub struct Operation {
-    pub endpoint: Arc<Endpoint>,
     pub context: usize,
     /// As given, with its direction and its kind.
     pub flags: u64,
@@ -37,8 +35,8 @@ pub struct Operation {
 
 impl Operation {
     #[inline]
-    pub fn new(endpoint: &Arc<Endpoint>, context: usize, flags: u64, room: usize) -> Self {
-        Self { endpoint: Arc::clone(endpoint), context, flags, room, copy: None }
+    pub fn new(context: usize, flags: u64, room: usize) -> Self {
+        Self { context, flags, room, copy: None }
     }
 }
 
@@ -49,25 +47,25 @@ impl Completion for Operation {
 }
 
 impl Runnable for Operation {
-    #[inline]
-    fn run(self, status: Status) {
-        let Self { endpoint, context, flags, room, copy } = self;
-        if let Some(copy) = copy {
-            endpoint.copied.fetch_sub(copy.len() + COST_OF_A_COPY, Relaxed);
-        }
-        if endpoint.is_closing.load(Relaxed) {
-            // Nobody is left to read it.
-        } else if flags & FI_MULTI_RECV != 0 {
-            endpoint.packed(flags, room, status);
-        } else {
-            endpoint.report(Entry { context, ..Entry::default() }, flags, room, status);
-        }
-    }
+    /// Only the wait of a closing endpoint comes here, and nobody is left to tell. Polls use [`Endpoint::finish`].
+    fn run(self, _: Status) {}
 }
 
 impl Endpoint {
+    #[inline(always)]
+    pub fn finish(&self, Operation { context, flags, room, copy }: Operation, status: Status) {
+        if let Some(copy) = copy {
+            self.copied.fetch_sub(copy.len() + COST_OF_A_COPY, Relaxed);
+        }
+        if flags & FI_MULTI_RECV != 0 {
+            self.packed(flags, room, status);
+        } else {
+            self.report(Entry { context, ..Entry::default() }, flags, room, status);
+        }
+    }
+
     /// Tells of the end of an operation that had these `flags`. `entry` has what the status does not tell.
-    #[inline]
+    #[inline(always)]
     pub fn report(&self, mut entry: Entry, flags: u64, room: usize, mut status: Status) {
         entry.flags |= flags & (FI_SEND | FI_RECV | FI_MSG | FI_TAGGED);
         if flags & FI_RECV != 0 {
@@ -82,7 +80,7 @@ impl Endpoint {
         self.tell(entry, flags, (status.outcome != Outcome::Done).then(|| self.fault(&status, room)));
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn tell(&self, entry: Entry, flags: u64, fault: Option<Box<Fault>>) {
         let Ok(bindings) = self.bindings() else { return };
         let (reports, has_failed) = (&bindings.reports[usize::from(flags & FI_RECV != 0)], fault.is_some());

@@ -53,7 +53,7 @@ impl Queue {
         Self { driver, entry_len, version, state: BiasedLock::new(State::default()) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&self, entry: Entry, fault: Option<Box<Fault>>) {
         self.state.lock().entries.push_back((entry, fault));
         self.driver.ring();

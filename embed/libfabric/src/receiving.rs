@@ -4,7 +4,6 @@
 //! that all are used in their order.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use estafet::engine::{Claim, Outcome, Pattern, PeerId, Rank, Status, Tag, lock};
@@ -56,7 +55,7 @@ impl Default for Receives {
 
 impl Endpoint {
     #[inline(always)]
-    pub fn receive(self: &Arc<Self>, Receive { parts, from, tag, ignore, context, flags }: Receive) -> Result<()> {
+    pub fn receive(&self, Receive { parts, from, tag, ignore, context, flags }: Receive) -> Result<()> {
         self.bindings()?;
         let is_claimed = flags & (FI_CLAIM | FI_PEEK) == FI_CLAIM;
         let is_directed = from != fi_addr_t::MAX && self.capabilities & FI_DIRECTED_RECV != 0 && !is_claimed;
@@ -74,13 +73,16 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    fn post(self: &Arc<Self>, Ready { parts, from, pattern, context, flags }: Ready) {
-        let operation = Operation::new(self, context, flags, parts.len());
-        self.engine.with(|pml| pml.receive(from, pattern, parts.into_receive(), Some(operation)));
+    fn post(&self, Ready { parts, from, pattern, context, flags }: Ready) {
+        let operation = Operation::new(context, flags, parts.len());
+        self.engine.with(
+            #[inline(always)]
+            |pml| pml.receive(from, pattern, parts.into_receive(), Some(operation)),
+        );
     }
 
     #[inline(never)]
-    fn receive_specially(self: &Arc<Self>, ready: Ready) -> Result<()> {
+    fn receive_specially(&self, ready: Ready) -> Result<()> {
         if ready.flags & FI_MULTI_RECV != 0 {
             // One that named a source would hold up the receives behind it that name others.
             Code::INVALID.unless(ready.parts.region().is_some() && ready.from.is_none())?;
@@ -95,13 +97,13 @@ impl Endpoint {
         }
     }
 
-    fn receive_claimed(self: &Arc<Self>, claim: Claim, Ready { parts, context, flags, .. }: Ready) {
+    fn receive_claimed(&self, claim: Claim, Ready { parts, context, flags, .. }: Ready) {
         let parts = if flags & FI_DISCARD == 0 { parts } else { Parts::NONE };
-        let operation = Operation::new(self, context, flags, parts.len());
+        let operation = Operation::new(context, flags, parts.len());
         self.engine.with(|pml| pml.receive_claimed(claim, parts.into_receive(), Some(operation)));
     }
 
-    fn peek(self: &Arc<Self>, ready @ Ready { from, pattern, context, flags, .. }: Ready) -> Result<()> {
+    fn peek(&self, ready @ Ready { from, pattern, context, flags, .. }: Ready) -> Result<()> {
         Code::INVALID.unless(flags & FI_CLAIM == 0 || context != 0)?;
         // It need not poll, since reading its entry will.
         let probed = self.engine.with(|pml| {
@@ -123,7 +125,7 @@ impl Endpoint {
         Ok(())
     }
 
-    fn enqueue(self: &Arc<Self>, ready: Ready) -> Result<()> {
+    fn enqueue(&self, ready: Ready) -> Result<()> {
         let mut receives = lock(&self.receives);
         receives.backlog.push_back(ready);
         if receives.backlog.len() == 1 {
@@ -133,7 +135,7 @@ impl Endpoint {
     }
 
     /// Posts the backlog, up to a buffer for many messages. None of it is posted yet.
-    fn advance(self: &Arc<Self>, Receives { backlog, .. }: &mut Receives) {
+    fn advance(&self, Receives { backlog, .. }: &mut Receives) {
         while let Some(plain) = backlog.pop_front_if(|ready| ready.flags & FI_MULTI_RECV == 0) {
             self.post(plain);
         }
@@ -144,7 +146,7 @@ impl Endpoint {
     }
 
     /// The first buffer of the backlog has taken a message, or has failed.
-    pub fn packed(self: &Arc<Self>, flags: u64, room: usize, status: Status) {
+    pub fn packed(&self, flags: u64, room: usize, status: Status) {
         let mut receives = lock(&self.receives);
         let least_room = receives.least_room.max(1);
         let first = receives.backlog.front_mut().expect("it stays there while it is posted");

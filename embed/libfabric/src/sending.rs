@@ -1,6 +1,5 @@
 //! Sends.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use estafet::engine::{Envelope, Label, Mode, PeerId, Rank, Tag};
@@ -32,13 +31,16 @@ pub struct Send {
 
 impl Endpoint {
     #[inline(always)]
-    pub fn send(self: &Arc<Self>, Send { parts, to, tag, data, context, flags }: Send) -> Result<()> {
+    pub fn send(&self, Send { parts, to, tag, data, context, flags }: Send) -> Result<()> {
         Code(libc::EMSGSIZE).unless(flags & FI_INJECT == 0 || parts.len() <= LONGEST_INJECTED)?;
         let (peer, flags) = (self.peer(to)?, flags | FI_SEND);
         let envelope = Envelope::new(context_of(flags), Rank::OF_LINK, Tag(tag as i64));
         let label = Label { envelope, data: (flags & FI_REMOTE_CQ_DATA != 0).then_some(data) };
         if let Some(region) = parts.region().filter(|_| flags & SYNCHRONOUS == 0)
-            && self.engine.with(|pml| pml.inject(peer, label, region.bytes()))
+            && self.engine.with(
+                #[inline(always)]
+                |pml| pml.inject(peer, label, region.bytes()),
+            )
         {
             if flags & FI_TRANSMIT_COMPLETE != 0 {
                 self.engine.flush();
@@ -50,7 +52,7 @@ impl Endpoint {
             );
             return Ok(());
         }
-        self.start_send(peer, label, parts, Operation::new(self, context, flags, 0))
+        self.start_send(peer, label, parts, Operation::new(context, flags, 0))
     }
 
     #[inline(never)]

@@ -106,3 +106,9 @@ fn the_settings_of_env_serve_mpich_in_each_shell_and_keep_existing_paths() {
     conflicting.arg("exec").arg(conda("mpich/bin/mpiexec")).arg(root()).env("FI_PROVIDER", "tcp");
     finish(&mut conflicting).failed(&["FI_PROVIDER=tcp conflicts"]);
 }
+
+#[test]
+fn intel_mpi_is_told_to_poll_the_provider_in_every_turn() {
+    let text = finish(estafet().args(["env", "--launcher"]).arg(conda("intel/bin/mpiexec"))).quiet().stdout;
+    assert_eq!(finish(program("sh").args(["-c", &format!("{text}\nprintenv I_MPI_SHM_SPIN_RATIO")])).stdout, "1\n");
+}

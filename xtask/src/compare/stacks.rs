@@ -91,6 +91,8 @@ impl Stack {
                     .env("I_MPI_ROOT", &intel)
                     .env("FI_PROVIDER_PATH", intel.join("lib"));
                 command.envs([("I_MPI_FABRICS", pick("shm", "ofi")), ("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", "lo")]);
+                // Without it, on Intel's processors, it hardly polls libfabric.
+                command.envs(is_tcp.then_some(("I_MPI_SHM_SPIN_RATIO", "1")));
                 command.envs([("I_MPI_THREAD_YIELD", "2"), ("I_MPI_SPIN_COUNT", "1")].into_iter().filter(|_| yields));
                 "-iface lo"
             }
