@@ -119,6 +119,6 @@ fn a_match_looks_at_a_few_entries_however_deep_the_queue() {
             assert_eq!(posted.find(envelope(n)).map(|slot| posted.remove(slot)), Some(n));
             assert_eq!(unexpected.find(&pattern(n)).map(|slot| unexpected.remove(slot)), Some(n));
         }
-        assert!(LOOKS.get() < 6 * depth as usize, "{} looks at depth {depth}", LOOKS.get());
+        assert!(LOOKS.get() < (5 + FOREMOST) * depth as usize, "{} looks at depth {depth}", LOOKS.get());
     }
 }
