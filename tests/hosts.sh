@@ -60,8 +60,9 @@ wire() {
 slow_wire() {
     delay=$1
     shift
-    dpipe vde_plug tap://near = wirefilter --delay "$delay" = vde_plug tap://far >/dev/null 2>&1 &
-    until ip link show near >/dev/null 2>&1 && ip link show far >/dev/null 2>&1; do sleep 0.01; done
+    # It opens the taps itself: between pipes, it loses its place when a read ends inside a packet's length.
+    for end in near far; do echo "tap://$end" >"/run/$end"; done
+    wirefilter --daemon --delay "$delay" --vde-plug /run/near:/run/far
     for end in "near $1" "far $2"; do
         ip link set "${end% *}" down
         ip link set "${end% *}" netns "${end#* }" name "$3"

@@ -31,7 +31,6 @@ const PACKAGES: &[&str] = &[
     "tcsh",
     "util-linux",
     "vde-wirefilter",
-    "vdeplug",
 ];
 
 /// Where the tests find Estafet installed.
