@@ -23,6 +23,11 @@ pub fn cargo(arguments: &str) -> Command {
     command
 }
 
+/// Cargo, for one `program` of `estafet-tests`. Naming that package would build all it needs anew, with other features.
+pub fn cargo_test(program: &str) -> Command {
+    cargo(&format!("test --locked --workspace --test {program}"))
+}
+
 /// Runs `command`, which must succeed.
 pub fn run(command: &mut Command) -> Result<()> {
     let status = command.status().with_context(|| format!("cannot run {:?}", command.get_program()))?;

@@ -14,7 +14,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 use crate::packages::Conda;
-use crate::shell::{cargo, run, target};
+use crate::shell::{cargo_test, run, target};
 
 /// A suite.
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -101,5 +101,5 @@ fn cold_starts(network: Network, extent: Extent) -> Result<()> {
         (Network::Hosts, Extent::Whole) => "make_a_cold_start",
         _ => return Ok(()),
     };
-    run(cargo("test --locked -p estafet-tests --test openmpi").arg(test).env("COLD_STARTS", "40"))
+    run(cargo_test("openmpi").arg(test).env("COLD_STARTS", "40"))
 }

@@ -8,7 +8,7 @@ use anyhow::Result;
 use crate::compare::{self, Group, Stack};
 use crate::install::Choice;
 use crate::packages::Conda;
-use crate::shell::{cargo, root, run, target};
+use crate::shell::{cargo, cargo_test, root, run, target};
 use crate::suites::{Extent, Network, Suite, suites};
 use crate::{install, packages, verbs};
 
@@ -38,10 +38,14 @@ pub fn prefix() -> PathBuf {
     target().join("test-prefix")
 }
 
+fn fetch() -> Result<()> {
+    packages::require(PACKAGES)?;
+    [Conda::OpenMpi, Conda::Mpich, Conda::Intel].into_iter().try_for_each(|mpi| mpi.prefix().map(drop))
+}
+
 /// Puts in place what every test needs.
 pub fn prepare() -> Result<()> {
-    packages::require(PACKAGES)?;
-    [Conda::Mpich, Conda::Intel].into_iter().try_for_each(|mpi| mpi.prefix().map(drop))?;
+    fetch()?;
     let four = Choice { mpicc: Some("mpicc.openmpi".into()), ..Choice::default() };
     let (mpicc, mpi_include) = (Some(Conda::OpenMpi.prefix()?.join("bin/mpicc")), packages::open_mpi_5_headers()?);
     install::install(&prefix(), [four, Choice { mpicc, mpi_include, ..Choice::default() }])
@@ -62,7 +66,7 @@ fn outside_transport() -> Result<()> {
 
 /// The tests that need the feature of that `name`.
 fn long(name: &str) -> Result<()> {
-    run(&mut cargo(&format!("test --locked -p estafet-tests --features {name} --test {name}")))
+    run(cargo_test(name).args(["--features", &format!("estafet-tests/{name}")]))
 }
 
 pub fn archives() -> Result<()> {
@@ -79,8 +83,7 @@ pub fn simulate(seeds: &str) -> Result<()> {
 }
 
 pub fn soak(minutes: u32) -> Result<()> {
-    let arguments = "test --locked -p estafet-tests --test native soak:: -- --nocapture";
-    run(cargo(arguments).env("SOAK_SECONDS", (60 * minutes).to_string()))
+    run(cargo_test("native").args(["soak::", "--", "--nocapture"]).env("SOAK_SECONDS", (60 * minutes).to_string()))
 }
 
 /// The tests under `srun`.
@@ -89,11 +92,18 @@ pub fn slurm() -> Result<()> {
     long("slurm")
 }
 
-pub fn test() -> Result<()> {
+fn check() -> Result<()> {
     run(&mut cargo("fmt --all --check"))?;
     run(&mut cargo("check --locked --workspace"))?;
     run(&mut cargo("clippy --locked --workspace --all-targets --all-features -- -D warnings"))?;
-    run(cargo("doc --locked --workspace --no-deps --document-private-items").env("RUSTDOCFLAGS", "-D warnings"))?;
+    run(cargo("doc --locked --workspace --no-deps --document-private-items").env("RUSTDOCFLAGS", "-D warnings"))
+}
+
+pub fn test() -> Result<()> {
+    std::thread::scope(|scope| {
+        let fetching = scope.spawn(fetch);
+        check().and(fetching.join().expect("it has said why it panicked"))
+    })?;
     prepare()?;
     compare::compare(&[Group::Overlap], &[Stack::Estafet], 0)?;
     // The examples in the docs open endpoints too.

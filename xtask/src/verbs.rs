@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::shell::{cargo, run};
+use crate::shell::{cargo_test, run};
 
 pub const KERNELS: [&str; 2] = ["6.12", "6.1"];
 /// Unless libfabric's verbs is told that the job is small, it asks Soft-RoCE for too long a queue.
@@ -11,8 +11,9 @@ const SMALL: &str = "env FI_UNIVERSE_SIZE=16";
 /// `arguments` go to the test program. Its tests share the device and its counters, so they take turns.
 pub fn verbs(kernel: &str, arguments: &[impl AsRef<str>]) -> Result<()> {
     let runner = format!("target.'cfg(all())'.runner = 'tests/rxe-vm --kernel {kernel} --timeout 3600 -- {SMALL}'");
-    let mut command = cargo("test --locked -p estafet-tests --features guest --test verbs --config");
-    run(command.args([&runner, "--", "--test-threads=1"]).args(arguments.iter().map(AsRef::as_ref)))
+    let mut command = cargo_test("verbs");
+    command.args(["--features", "estafet-tests/guest", "--config", &runner]);
+    run(command.args(["--", "--test-threads=1"]).args(arguments.iter().map(AsRef::as_ref)))
 }
 
 /// All but those in modules called `long`.
