@@ -23,6 +23,9 @@ pub enum Group {
     Threads,
     Tcp,
     Bounds,
+    Provider,
+    ProviderTcp,
+    OpenMpi5,
     Crowd8,
     Crowd64,
     Start2,
@@ -39,6 +42,15 @@ impl Group {
             Self::Start128 => 128,
             _ => 2,
         }
+    }
+
+    fn is_tcp(self) -> bool {
+        matches!(self, Self::Tcp | Self::ProviderTcp)
+    }
+
+    /// If ranks or threads do, each peer has its option for yielding turned on.
+    fn shares_cores(self) -> bool {
+        self.ranks() > 2 || self == Self::Threads
     }
 
     /// The cases of each job. Memory is measured in a job of its own.
@@ -66,6 +78,9 @@ impl Group {
                                bare-streamed-touched:65536 touched:1048576 bare-plain-touched:1048576 \
                                bare-streamed-touched:1048576"]
             }
+            Self::Provider | Self::ProviderTcp => &["latency:8 latency:4096 latency:65536 latency:1048576 rate:8 \
+                                                     bandwidth:4096 bandwidth:65536 bandwidth:1048576"],
+            Self::OpenMpi5 => &["latency:8 touched:1048576 rate:8 bandwidth:65536"],
             Self::Crowd8 | Self::Crowd64 => &["token:8 allreduce:8 alltoall:1024 turn"],
             Self::Start2 | Self::Start16 | Self::Start128 => &["start-up start-up-memory"],
         }
@@ -75,6 +90,9 @@ impl Group {
         match self {
             Self::Overlap => &[Stack::Estafet, Stack::Background, Stack::Ob1],
             Self::Bounds => &[Stack::Estafet],
+            Self::Provider => &[Stack::Provider, Stack::Libfabric, Stack::Intel],
+            Self::ProviderTcp => &[Stack::Provider, Stack::Libfabric],
+            Self::OpenMpi5 => &[Stack::Estafet5, Stack::Ob1Of5],
             Self::Start2 | Self::Start16 | Self::Start128 => &[Stack::Estafet, Stack::Ob1],
             _ => &[Stack::Estafet, Stack::Ob1, Stack::Ucx, Stack::Intel],
         }

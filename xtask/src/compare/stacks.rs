@@ -23,11 +23,47 @@ pub enum Stack {
     Ucx,
     /// Intel MPI, from conda-forge
     Intel,
+    /// Intel MPI on Estafet's provider
+    Provider,
+    /// Intel MPI on libfabric's own provider
+    Libfabric,
+    /// The plug-in, in Open MPI 5
+    Estafet5,
+    /// Open MPI 5 on its ob1
+    Ob1Of5,
+}
+
+/// The MPI library of a stack.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Host {
+    OpenMpi4,
+    OpenMpi5,
+    Intel,
 }
 
 impl Stack {
     pub fn title(self) -> &'static str {
-        ["Estafet", "With background progress", "ob1", "UCX", "Intel MPI"][self as usize]
+        match self {
+            Self::Estafet | Self::Estafet5 => "Estafet",
+            Self::Background => "With background progress",
+            Self::Ob1 | Self::Ob1Of5 => "ob1",
+            Self::Ucx => "UCX",
+            Self::Intel => "Intel MPI",
+            Self::Provider => "On our provider",
+            Self::Libfabric => "On libfabric's",
+        }
+    }
+
+    fn host(self) -> Host {
+        match self {
+            Self::Estafet | Self::Background | Self::Ob1 => Host::OpenMpi4,
+            Self::Ucx | Self::Estafet5 | Self::Ob1Of5 => Host::OpenMpi5,
+            Self::Intel | Self::Provider | Self::Libfabric => Host::Intel,
+        }
+    }
+
+    fn is_ours(self) -> bool {
+        matches!(self, Self::Estafet | Self::Background | Self::Provider | Self::Estafet5)
     }
 
     fn program(self) -> PathBuf {
@@ -35,11 +71,11 @@ impl Stack {
     }
 
     pub fn build(self) -> Result<()> {
-        let elsewhere = match self {
-            Self::Ucx => Some(Conda::OpenMpi.prefix().map(|it| (it.clone(), it))?),
+        let elsewhere = match self.host() {
+            Host::OpenMpi4 => None,
+            Host::OpenMpi5 => Some(Conda::OpenMpi.prefix().map(|it| (it.clone(), it))?),
             // It comes without headers, and has MPICH's ABI.
-            Self::Intel => Some((Conda::Mpich.prefix()?, Conda::Intel.prefix()?)),
-            _ => None,
+            Host::Intel => Some((Conda::Mpich.prefix()?, Conda::Intel.prefix()?)),
         };
         let mut compiler = Command::new(if elsewhere.is_some() { "gcc" } else { "mpicc.openmpi" });
         let files = std::fs::read_dir(root().join("benches/mpi"))?.flatten().map(|entry| entry.path());
@@ -54,58 +90,62 @@ impl Stack {
         output(&mut compiler).map(drop)
     }
 
-    /// Where ranks or threads share a core, each peer has its option for yielding turned on.
     pub fn launcher(self, group: Group) -> Command {
-        let (is_crowd, is_tcp, mut command) = (group.ranks() > 2, group == Group::Tcp, Command::new("timeout"));
-        let yields = is_crowd || group == Group::Threads;
-        let pick = |sm, tcp| if is_tcp { tcp } else { sm };
-        let (ucx, intel) = (target().join("conda/openmpi"), target().join("conda/intel"));
+        let mut command = Command::new("timeout");
         command.current_dir(directory()).arg("300");
-        let options = match self {
-            Self::Estafet | Self::Background => {
-                command.arg(prefix().join("bin/estafet")).args(["exec", "--mca", "btl", pick("self,sm", "self,tcp")]);
-                command.args([
-                    "--mca",
-                    "progress_background",
-                    &(self == Self::Background).to_string(),
-                    "mpirun.openmpi",
-                ]);
-                "--mca btl self,vader"
-            }
-            Self::Ob1 => {
-                command.arg("mpirun.openmpi");
-                pick("--mca pml ob1 --mca btl self,vader", "--mca pml ob1 --mca btl self,tcp")
-            }
-            Self::Ucx => {
-                command
-                    .arg(ucx.join("bin/mpirun"))
-                    .env("UCX_TLS", pick("self,sm", "self,tcp"))
-                    .env("UCX_NET_DEVICES", "lo");
-                "--mca pml ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any"
-            }
-            Self::Intel => {
-                let path = format!("{}/bin:{}", intel.display(), std::env::var("PATH").unwrap_or_default());
-                command
-                    .arg("mpiexec")
-                    .env("PATH", path)
-                    .env("I_MPI_ROOT", &intel)
-                    .env("FI_PROVIDER_PATH", intel.join("lib"));
-                command.envs([("I_MPI_FABRICS", pick("shm", "ofi")), ("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", "lo")]);
-                // Without it, on Intel's processors, it hardly polls libfabric.
-                command.envs(is_tcp.then_some(("I_MPI_SHM_SPIN_RATIO", "1")));
-                command.envs([("I_MPI_THREAD_YIELD", "2"), ("I_MPI_SPIN_COUNT", "1")].into_iter().filter(|_| yields));
-                "-iface lo"
-            }
-        };
-        command.args(options.split(' ')).args(["-n", &group.ranks().to_string()]);
-        if self != Self::Intel {
-            command.args(["--allow-run-as-root", "--mca", "btl_tcp_if_include", "lo"]);
-            // Open MPI 5 refuses that, and on one machine its launcher calls nobody.
-            command.envs((self != Self::Ucx).then_some(("OMPI_MCA_oob_tcp_if_include", "lo")));
-            command.args(if is_crowd { &["--oversubscribe", "--bind-to", "none"][..] } else { &["--bind-to", "core"] });
-            command.envs((yields && self != Self::Estafet).then_some(("OMPI_MCA_mpi_yield_when_idle", "1")));
+        if self.is_ours() {
+            let btl = if group.is_tcp() { "self,tcp" } else { "self,sm" };
+            let background = (self == Self::Background).to_string();
+            command.arg(prefix().join("bin/estafet")).args(["exec", "--mca", "btl", btl]);
+            command.args(["--mca", "btl_tcp_if_include", "lo", "--mca", "progress_background", &background]);
         }
-        command.arg(self.program());
+        match self.host() {
+            Host::OpenMpi4 | Host::OpenMpi5 => self.mpirun(group, &mut command),
+            Host::Intel => self.mpiexec(group, &mut command),
+        }
+        command.args(["-n", &group.ranks().to_string()]).arg(self.program());
         command
+    }
+
+    fn mpirun(self, group: Group, command: &mut Command) {
+        let local = if self.host() == Host::OpenMpi4 {
+            // Open MPI 5 refuses this setting, and on one machine its launcher calls nobody.
+            command.arg("mpirun.openmpi").env("OMPI_MCA_oob_tcp_if_include", "lo");
+            "self,vader"
+        } else {
+            command.arg(target().join("conda/openmpi/bin/mpirun"));
+            "self,sm"
+        };
+        let pick = |sm, tcp| if group.is_tcp() { tcp } else { sm };
+        match self {
+            Self::Ucx => command
+                .envs([("UCX_TLS", pick("self,sm", "self,tcp")), ("UCX_NET_DEVICES", "lo")])
+                .args("--mca pml ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any".split(' ')),
+            Self::Ob1 | Self::Ob1Of5 => command.args(["--mca", "pml", "ob1", "--mca", "btl", pick(local, "self,tcp")]),
+            _ => command.args(["--mca", "btl", local]),
+        };
+        let places = if group.ranks() > 2 { "--oversubscribe --bind-to none" } else { "--bind-to core" };
+        command.args(["--allow-run-as-root", "--mca", "btl_tcp_if_include", "lo"]).args(places.split(' '));
+        command.envs((group.shares_cores() && !self.is_ours()).then_some(("OMPI_MCA_mpi_yield_when_idle", "1")));
+    }
+
+    fn mpiexec(self, group: Group, command: &mut Command) {
+        let home = target().join("conda/intel");
+        let path = format!("{}/bin:{}", home.display(), std::env::var("PATH").unwrap_or_default());
+        command.args(["mpiexec", "-iface", "lo"]).env("PATH", path).env("I_MPI_ROOT", &home);
+        if self.is_ours() {
+            return;
+        }
+        command.env("FI_PROVIDER_PATH", home.join("lib")).env("FI_TCP_IFACE", "lo");
+        command.env("FI_PROVIDER", if self == Self::Libfabric && !group.is_tcp() { "shm" } else { "tcp" });
+        if self == Self::Libfabric || group.is_tcp() {
+            // Without that ratio, on Intel's processors, it hardly polls libfabric.
+            command.envs([("I_MPI_FABRICS", "ofi"), ("I_MPI_SHM_SPIN_RATIO", "1")]);
+        } else {
+            command.env("I_MPI_FABRICS", "shm");
+        }
+        if group.shares_cores() {
+            command.envs([("I_MPI_THREAD_YIELD", "2"), ("I_MPI_SPIN_COUNT", "1")]);
+        }
     }
 }
