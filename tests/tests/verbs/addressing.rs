@@ -29,19 +29,6 @@ impl Drop for Second {
 }
 
 #[test]
-fn a_working_gid_is_found_whatever_the_order_of_the_table() {
-    for addresses in
-        ["fe80::5/64 198.51.100.1/24", "198.51.100.1/24 fe80::5/64 2001:db8::1/64", "fe80::5/64 2001:db8::1/64"]
-    {
-        let _device = Second::with(addresses);
-        for way in WAYS_TO_CONNECT {
-            let job = job(2).mca("btl_verbs_if_include", "rxe1:1").mca("btl_verbs_cpc_include", way);
-            job.run(|| swap_with_all(&init().unwrap(), 100_000)).quiet();
-        }
-    }
-}
-
-#[test]
 fn a_forced_gid_that_cannot_work_gives_the_choices_of_both_ends() {
     job(2)
         .run(|| {
@@ -88,4 +75,21 @@ fn a_port_that_goes_down_is_named_in_the_error() {
         let _device = Second::with("198.51.100.1/24");
         as_root_on_the_second(2).run(body).quiet().stdout.contains("after \"port error\"")
     }));
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn a_working_gid_is_found_whatever_the_order_of_the_table() {
+        for addresses in
+            ["fe80::5/64 198.51.100.1/24", "198.51.100.1/24 fe80::5/64 2001:db8::1/64", "fe80::5/64 2001:db8::1/64"]
+        {
+            let _device = Second::with(addresses);
+            for way in WAYS_TO_CONNECT {
+                let job = job(2).mca("btl_verbs_if_include", "rxe1:1").mca("btl_verbs_cpc_include", way);
+                job.run(|| swap_with_all(&init().unwrap(), 100_000)).quiet();
+            }
+        }
+    }
 }

@@ -38,32 +38,6 @@ fn a_receive_learns_of_a_death_and_other_peers_go_on() {
 }
 
 #[test]
-fn a_death_in_the_middle_of_a_transfer_is_an_error() {
-    for (method, victim) in [("get", 0), ("get", 1), ("put", 0), ("put", 1)] {
-        impatient(2)
-            .mca("btl_verbs_ib_retry_count", "7")
-            .mca("pml_rendezvous", method)
-            .case(victim)
-            .run(|| {
-                let (world, victim, mut bytes) = (init().unwrap(), case().parse().unwrap(), vec![0u8; 2 << 20]);
-                swap_with_all(&world, 8);
-                if world.rank() == victim {
-                    std::thread::spawn(|| (std::thread::sleep(Duration::from_millis(300)), die()));
-                }
-                let transfer = || {
-                    Some(if world.rank() == 0 {
-                        world.send(1, 1, &bytes)
-                    } else {
-                        world.recv(0, 1, &mut bytes).map(drop)
-                    })
-                };
-                assert_lost(std::iter::from_fn(transfer).find(Result::is_err).unwrap(), victim, PeerErrorKind::Died);
-            })
-            .quiet();
-    }
-}
-
-#[test]
 #[expect(unsafe_code)]
 fn a_forked_child_does_not_answer_for_a_dead_rank() {
     impatient(2)
@@ -86,24 +60,6 @@ fn a_forked_child_does_not_answer_for_a_dead_rank() {
         .quiet();
 }
 
-/// Field case 17.
-#[test]
-fn too_low_a_limit_gives_one_notice_for_the_job_or_an_error() {
-    let run = |btl, policy| {
-        let job = job(4).around_job(&["prlimit", "--memlock=65536"]).mca("btl_verbs_fallback", policy);
-        job.mca("btl", btl).run(|| swap_with_all(&init().unwrap(), 100_000))
-    };
-    const CAUSE: [&str; 2] =
-        ["rxe0:1 cannot be used: its buffers need", "`ulimit -l` and rcache_size_limit let it pin 64 KiB"];
-    let warned = run("^sm", "warn").ok().saying(&CAUSE).saying(&["falling back from verbs to TCP"]);
-    assert_eq!(warned.stderr.lines().count(), 1);
-    run("^sm", "quiet").quiet();
-    run("^sm", "error").failed(&CAUSE).saying(&["btl_verbs_fallback"]);
-    run("self,verbs", "warn").failed(&CAUSE);
-    // Shared memory serves every pair, so nothing is lost.
-    run("^ofi", "error").quiet();
-}
-
 #[test]
 fn a_rank_without_the_device_is_reached_by_tcp() {
     let ended = job(3).mca("btl", "^sm").run(|| {
@@ -112,4 +68,56 @@ fn a_rank_without_the_device_is_reached_by_tcp() {
         assert_eq!(world.counters().rcache_misses > 0, world.rank() < 2);
     });
     assert_eq!(ended.ok().saying(&["falling back from verbs to TCP: at rank 2 "]).stderr.lines().count(), 1);
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn a_death_in_the_middle_of_a_transfer_is_an_error() {
+        for (method, victim) in [("get", 0), ("get", 1), ("put", 0), ("put", 1)] {
+            impatient(2)
+                .mca("btl_verbs_ib_retry_count", "7")
+                .mca("pml_rendezvous", method)
+                .case(victim)
+                .run(|| {
+                    let (world, victim, mut bytes) = (init().unwrap(), case().parse().unwrap(), vec![0u8; 2 << 20]);
+                    swap_with_all(&world, 8);
+                    if world.rank() == victim {
+                        std::thread::spawn(|| (std::thread::sleep(Duration::from_millis(300)), die()));
+                    }
+                    let transfer = || {
+                        Some(if world.rank() == 0 {
+                            world.send(1, 1, &bytes)
+                        } else {
+                            world.recv(0, 1, &mut bytes).map(drop)
+                        })
+                    };
+                    assert_lost(
+                        std::iter::from_fn(transfer).find(Result::is_err).unwrap(),
+                        victim,
+                        PeerErrorKind::Died,
+                    );
+                })
+                .quiet();
+        }
+    }
+
+    /// Field case 17.
+    #[test]
+    fn too_low_a_limit_gives_one_notice_for_the_job_or_an_error() {
+        let run = |btl, policy| {
+            let job = job(4).around_job(&["prlimit", "--memlock=65536"]).mca("btl_verbs_fallback", policy);
+            job.mca("btl", btl).run(|| swap_with_all(&init().unwrap(), 100_000))
+        };
+        const CAUSE: [&str; 2] =
+            ["rxe0:1 cannot be used: its buffers need", "`ulimit -l` and rcache_size_limit let it pin 64 KiB"];
+        let warned = run("^sm", "warn").ok().saying(&CAUSE).saying(&["falling back from verbs to TCP"]);
+        assert_eq!(warned.stderr.lines().count(), 1);
+        run("^sm", "quiet").quiet();
+        run("^sm", "error").failed(&CAUSE).saying(&["btl_verbs_fallback"]);
+        run("self,verbs", "warn").failed(&CAUSE);
+        // Shared memory serves every pair, so nothing is lost.
+        run("^ofi", "error").quiet();
+    }
 }

@@ -57,38 +57,42 @@ fn a_waiting_rank_sleeps_until_its_completion() {
         .quiet();
 }
 
-/// Field case 25. The pause is several times as long as a dead peer takes to be noticed.
-#[test]
-fn senders_wait_for_a_stopped_receiver_with_four_buffers() {
-    let job = crate::IMPATIENT.iter().fold(job(4), |job, (name, value)| job.mca(name, value));
-    job.mca("btl_verbs_srq_size", "4")
-        .mca("btl_verbs_ib_min_rnr_timer", "20")
-        .run(|| {
-            let (world, len, mut pid) = (init().unwrap(), |n: usize| [8, 3000, 20_000][n % 3], [0]);
-            barrier(&world);
-            if world.rank() == 0 {
-                (1..4).for_each(|to| world.send(to, 1, &[std::process::id()]).unwrap());
-                for (n, from) in (0..200).flat_map(|n| (1..4).map(move |from| (n, from))) {
-                    let mut bytes = vec![0; len(n)];
-                    world.recv(from, 2, &mut bytes).unwrap();
-                    assert!(bytes == noise(n + from, len(n)));
+mod long {
+    use super::*;
+
+    /// Field case 25. The pause is several times as long as a dead peer takes to be noticed.
+    #[test]
+    fn senders_wait_for_a_stopped_receiver_with_four_buffers() {
+        let job = crate::IMPATIENT.iter().fold(job(4), |job, (name, value)| job.mca(name, value));
+        job.mca("btl_verbs_srq_size", "4")
+            .mca("btl_verbs_ib_min_rnr_timer", "20")
+            .run(|| {
+                let (world, len, mut pid) = (init().unwrap(), |n: usize| [8, 3000, 20_000][n % 3], [0]);
+                barrier(&world);
+                if world.rank() == 0 {
+                    (1..4).for_each(|to| world.send(to, 1, &[std::process::id()]).unwrap());
+                    for (n, from) in (0..200).flat_map(|n| (1..4).map(move |from| (n, from))) {
+                        let mut bytes = vec![0; len(n)];
+                        world.recv(from, 2, &mut bytes).unwrap();
+                        assert!(bytes == noise(n + from, len(n)));
+                    }
+                    return;
                 }
-                return;
-            }
-            world.recv(0, 1, &mut pid).unwrap();
-            let tell =
-                |signal| (world.rank() == 1).then(|| kill_process(Pid::from_raw(pid[0]).unwrap(), signal).unwrap());
-            tell(Signal::STOP);
-            let send = |n| world.isend(0, 2, noise(n + world.rank(), len(n))).unwrap();
-            let sends: Vec<_> = (0..200).map(send).collect();
-            // The senders can still talk to each other.
-            let around = |step| (world.rank() + step) % 3 + 1;
-            let sent = world.isend(around(0), 3, noise(3, 5000)).unwrap();
-            world.recv(around(1), 3, &mut [0u8; 5000]).unwrap();
-            sent.wait().unwrap();
-            std::thread::sleep(Duration::from_secs(10));
-            tell(Signal::CONT);
-            sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
-        })
-        .quiet();
+                world.recv(0, 1, &mut pid).unwrap();
+                let tell =
+                    |signal| (world.rank() == 1).then(|| kill_process(Pid::from_raw(pid[0]).unwrap(), signal).unwrap());
+                tell(Signal::STOP);
+                let send = |n| world.isend(0, 2, noise(n + world.rank(), len(n))).unwrap();
+                let sends: Vec<_> = (0..200).map(send).collect();
+                // The senders can still talk to each other.
+                let around = |step| (world.rank() + step) % 3 + 1;
+                let sent = world.isend(around(0), 3, noise(3, 5000)).unwrap();
+                world.recv(around(1), 3, &mut [0u8; 5000]).unwrap();
+                sent.wait().unwrap();
+                std::thread::sleep(Duration::from_secs(10));
+                tell(Signal::CONT);
+                sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
+            })
+            .quiet();
+    }
 }

@@ -50,25 +50,6 @@ fn sixty_four_mebibytes_cross_both_ways_in_pieces() {
     carrying(128 << 20, || job(2).run(body)).quiet();
 }
 
-#[test]
-fn a_rank_that_can_pin_nothing_more_copies() {
-    for (method, rank) in [("get", 0), ("get", 1), ("put", 0), ("put", 1)] {
-        job(2)
-            .mca("pml_rendezvous", method)
-            .case(rank)
-            .run(|| {
-                let world = init().unwrap();
-                barrier(&world);
-                let is_short = world.rank().to_string() == case();
-                is_short.then(|| lower_limit(pinned()));
-                pass(&world, 1, &noise(1, 1 << 20));
-                assert_eq!(world.counters().rcache_fallbacks > 0, is_short);
-                assert_eq!(world.counters().copy_bytes, [1 << 20, 0][world.rank()]);
-            })
-            .quiet();
-    }
-}
-
 /// Field case 18, with the kernel refusing long before the budget is spent.
 fn send_from_many_buffers(count: usize) {
     const LEN: usize = 1100;
@@ -151,10 +132,31 @@ fn a_child_that_is_forked_during_a_transfer_reads_beside_the_buffer_and_inherits
 }
 
 mod long {
+    use super::*;
+
     #[test]
     fn a_hundred_thousand_buffers_pin_no_more_than_a_hundred() {
-        let job = crate::job(2).mca("btl_verbs_eager_limit", "1k");
-        let running = estafet_tests::start(&mut job.command(|| super::send_from_many_buffers(100_000)));
+        let job = job(2).mca("btl_verbs_eager_limit", "1k");
+        let running = estafet_tests::start(&mut job.command(|| send_from_many_buffers(100_000)));
         running.within(std::time::Duration::from_secs(1500)).finish().quiet();
+    }
+
+    #[test]
+    fn a_rank_that_can_pin_nothing_more_copies() {
+        for (method, rank) in [("get", 0), ("get", 1), ("put", 0), ("put", 1)] {
+            job(2)
+                .mca("pml_rendezvous", method)
+                .case(rank)
+                .run(|| {
+                    let world = init().unwrap();
+                    barrier(&world);
+                    let is_short = world.rank().to_string() == case();
+                    is_short.then(|| lower_limit(pinned()));
+                    pass(&world, 1, &noise(1, 1 << 20));
+                    assert_eq!(world.counters().rcache_fallbacks > 0, is_short);
+                    assert_eq!(world.counters().copy_bytes, [1 << 20, 0][world.rank()]);
+                })
+                .quiet();
+        }
     }
 }
