@@ -81,6 +81,8 @@ case $action in
 run) exec unshare --map-root-user --net --mount --pid --fork --kill-child --mount-proc sh "$0" inside "$@" ;;
 inside)
     mount -t tmpfs none /run
+    # MPIs name their segments after a pid and a host, and both repeat in rigs that run side by side.
+    mount -t tmpfs none /dev/shm
     export TMPDIR=/run
     eval "$1"
     shift

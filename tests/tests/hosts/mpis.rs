@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use estafet_tests::launchers::{Mpi, script};
-use estafet_tests::{compile, conda, estafet, finish, prefix, program, root};
+use estafet_tests::{compile, conda, estafet, finish, on_hosts, prefix, program, root};
 
 const ALL: [Mpi; 3] = [Mpi::OpenMpi5, Mpi::Mpich, Mpi::Intel];
 
@@ -27,6 +27,13 @@ fn every_entry_point_works_under_each() {
                 .carried_by_estafet(2);
         }
     }
+}
+
+/// Two of Hydra's jobs that start in one second with one pid would otherwise share a segment, and both hang.
+#[test]
+fn rigs_do_not_see_the_machines_shared_memory() {
+    let segment = tempfile::NamedTempFile::new_in("/dev/shm").unwrap();
+    finish(&mut on_hosts("host a", program("test").args(["!", "-e"]).arg(segment.path()))).quiet();
 }
 
 #[test]
