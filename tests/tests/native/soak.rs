@@ -45,9 +45,15 @@ fn rounds(world: &Communicator, pool: &[u8], mut rng: fastrand::Rng) {
     }
 }
 
-fn resident_kib() -> usize {
+/// KiB allocated, KiB resident, and open descriptors. The threads' freed buffers are first given back, since malloc
+/// keeps megabytes of them.
+#[expect(unsafe_code)]
+fn holdings() -> [usize; 3] {
+    // SAFETY: both calls take malloc's own locks, and no pointer.
+    let (_, heap) = unsafe { (libc::malloc_trim(0), libc::mallinfo2()) };
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    status.split_once("VmRSS:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    let resident = status.split_once("VmRSS:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap();
+    [(heap.uordblks + heap.hblkhd) / 1024, resident, descriptors().len()]
 }
 
 #[test]
@@ -74,7 +80,7 @@ fn memory_is_flat_and_no_descriptor_is_lost_and_nothing_stalls() {
                 }
             });
             barrier(&world);
-            samples.push((resident_kib(), descriptors().len()));
+            samples.push(holdings());
             if world.rank() == 0 {
                 is_over = [u8::from(began.elapsed() > duration() && samples.len() >= 8)];
                 (1..world.size()).for_each(|rank| world.send(rank, 0, &is_over).unwrap());
@@ -83,13 +89,16 @@ fn memory_is_flat_and_no_descriptor_is_lost_and_nothing_stalls() {
             }
         }
         // A leak raises even the least of a quarter, and noise does not.
-        let least = |quarter: &[(usize, usize)]| {
-            quarter.iter().fold((usize::MAX, usize::MAX), |a, b| (a.0.min(b.0), a.1.min(b.1)))
-        };
-        let (kib, open): (Vec<_>, Vec<_>) = samples.chunks_exact(samples.len() / 4).map(least).unzip();
+        let [heap, resident, open] = [0, 1, 2].map(|kind| {
+            let least = |quarter: &[[usize; 3]]| quarter.iter().map(|sample| sample[kind]).min().unwrap();
+            Vec::from_iter(samples.chunks_exact(samples.len() / 4).map(least))
+        });
         let (rank, messages) = (world.rank(), samples.len() as u32 * THREADS * ROUNDS);
-        println!("rank {rank}: {messages} messages; by quarter, KiB resident {kib:?} and descriptors {open:?}");
-        assert!(open[3] <= open[1] && (began.elapsed() < WARM_AFTER || kib[3] <= kib[1] + kib[1] / 20));
+        println!(
+            "rank {rank}: {messages} messages; KiB allocated {heap:?}, resident {resident:?}; descriptors {open:?}"
+        );
+        let is_flat = |kib: &[usize]| began.elapsed() < WARM_AFTER || kib[3] <= kib[1] + kib[1] / 20;
+        assert!(open[3] <= open[1] && is_flat(&heap) && is_flat(&resident));
     });
     let ended = start(&mut job).within(duration() + Duration::from_secs(240)).finish().quiet();
     ended.stdout.lines().filter(|line| line.starts_with("rank")).for_each(|line| println!("{line}"));
