@@ -45,15 +45,15 @@ fn rounds(world: &Communicator, pool: &[u8], mut rng: fastrand::Rng) {
     }
 }
 
-/// KiB allocated, KiB resident, and open descriptors. The threads' freed buffers are first given back, since malloc
-/// keeps megabytes of them.
+/// KiB allocated beside the test's `own` bytes, KiB resident, and open descriptors. The threads' freed buffers are
+/// first given back, since malloc keeps megabytes of them.
 #[expect(unsafe_code)]
-fn holdings() -> [usize; 3] {
+fn holdings(own: usize) -> [usize; 3] {
     // SAFETY: both calls take malloc's own locks, and no pointer.
     let (_, heap) = unsafe { (libc::malloc_trim(0), libc::mallinfo2()) };
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let resident = status.split_once("VmRSS:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap();
-    [(heap.uordblks + heap.hblkhd) / 1024, resident, descriptors().len()]
+    [(heap.uordblks + heap.hblkhd - own) / 1024, resident, descriptors().len()]
 }
 
 #[test]
@@ -80,7 +80,7 @@ fn memory_is_flat_and_no_descriptor_is_lost_and_nothing_stalls() {
                 }
             });
             barrier(&world);
-            samples.push(holdings());
+            samples.push(holdings(samples.capacity() * size_of::<[usize; 3]>()));
             if world.rank() == 0 {
                 is_over = [u8::from(began.elapsed() > duration() && samples.len() >= 8)];
                 (1..world.size()).for_each(|rank| world.send(rank, 0, &is_over).unwrap());
