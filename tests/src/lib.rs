@@ -33,7 +33,7 @@ pub fn prefix() -> PathBuf {
     prepared("test-prefix")
 }
 
-/// A file of one of the MPIs that come from conda-forge, such as `openmpi/bin/mpirun`.
+/// A file of one of the packages that come from conda-forge, such as `openmpi/bin/mpirun`.
 pub fn conda(path: &str) -> PathBuf {
     prepared(&format!("conda/{path}"))
 }

@@ -3,10 +3,15 @@
 use std::process::Command;
 use std::time::Duration;
 
-use estafet_tests::{Ended, Sandbox, around, compile, finish, prefix, program, root, start};
+use estafet_tests::{Ended, Sandbox, around, compile, conda, finish, prefix, program, root, start};
 
 const NAME: &str = concat!("estafet-", env!("CARGO_PKG_VERSION"));
 const MPIRUN: &str = "mpirun.openmpi --oversubscribe --mca oob_tcp_if_include lo --mca btl_tcp_if_include lo -n 2";
+/// A C compiler that builds against the glibc in `~/old`. This host's other libraries need a later one.
+const OLD_CC: &str = r#"#!/bin/sh
+exec gcc --sysroot="$HOME/old" -B"$HOME/old/usr/lib64" -L"$HOME/old/usr/lib64" -Wl,--allow-shlib-undefined \
+    -idirafter /usr/include -idirafter /usr/include/x86_64-linux-gnu "$@"
+"#;
 
 /// An empty home, with the archive whose name ends so and an MPI program.
 fn home_with(ending: &str) -> Sandbox {
@@ -46,13 +51,16 @@ fn the_tarball_works_wherever_it_is_moved() {
 }
 
 #[test]
-fn the_source_builds_offline() {
+fn the_source_builds_offline_against_the_oldest_glibc_that_rust_supports() {
     let home = home_with("source");
-    as_user(
-        &home,
-        "tar xf *.tar.gz; (cd estafet-*-source; cargo xtask install --prefix ~/built); rm -r estafet-*-source",
-    )
-    .ok();
+    let glibc = conda("old-glibc/x86_64-conda-linux-gnu/sysroot");
+    finish(program("cp").arg("-r").arg(glibc).arg(home.path().join("old"))).ok();
+    std::fs::write(home.path().join("cc"), OLD_CC).unwrap();
+    let build = "install -D cc bin/cc; PATH=~/bin:$PATH; tar xf *.tar.gz; \
+        (cd estafet-*-source; cargo xtask install --prefix ~/built); rm -r estafet-*-source";
+    as_user(&home, build).ok();
+    let newest = "objdump -p built/bin/* built/lib/*.so built/lib/[lo]*/* | grep -o 'GLIBC_.*' | sort -V | tail -n 1";
+    assert_eq!(as_user(&home, newest).quiet().stdout, "GLIBC_2.17\n");
     use_installation(&home, "built");
 }
 

@@ -24,6 +24,9 @@ fn c_compiler() -> Command {
     Command::new(std::env::var_os("CC").unwrap_or("cc".into()))
 }
 
+/// What the archive needs beside libc, which has held all but `-lm` only since glibc 2.34.
+const SYSTEM_LIBRARIES: [&str; 5] = ["-lutil", "-lrt", "-pthread", "-lm", "-ldl"];
+
 /// The C API, for static linking.
 fn archive() -> PathBuf {
     target().join("release/libestafet_c.a")

@@ -71,6 +71,18 @@ pub fn open_mpi_5_headers() -> Result<Vec<PathBuf>> {
     Ok(directories.map(|directory| home.join("usr").join(directory.replace('*', &system))).into())
 }
 
+/// The prefix of that `name`. Unless it has the file `sign`, `specs` are installed into it.
+pub fn from_conda_forge(name: &str, specs: &str, sign: &str) -> Result<PathBuf> {
+    let prefix = target().join("conda").join(name);
+    if !prefix.join(sign).exists() {
+        eprintln!("installing {specs} under {}", prefix.display());
+        let mut create = Command::new("micromamba");
+        output(create.args(["create", "-qy", "-c", "conda-forge", "-p"]).arg(&prefix).args(specs.split(' ')))
+            .with_context(|| format!("cannot install {specs}; put micromamba on PATH"))?;
+    }
+    Ok(prefix)
+}
+
 /// An MPI that Debian 12 lacks.
 #[derive(Clone, Copy, Debug)]
 pub enum Conda {
@@ -84,13 +96,6 @@ impl Conda {
     pub fn prefix(self) -> Result<PathBuf> {
         let (name, specs) =
             [("openmpi", "openmpi=5.0 ucx"), ("mpich", "mpich=5.0"), ("intel", "impi_rt")][self as usize];
-        let prefix = target().join("conda").join(name);
-        if !prefix.join("bin/mpiexec").exists() {
-            eprintln!("installing {specs} under {}", prefix.display());
-            let mut create = Command::new("micromamba");
-            output(create.args(["create", "-qy", "-c", "conda-forge", "-p"]).arg(&prefix).args(specs.split(' ')))
-                .with_context(|| format!("cannot install {specs}; put micromamba on PATH"))?;
-        }
-        Ok(prefix)
+        from_conda_forge(name, specs, "bin/mpiexec")
     }
 }

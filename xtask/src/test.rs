@@ -70,6 +70,7 @@ fn long(name: &str) -> Result<()> {
 }
 
 pub fn archives() -> Result<()> {
+    packages::from_conda_forge("old-glibc", "sysroot_linux-64=2.17", "x86_64-conda-linux-gnu/sysroot/usr")?;
     long("dist")
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 
-use super::{archive, c_compiler, place, scratch};
+use super::{SYSTEM_LIBRARIES, archive, c_compiler, place, scratch};
 use crate::shell::{root, run};
 
 /// It finds the other files from its own place, so the installation can be moved.
@@ -28,7 +28,7 @@ pub fn install(prefix: &Path) -> Result<()> {
     // Linking the archive spares a second optimisation of the whole.
     let mut link = c_compiler();
     link.current_dir(&scratch).args(["-shared", "-o", "libestafet.so", "-Wl,--whole-archive"]).arg(archive());
-    link.args(["-Wl,--no-whole-archive,--version-script=exports,--gc-sections,-z,defs", "-lm", "-ldl", "-pthread"]);
+    link.arg("-Wl,--no-whole-archive,--version-script=exports,--gc-sections,-z,defs").args(SYSTEM_LIBRARIES);
     // Threads that have been inside it may run its destructors when they end, so it is never unloaded.
     run(link.arg("-Wl,-soname,libestafet.so,-z,nodelete"))?;
 

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{archive, c_compiler, place, scratch};
+use super::{SYSTEM_LIBRARIES, archive, c_compiler, place, scratch};
 use crate::shell::{output, root, run};
 
 const SERIES: [&str; 2] = ["4.1.", "5.0."];
@@ -124,7 +124,7 @@ impl OpenMpi {
             link.args(self.libraries.split_whitespace());
             // That for 5 names only the library that 4 has too, and binds late, so that 4 can load it and be refused.
             link.args(["-lopen-pal", "-lopen-rte", "-fno-plt", "-Wl,-z,defs"].iter().filter(|_| is_4));
-            run(link.args(["-lm", "-o"]).arg(scratch.join(name)))
+            run(link.args(SYSTEM_LIBRARIES).arg("-o").arg(scratch.join(name)))
                 .and_then(|()| place(&scratch.join(name), &into.join(name)))
         };
         let sources = fs::read_dir(&shim)?.flatten().map(|entry| entry.path());
