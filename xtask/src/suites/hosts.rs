@@ -1,6 +1,7 @@
 //! Suites under the MPIs that Debian 12 lacks, and libfabric's own tests of the provider.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -45,10 +46,15 @@ pub fn imb() -> Result<()> {
 /// The tests of mpi4py that fail.
 fn failures(mpi: Conda, on_estafet: bool) -> Result<BTreeSet<String>> {
     let (python, source) = python::mpi4py_and_source()?;
-    let mut job = launcher(mpi, on_estafet, 2)?;
+    let (mut job, logs) = (launcher(mpi, on_estafet, 2)?, tempfile::tempdir()?);
+    // Each rank gets a file, since a launcher may put one's words in the middle of another's line.
+    job.args(["sh", "-c", r#"exec "$@" 2>"$0/$$""#]).arg(logs.path());
     job.arg(python).args(["test/main.py", "-e", "spawn"]).current_dir(source);
     // It meets a race in MPICH, on any provider.
-    let output = Output::of(job.args(matches!(mpi, Conda::Mpich).then_some("-xtestDistgraphcomm")))?;
+    let mut output = Output::of(job.args(matches!(mpi, Conda::Mpich).then_some("-xtestDistgraphcomm")))?;
+    for log in fs::read_dir(&logs)? {
+        output.stderr += &String::from_utf8_lossy(&fs::read(log?.path())?);
+    }
     let (ran, (_, messages)) = (output.numbers_after("Ran "), output.traffic());
     ensure!(ran.len() == 2 && (messages > 0) == on_estafet, "mpi4py did not end under {mpi:?}:\n{}", output.stderr);
     let names = output.stderr.lines().filter_map(|line| line.strip_prefix("FAIL: ").or(line.strip_prefix("ERROR: ")));
