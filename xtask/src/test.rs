@@ -101,6 +101,8 @@ fn check() -> Result<()> {
 }
 
 pub fn test() -> Result<()> {
+    // The checks build libFuzzer, and the other packages arrive while they run.
+    packages::require(&["g++"])?;
     std::thread::scope(|scope| {
         let fetching = scope.spawn(fetch);
         check().and(fetching.join().expect("it has said why it panicked"))
