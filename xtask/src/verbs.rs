@@ -2,14 +2,18 @@
 
 use anyhow::Result;
 
+use crate::packages::require;
 use crate::shell::{cargo_test, run};
 
 pub const KERNELS: [&str; 2] = ["6.12", "6.1"];
+/// What boots the guest, and what it takes from this machine's root.
+const PACKAGES: &[&str] = &["busybox-static", "cpio", "ibverbs-providers", "kmod", "librdmacm1", "xz-utils"];
 /// Unless libfabric's verbs is told that the job is small, it asks Soft-RoCE for too long a queue.
 const SMALL: &str = "env FI_UNIVERSE_SIZE=16";
 
 /// `arguments` go to the test program. Its tests share the device and its counters, so they take turns.
 pub fn verbs(kernel: &str, arguments: &[impl AsRef<str>]) -> Result<()> {
+    require(PACKAGES)?;
     let runner = format!("target.'cfg(all())'.runner = 'tests/rxe-vm --kernel {kernel} --timeout 3600 -- {SMALL}'");
     let mut command = cargo_test("verbs");
     command.args(["--features", "estafet-tests/guest", "--config", &runner]);
