@@ -59,8 +59,9 @@ fn the_source_builds_offline_against_the_oldest_glibc_that_rust_supports() {
     let build = "install -D cc bin/cc; PATH=~/bin:$PATH; tar xf *.tar.gz; \
         (cd estafet-*-source; cargo xtask install --prefix ~/built); rm -r estafet-*-source";
     as_user(&home, build).ok();
-    let newest = "objdump -p built/bin/* built/lib/*.so built/lib/[lo]*/* | grep -o 'GLIBC_.*' | sort -V | tail -n 1";
-    assert_eq!(as_user(&home, newest).quiet().stdout, "GLIBC_2.17\n");
+    let needs = as_user(&home, "objdump -p built/bin/* built/lib/*.so built/lib/[lo]*/* | grep -oP 'GLIBC_2.\\K\\d+'");
+    let newest = needs.quiet().stdout.lines().map(|minor| minor.parse::<u32>().unwrap()).max().unwrap();
+    assert!(newest <= 17, "it needs glibc 2.{newest}");
     use_installation(&home, "built");
 }
 
