@@ -4,8 +4,6 @@
 #include <dlfcn.h>
 #include <limits.h>
 
-#include "ompi/mca/coll/base/coll_tags.h"
-
 #if OMPI_MAJOR_VERSION >= 5
 #define PML_VERSION MCA_PML_BASE_VERSION_2_1_0
 #else

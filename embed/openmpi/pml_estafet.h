@@ -10,6 +10,7 @@
  *   request.c    requests, persistent ones too
  *   send.c, receive.c
  *   wait.c       the four waits, on the engine's wait-sync
+ *   progress.c   driving the host's own components
  *   error.c      failures as MPI error codes
  *
  * mpirun/ holds a second, tiny plug-in, which the launcher of 4.1 loads.
@@ -21,10 +22,12 @@
 
 #include "ompi/communicator/communicator.h"
 #include "ompi/datatype/ompi_datatype.h"
+#include "ompi/mca/coll/base/coll_tags.h"
 #include "ompi/mca/pml/pml.h"
 #include "ompi/message/message.h"
 #include "ompi/proc/proc.h"
 #include "ompi/request/request.h"
+#include "ompi/win/win.h"
 
 #include "estafet.h"
 
@@ -176,7 +179,7 @@ typedef enum { SENDING, RECEIVING } direction_t;
 
 int open_converter(const void *base, size_t count, ompi_datatype_t *type, direction_t direction,
                    estafet_buffer *buffer);
-void close_converter(void *converter);
+void close_converter(void *converter, estafet_code code);
 
 ALWAYS_INLINE bool is_gapless(const ompi_datatype_t *type)
 {
@@ -204,9 +207,10 @@ ALWAYS_INLINE int open_buffer(data_t data, direction_t direction, estafet_buffer
     return lies_flat(data, buffer) ? OMPI_SUCCESS : open_converter(data.base, data.count, data.type, direction, buffer);
 }
 
-ALWAYS_INLINE void close_buffer(const estafet_buffer *buffer)
+/* `code` is how its operation has ended. */
+ALWAYS_INLINE void close_buffer(const estafet_buffer *buffer, estafet_code code)
 {
-    if (OPAL_UNLIKELY(buffer->convert != NULL)) close_converter(buffer->data);
+    if (OPAL_UNLIKELY(buffer->convert != NULL)) close_converter(buffer->data, code);
 }
 
 /* send.c */
@@ -238,16 +242,47 @@ int pml_imrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t *
 
 void hook_waits(void);
 void unhook_waits(void);
-bool drive_host(void *unused);
-extern unsigned blocking_calls;
 
-/* A call that finds its message ready does not wait, and so would never drive the host. Relaxed: a
- * count that threads lose does no harm. */
-ALWAYS_INLINE void give_host_its_turn(void)
+/* progress.c */
+
+extern int32_t calls_until_progress;
+/* The pending requests of the host's non-blocking collectives. */
+extern int32_t collective_requests;
+/* The waits under way for requests whose events would not wake us. */
+extern int32_t foreign_waits;
+
+/* Runs opal_progress. Returns true while the host has work that cannot wake a sleeping wait. */
+bool drive_host(void *unused);
+/* A message of a non-blocking collective has begun or ended. */
+void collective_has_moved(void);
+/* Whether a request or a module is that of libnbc, whose collectives advance only by our messages. */
+bool is_libnbc(const void *object);
+
+ALWAYS_INLINE bool is_collective_tag(int64_t tag)
 {
-    const unsigned calls = __atomic_load_n(&blocking_calls, __ATOMIC_RELAXED) + 1;
-    __atomic_store_n(&blocking_calls, calls, __ATOMIC_RELAXED);
-    if (OPAL_UNLIKELY(calls % 128 == 0)) drive_host(NULL);
+    return OPAL_UNLIKELY(tag <= MCA_COLL_BASE_TAG_NONBLOCKING_BASE && tag >= MCA_COLL_BASE_TAG_NONBLOCKING_END);
+}
+
+ALWAYS_INLINE bool has_windows(void)
+{
+    /* The first entry is MPI_WIN_NULL. */
+    return ompi_mpi_windows.size - ompi_mpi_windows.number_free > 1;
+}
+
+/* For every call that the program can make. Relaxed: a count that threads lose does no harm. */
+ALWAYS_INLINE void drive_host_if_due(void)
+{
+    const int32_t calls = __atomic_load_n(&calls_until_progress, __ATOMIC_RELAXED) - 1;
+    __atomic_store_n(&calls_until_progress, calls, __ATOMIC_RELAXED);
+    if (OPAL_UNLIKELY(calls < 0 || has_windows())) drive_host(NULL);
+}
+
+/* For a call that starts a request. Negative tags are those of the host's collectives, which do not expect to be
+ * entered again in the middle of starting a round. */
+ALWAYS_INLINE void drive_host_before_start(int tag)
+{
+    if (OPAL_LIKELY(tag >= MPI_ANY_TAG)) drive_host_if_due();
+    else if (is_collective_tag(tag)) collective_has_moved();
 }
 
 #pragma GCC visibility pop

@@ -19,7 +19,7 @@ static __attribute__((noinline)) int recv_any(void *base, size_t count, ompi_dat
     estafet_status status = {0};
     const estafet_code code = estafet_recv(endpoint, route.peer, route.envelope, &buffer, &status);
     if (opal_using_threads()) OBJ_RELEASE(comm);
-    close_buffer(&buffer);
+    close_buffer(&buffer, code);
     return report_call(code, &status, into);
 }
 
@@ -27,7 +27,7 @@ int pml_recv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
              ompi_status_public_t *into)
 {
     uint32_t peer;
-    give_host_its_turn();
+    drive_host_if_due();
     estafet_buffer buffer = flat_buffer((data_t){base, count, type});
     intptr_t len = is_plain(type, rank, tag, comm, &peer)
                        ? estafet_recv_now(endpoint, peer, envelope_of(comm, rank, tag), buffer.data, buffer.len)
@@ -41,7 +41,8 @@ static int post(request_t *request, data_t data, route_t route, mca_pml_base_sen
     (void)unused;
     int error = open_buffer(data, RECEIVING, &request->buffer);
     if (error == OMPI_SUCCESS)
-        handed_over(request, estafet_irecv(endpoint, route.peer, route.envelope, &request->buffer, hand_over(request)));
+        handed_over(request, estafet_irecv(endpoint, route.peer, route.envelope, &request->buffer,
+                                           hand_over(request, route.envelope.tag)));
     return error;
 }
 
@@ -61,7 +62,8 @@ int pml_irecv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag
               ompi_request_t **out)
 {
     uint32_t peer;
-    if (!has_spare_request() || !is_plain(type, rank, tag, comm, &peer))
+    drive_host_before_start(tag);
+    if (!has_spare_request() || is_collective_tag(tag) || !is_plain(type, rank, tag, comm, &peer))
         return irecv_any(base, count, type, rank, tag, comm, out);
     spare_requests->buffer = flat_buffer((data_t){base, count, type});
     request_t *request = reuse_request(comm);
@@ -93,7 +95,7 @@ static int look(int rank, int tag, ompi_communicator_t *comm, bool wait, int *fo
     if (error != OMPI_SUCCESS) return error;
     /* For as long as we wait, and then for the message. */
     OBJ_RETAIN(comm);
-    give_host_its_turn();
+    drive_host_if_due();
     const estafet_code code = estafet_probe(endpoint, route.peer, route.envelope, wait ? ESTAFET_PROBE_WAIT : 0,
                                             message ? &claim : NULL, &status);
     if (code != ESTAFET_NO_MESSAGE) *found = (error = report_call(code, &status, into)) == MPI_SUCCESS;
@@ -138,7 +140,7 @@ int pml_imrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t *
     int error = open_buffer((data_t){base, count, type}, RECEIVING, &request->buffer);
     if (error == OMPI_SUCCESS) {
         handed_over(request,
-                    estafet_imrecv(endpoint, (uintptr_t)(*message)->req_ptr, &request->buffer, hand_over(request)));
+                    estafet_imrecv(endpoint, (uintptr_t)(*message)->req_ptr, &request->buffer, hand_over(request, 0)));
         ompi_message_return(*message);
         *message = MPI_MESSAGE_NULL;
         OBJ_RELEASE(comm);

@@ -5,11 +5,13 @@
 #include "opal/runtime/opal.h"
 
 #define REQUESTS_PER_ALLOCATION 64
+#define FREED_PER_POLL 16
 
 request_t *spare_requests;
 bool a_request_has_failed;
 static opal_free_list_t requests;
 static bool requests_exist;
+static unsigned freed_while_active;
 
 __attribute__((noinline)) request_t *allocate_request(void)
 {
@@ -45,7 +47,12 @@ int free_request(ompi_request_t **handle)
 {
     ompi_request_t *request = *handle;
     *handle = MPI_REQUEST_NULL;
-    if (!recycle(request)) disown((request_t *)request);
+    if (recycle(request)) return OMPI_SUCCESS;
+    const bool is_active = !REQUEST_COMPLETE(request);
+    disown((request_t *)request);
+    /* Only a poll runs the callbacks that release such requests, and this program may never wait. */
+    if (is_active && __atomic_add_fetch(&freed_while_active, 1, __ATOMIC_RELAXED) % FREED_PER_POLL == 0)
+        estafet_poll(endpoint);
     return OMPI_SUCCESS;
 }
 
@@ -78,7 +85,12 @@ static void request_ended(estafet_callback *callback, const estafet_status *stat
 {
     request_t *request = CONTAINER(callback, request_t, callback);
     if (finalizing) return;
-    close_buffer(&request->buffer);
+    if (request->is_collective) {
+        request->is_collective = false;
+        __atomic_sub_fetch(&collective_requests, 1, __ATOMIC_RELAXED);
+        collective_has_moved();
+    }
+    close_buffer(&request->buffer, status->code);
     complete(request, report(status, &request->super.req_status));
     disown(request);
 }
@@ -88,7 +100,7 @@ bool record_success(estafet_callback *callback, uint32_t source, int64_t tag, si
 {
     request_t *request = CONTAINER(callback, request_t, callback);
     ompi_request_t *super = &request->super;
-    if (opal_using_threads() || request->owners != 2 ||
+    if (opal_using_threads() || request->owners != 2 || request->is_collective ||
         ((uintptr_t)request->buffer.convert | (uintptr_t)super->req_complete_cb | (uintptr_t)super->req_complete))
         return false;
     copy_status(&(estafet_status){.source = source, .tag = tag, .len = len}, &super->req_status);
@@ -106,6 +118,7 @@ static void construct(request_t *request)
     request->super.req_cancel = cancel_request;
     request->callback.run = request_ended;
     request->callback.record = NULL;
+    request->is_collective = false;
 }
 
 static OBJ_CLASS_INSTANCE(request_t, ompi_request_t, construct, NULL);

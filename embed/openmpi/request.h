@@ -11,6 +11,8 @@ typedef struct request_t {
     estafet_callback callback;
     /* The caller until it frees the request, and the engine until it calls back. */
     int32_t owners;
+    /* It is counted in `collective_requests`. */
+    bool is_collective;
     struct request_t *next_spare;
     estafet_buffer buffer;
 } request_t;
@@ -91,8 +93,10 @@ ALWAYS_INLINE bool recycle(ompi_request_t *handle)
 }
 
 /* Makes the engine an owner of the request, and of its buffer. Pass what it answers to handed_over. */
-ALWAYS_INLINE estafet_callback *hand_over(request_t *request)
+ALWAYS_INLINE estafet_callback *hand_over(request_t *request, int64_t tag)
 {
+    request->is_collective = is_collective_tag(tag);
+    if (request->is_collective) __atomic_add_fetch(&collective_requests, 1, __ATOMIC_RELAXED);
     /* A persistent request may be restarted while its last callback is still on the way out. */
     if (OPAL_UNLIKELY(request->super.req_persistent)) OPAL_THREAD_ADD_FETCH32(&request->owners, 1);
     else request->owners = 2;

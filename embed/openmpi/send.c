@@ -40,7 +40,7 @@ static int send_buffered(data_t data, route_t route)
         copy = mca_pml_base_bsend_request_alloc_buf(source.len);
     if (copy && source.convert) source.convert(source.data, copy, source.len);
     else if (copy) memcpy(copy, source.data, source.len);
-    close_buffer(&source);
+    close_buffer(&source, ESTAFET_OK);
     if (buffered == NULL || (copy == NULL && source.len > 0)) {
         free(buffered);
         return MPI_ERR_BUFFER;
@@ -63,7 +63,7 @@ static __attribute__((noinline)) int send_and_wait(data_t data, route_t route, m
     if (error != OMPI_SUCCESS) return error;
     estafet_status status = {0};
     const estafet_code code = estafet_send(endpoint, route.peer, route.envelope, &buffer, flags_of(mode), &status);
-    close_buffer(&buffer);
+    close_buffer(&buffer, code);
     return report_call(code, &status, MPI_STATUS_IGNORE);
 }
 
@@ -72,8 +72,11 @@ int pml_send(const void *base, size_t count, ompi_datatype_t *type, int rank, in
 {
     route_t route;
     int error = route_to(comm, rank, tag, &route);
-    if (error != OMPI_SUCCESS || inject((data_t){base, count, type}, route, mode)) return error;
-    return send_and_wait((data_t){base, count, type}, route, mode);
+    if (error != OMPI_SUCCESS) return error;
+    if (!inject((data_t){base, count, type}, route, mode))
+        error = send_and_wait((data_t){base, count, type}, route, mode);
+    drive_host_if_due();
+    return error;
 }
 
 static int launch(request_t *request, data_t data, route_t route, mca_pml_base_send_mode_t mode)
@@ -84,7 +87,7 @@ static int launch(request_t *request, data_t data, route_t route, mca_pml_base_s
     if (buffered) finish_request(request, MPI_SUCCESS);
     else
         handed_over(request, estafet_isend(endpoint, route.peer, route.envelope, &request->buffer, flags_of(mode),
-                                           hand_over(request)));
+                                           hand_over(request, route.envelope.tag)));
     return OMPI_SUCCESS;
 }
 
@@ -101,6 +104,7 @@ int pml_isend(const void *base, size_t count, ompi_datatype_t *type, int rank, i
     route_t route;
     int error = route_to(comm, rank, tag, &route);
     if (error != OMPI_SUCCESS) return error;
+    drive_host_before_start(tag);
     if (!inject((data_t){base, count, type}, route, mode))
         return send_later((data_t){base, count, type}, route, mode, comm, out);
     *out = &ompi_request_empty;

@@ -3,52 +3,42 @@
 #include "request.h"
 
 #include "ompi/runtime/mpiruntime.h"
-#include "ompi/win/win.h"
-#include "opal/runtime/opal_progress.h"
 
 static ompi_request_fns_t host;
-/* Waits under way for requests that would not wake us. Relaxed: it only decides whether to sleep. */
-static int32_t foreign_waits;
-unsigned blocking_calls;
-
-bool drive_host(void *unused)
-{
-    (void)unused;
-    opal_progress();
-    /* One-sided traffic comes through the host's own transports. The first entry is MPI_WIN_NULL. */
-    return ompi_mpi_windows.size - ompi_mpi_windows.number_free > 1 ||
-           __atomic_load_n(&foreign_waits, __ATOMIC_RELAXED);
-}
 
 typedef struct {
     ompi_request_t **at, **end;
 } span_t;
 
-/* The types of the host's own requests that are pending, one bit each. */
-static unsigned pending_types(span_t span)
+typedef enum { OURS, OVER_OUR_MESSAGES, FOREIGN } origin_t;
+
+/* The least that can be said of all pending requests. Files, windows, generalised requests and offloaded collectives
+ * advance by events that we cannot see. */
+static origin_t origin_of(span_t span)
 {
-    unsigned types = 0;
-    for (; span.at < span.end; span.at++)
-        if ((*span.at)->req_type != OMPI_REQUEST_PML && !REQUEST_COMPLETE(*span.at))
-            types |= 1u << (*span.at)->req_type;
-    return types;
+    origin_t origin = OURS;
+    for (; span.at < span.end; span.at++) {
+        const ompi_request_t *request = *span.at;
+        if (request->req_type == OMPI_REQUEST_PML || REQUEST_COMPLETE(request)) continue;
+        if (request->req_type != OMPI_REQUEST_COLL || !is_libnbc(request)) return FOREIGN;
+        origin = OVER_OUR_MESSAGES;
+    }
+    return origin;
 }
 
 ALWAYS_INLINE void await(bool (*done)(void *), span_t *span)
 {
     estafet_flush(endpoint);
-    give_host_its_turn();
+    drive_host_if_due();
     if (!done(span)) {
-        /* Collectives advance only by our messages. Files, windows and generalised requests need more. */
-        const unsigned types = pending_types(*span);
-        const bool foreign = types & ~(1u << OMPI_REQUEST_COLL);
-        if (foreign) __atomic_add_fetch(&foreign_waits, 1, __ATOMIC_RELAXED);
+        const origin_t origin = origin_of(*span);
+        if (origin == FOREIGN) __atomic_add_fetch(&foreign_waits, 1, __ATOMIC_RELAXED);
         /* MPI_Wait would turn an error that no request carries into a success. */
-        if (estafet_wait(endpoint, done, span, -1, types ? ESTAFET_WAIT_FOR_HOST : 0) != ESTAFET_OK) {
+        if (estafet_wait(endpoint, done, span, -1, origin == OURS ? 0 : ESTAFET_WAIT_FOR_HOST) != ESTAFET_OK) {
             complain("%s", estafet_last_error());
             ompi_mpi_abort(MPI_COMM_WORLD, MPI_ERR_OTHER);
         }
-        if (foreign) __atomic_sub_fetch(&foreign_waits, 1, __ATOMIC_RELAXED);
+        if (origin == FOREIGN) __atomic_sub_fetch(&foreign_waits, 1, __ATOMIC_RELAXED);
     }
     /* With the write barrier before ompi_request_complete. */
     opal_atomic_rmb();
@@ -144,28 +134,32 @@ static int wait_all(size_t count, ompi_request_t **list, ompi_status_public_t *s
     return error;
 }
 
-/* The host's tests make progress only for requests that are pending, and a staged send has none. */
+/* The host's tests make progress only for requests that are pending. */
 static int test_one(ompi_request_t **request, int *done, ompi_status_public_t *status)
 {
     estafet_flush(endpoint);
+    drive_host_if_due();
     return host.req_test(request, done, status);
 }
 
 static int test_any(size_t count, ompi_request_t **list, int *index, int *done, ompi_status_public_t *status)
 {
     estafet_flush(endpoint);
+    drive_host_if_due();
     return host.req_test_any(count, list, index, done, status);
 }
 
 static int test_some(size_t count, ompi_request_t **list, int *done, int *indices, ompi_status_public_t *statuses)
 {
     estafet_flush(endpoint);
+    drive_host_if_due();
     return host.req_test_some(count, list, done, indices, statuses);
 }
 
 static int test_all(size_t count, ompi_request_t **list, int *done, ompi_status_public_t *statuses)
 {
     estafet_flush(endpoint);
+    drive_host_if_due();
     return host.req_test_all(count, list, done, statuses);
 }
 

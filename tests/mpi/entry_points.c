@@ -95,6 +95,91 @@ static void datatypes(void)
     MPI_Buffer_detach(&out, &(int){0});
 }
 
+/* Field case 49: elements of 32 bytes, among others and alone, in many short instances and in one long one. */
+static void wide_elements(void)
+{
+    typedef struct {
+        int number;
+        long double _Complex wide;
+    } record;
+    enum { MANY = 20000 };
+    MPI_Datatype loose, one, all, column;
+    MPI_Type_create_struct(2, (int[]){1, 1}, (MPI_Aint[]){0, offsetof(record, wide)},
+                           (MPI_Datatype[]){MPI_INT, MPI_C_LONG_DOUBLE_COMPLEX}, &loose);
+    MPI_Type_create_resized(loose, 0, sizeof(record), &one);
+    MPI_Type_contiguous(MANY, one, &all);
+    MPI_Type_create_hvector(MANY, 1, sizeof(record), MPI_C_LONG_DOUBLE_COMPLEX, &column);
+    MPI_Type_commit(&one), MPI_Type_commit(&all), MPI_Type_commit(&column);
+    record *out = calloc(MANY, sizeof *out), *got = malloc(MANY * sizeof *got);
+    for (int i = 0; i < MANY; i++) out[i] = (record){i + 1, i + 0.5L};
+    /* The shorter message ends in the middle of the long instance. */
+    for (int sent = MANY; sent > 0; sent -= 12345)
+        for (int is_long = 0; is_long < 2; is_long++) {
+            memset(got, 0, MANY * sizeof *got);
+            MPI_Sendrecv(out, sent, one, OTHER, 0, got, is_long ? 1 : MANY, is_long ? all : one, OTHER, 0, WORLD,
+                         MPI_STATUS_IGNORE);
+            for (int i = 0; i < MANY; i++)
+                CHECK(i < sent ? got[i].number == i + 1 && got[i].wide == out[i].wide : got[i].number == 0);
+        }
+    memset(got, 0, MANY * sizeof *got);
+    MPI_Sendrecv(&out->wide, 1, column, OTHER, 0, &got->wide, 1, column, OTHER, 0, WORLD, MPI_STATUS_IGNORE);
+    for (int i = 0; i < MANY; i++) CHECK(got[i].number == 0 && got[i].wide == out[i].wide);
+}
+
+/* Field case 50: a wildcard receive is cancelled after its message has come, behind other completions or not. */
+static void late_cancels(void)
+{
+    enum { OTHERS = 20 };
+    for (int round = 0; round < 2 * COUNT(lengths); round++) {
+        const int len = lengths[round / 2], others = round % 2 * OTHERS;
+        int cancelled;
+        MPI_Request receive, requests[OTHERS];
+        MPI_Status status;
+        if (rank == 1) {
+            for (int i = 0; i < others; i++) MPI_Send(NULL, 0, MPI_BYTE, 0, 1, WORLD);
+            MPI_Send(filled(round, len), len, MPI_BYTE, 0, 0, WORLD);
+        } else {
+            MPI_Probe(1, 0, WORLD, MPI_STATUS_IGNORE);
+            for (int i = 0; i < others; i++) MPI_Irecv(NULL, 0, MPI_BYTE, 1, 1, WORLD, requests + i);
+            MPI_Irecv(in, LONGEST, MPI_BYTE, MPI_ANY_SOURCE, 0, WORLD, &receive);
+            MPI_Cancel(&receive);
+            MPI_Wait(&receive, &status);
+            MPI_Test_cancelled(&status, &cancelled);
+            if (cancelled) {
+                MPI_Iprobe(1, 0, WORLD, &cancelled, MPI_STATUS_IGNORE);
+                CHECK(cancelled);
+                MPI_Recv(in, LONGEST, MPI_BYTE, 1, 0, WORLD, &status);
+            }
+            CHECK(count_of(&status) == len && holds(in, round, len));
+            MPI_Waitall(others, requests, MPI_STATUSES_IGNORE);
+        }
+        MPI_Barrier(WORLD);
+    }
+}
+
+/* Field case 51: a matched probe's message goes into a type of few blocks, or many. */
+static void strided_claims(void)
+{
+    MPI_Comm copy;
+    MPI_Comm_dup(WORLD, &copy);
+    for (int blocks = 1; blocks <= 128; blocks *= 2) {
+        int out[128], got[256] = {0};
+        MPI_Datatype type;
+        MPI_Request send;
+        MPI_Message message;
+        MPI_Type_vector(blocks, 1, 2, MPI_INT, &type);
+        MPI_Type_commit(&type);
+        for (int i = 0; i < blocks; i++) out[i] = i + 1;
+        MPI_Isend(out, blocks, MPI_INT, OTHER, 0, copy, &send);
+        MPI_Mprobe(MPI_ANY_SOURCE, 0, copy, &message, MPI_STATUS_IGNORE);
+        MPI_Mrecv(got, 1, type, &message, MPI_STATUS_IGNORE);
+        for (int i = 0; i < blocks; i++) CHECK(got[2 * i] == i + 1 && got[2 * i + 1] == 0);
+        MPI_Wait(&send, MPI_STATUS_IGNORE);
+        MPI_Type_free(&type);
+    }
+    MPI_Comm_free(&copy);
+}
+
 static void probes(void)
 {
     for (int way = 0; way < 4; way++)
@@ -233,7 +318,8 @@ static void communicators(void)
 
 int main(int argc, char **argv)
 {
-    const case_t cases[] = {CASE(modes),      CASE(datatypes),   CASE(probes),       CASE(cancels),
-                            CASE(truncation), CASE(largest_tag), CASE(communicators)};
+    const case_t cases[] = {CASE(modes),       CASE(wide_elements), CASE(late_cancels), CASE(strided_claims),
+                            CASE(datatypes),   CASE(probes),        CASE(cancels),      CASE(truncation),
+                            CASE(largest_tag), CASE(communicators)};
     return run_case(argc, argv, cases, COUNT(cases));
 }

@@ -1,5 +1,8 @@
 /* Whole jobs: how they start, flood, spawn, fail and end. */
+#include <fcntl.h>
+#include <sched.h>
 #include <signal.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 
 #include "check.h"
@@ -45,6 +48,39 @@ static void flood(void)
     }
     getrusage(RUSAGE_SELF, &after);
     CHECK(!found && after.ru_maxrss - before.ru_maxrss < 16 << 10);
+    MPI_Barrier(WORLD);
+}
+
+/* Field case 54. The sender makes no call that waits: it paces itself by a counter in a file that both have mapped. */
+static void freed_sends(void)
+{
+    enum { MANY = 300000, AHEAD = 200 };
+    static int words[8];
+    char path[] = "/tmp/estafet-test-XXXXXX";
+    int file = rank == 0 ? mkstemp(path) : -1;
+    CHECK(rank != 0 || ftruncate(file, sizeof(int)) == 0);
+    MPI_Bcast(path, sizeof path, MPI_CHAR, 0, WORLD);
+    int *received = mmap(NULL, sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED, open(path, O_RDWR), 0);
+    MPI_Barrier(WORLD);
+    CHECK(received != MAP_FAILED && (rank != 0 || unlink(path) == 0));
+    MPI_Datatype type;
+    MPI_Type_vector(4, 1, 2, MPI_INT, &type);
+    MPI_Type_commit(&type);
+    struct rusage before, after;
+    getrusage(RUSAGE_SELF, &before);
+    for (int n = 0; n < MANY; n++) {
+        MPI_Request request;
+        if (rank == 1) {
+            MPI_Recv(words, 4, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
+            __atomic_store_n(received, n, __ATOMIC_RELAXED);
+            continue;
+        }
+        while (n - __atomic_load_n(received, __ATOMIC_RELAXED) > AHEAD) sched_yield();
+        MPI_Isend(words, 1, type, 1, 0, WORLD, &request);
+        MPI_Request_free(&request);
+    }
+    getrusage(RUSAGE_SELF, &after);
+    CHECK(after.ru_maxrss - before.ru_maxrss < 16 << 10);
     MPI_Barrier(WORLD);
 }
 
@@ -203,8 +239,8 @@ static void ring(void)
 int main(int argc, char **argv)
 {
     const case_t cases[] = {
-        CASE(cold_gather), CASE(cold_alltoall), CASE(flood),    CASE(last_first), CASE(early_finalize),
-        CASE(spawn),       CASE(death),         CASE(ring),     CASE(cut),        CASE(burst),
-        CASE(nothing),     CASE(halves),        CASE(abandoned)};
+        CASE(cold_gather), CASE(cold_alltoall), CASE(flood),     CASE(last_first), CASE(early_finalize),
+        CASE(spawn),       CASE(death),         CASE(ring),      CASE(cut),        CASE(burst),
+        CASE(nothing),     CASE(halves),        CASE(abandoned), CASE(freed_sends)};
     return run_case(argc, argv, cases, COUNT(cases));
 }

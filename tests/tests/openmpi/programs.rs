@@ -24,7 +24,8 @@ macro_rules! entry_points {
     )*};
 }
 
-entry_points!(modes datatypes probes cancels truncation largest_tag communicators);
+entry_points!(modes datatypes wide_elements probes strided_claims cancels late_cancels);
+entry_points!(truncation largest_tag communicators);
 
 #[test]
 fn a_flood_takes_bounded_memory() {
@@ -122,6 +123,34 @@ fn a_wait_for_all_copes_with_the_hosts_requests_and_their_failures() {
 #[test]
 fn a_rank_whose_messages_are_always_there_still_drives_the_host() {
     run(2, &[], &["waits", "never_idle"]).quiet().carried_by_estafet(2);
+}
+
+#[test]
+fn every_call_drives_the_host_while_a_window_or_a_collective_is_open() {
+    for case in ["open_window", "open_collective"] {
+        run(2, &[], &["host_progress", case]).quiet().carried_by_estafet(2);
+    }
+}
+
+#[test]
+fn an_offloaded_collective_is_driven_and_not_slept_on() {
+    let scratch = tempfile::tempdir().unwrap();
+    compile_component("mca_coll_offload", scratch.path());
+    let program = compile("host_progress", scratch.path());
+    let path = format!("{}:SYSTEM_DEFAULT", scratch.path().display());
+    for (communicators, case) in [("all", "open_collective"), ("copies", "offloaded_wait")] {
+        let mut command = mpirun(2);
+        command.env("OMPI_MCA_mca_base_component_path", &path).env("TEST_OFFLOAD", communicators);
+        command.args(["--mca", "pml_estafet_progress_spin_time", "0us"]);
+        finish(command.arg(&program).arg(case)).quiet().carried_by_estafet(2);
+    }
+}
+
+#[test]
+fn freed_requests_are_released_without_a_wait() {
+    for options in [&[][..], &TCP] {
+        run(2, options, &["jobs", "freed_sends"]).quiet().carried_by_estafet(2);
+    }
 }
 
 #[test]
