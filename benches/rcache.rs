@@ -21,11 +21,11 @@ impl Registrar for Free {
 
 /// For memory that never changes.
 impl Monitor for Free {
-    fn watch(&mut self, _: Range<usize>) -> bool {
+    fn watch(&mut self, _: Range<usize>, _: impl FnMut(Range<usize>)) -> bool {
         true
     }
 
-    fn catch_up(&mut self, _: impl FnMut(Range<usize>)) -> bool {
+    fn catch_up(&mut self, _: Option<&Range<usize>>, _: impl FnMut(Range<usize>)) -> bool {
         true
     }
 }

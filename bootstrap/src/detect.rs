@@ -8,6 +8,14 @@ use estafet_mca::Settings;
 use crate::alone::Alone;
 use crate::{Error, LAUNCHER, Launcher, TIMEOUT, inherited, pmi, pmix, run};
 
+/// Each launcher's variables for the rank and for the size of the job, those of inner launchers first.
+pub(crate) const PLACE_VARIABLES: [[&str; 2]; 4] = [
+    [run::RANK_VARIABLE, run::SIZE_VARIABLE],
+    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+    ["PMI_RANK", "PMI_SIZE"],
+    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
+];
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
     Run,
@@ -47,13 +55,7 @@ pub fn is_launched(settings: &Settings) -> bool {
 
 /// This process's rank and the size of its job, for the messages of one that cannot ask its launcher.
 pub fn apparent_place() -> Option<(usize, usize)> {
-    let names = [
-        [run::RANK_VARIABLE, run::SIZE_VARIABLE],
-        ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
-        ["PMI_RANK", "PMI_SIZE"],
-        ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
-    ];
-    names.into_iter().find_map(|[rank, size]| inherited::number(rank).zip(inherited::number(size)))
+    PLACE_VARIABLES.into_iter().find_map(|[rank, size]| inherited::number(rank).zip(inherited::number(size)))
 }
 
 pub fn launcher(settings: &Settings) -> Result<Box<dyn Launcher>, Error> {

@@ -8,6 +8,7 @@
 //! | `run`, `pmix`, `pmi`, `alone` | `estafet run`, a PMIx server, PMI-1, and no launcher at all |
 //! | `record` | The seal that shows a value to be the one that was asked for |
 //! | `events` | News that waits for its handler |
+//! | `yama` | Letting the launcher's other ranks attach to this one's memory |
 //! | `job` | Deadlines and seals over any launcher, and its failures in words |
 
 mod alone;
@@ -20,6 +21,7 @@ mod pmi;
 mod pmix;
 mod record;
 mod run;
+mod yama;
 
 use std::time::Duration;
 
@@ -30,6 +32,7 @@ pub use job::{Error, Job};
 pub use launcher::{LONGEST_VALUE, Launcher, Members, Place};
 pub use record::Key;
 pub use run::Exchange;
+pub use yama::allow_cma_from_job;
 
 static LAUNCHER: Param<&str> = Param::choice(
     "bootstrap_launcher",

@@ -141,8 +141,7 @@ impl Drop for OfiBtl {
 }
 
 #[expect(unsafe_code)]
-// SAFETY: a peer is reported lost only once the provider has ended our RMA, and its keys are then closed. RMA that
-// it had begun by then is the provider's to stop: docs/limits.md has that limit.
+// SAFETY: a peer is reported lost only once `Link::may_touch_buffers` is false, and its keys are then closed.
 unsafe impl Transport for OfiBtl {
     fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
         let (ours, longest) = (&self.port.provider, HEAD_LEN + MAX_HEADER + self.limits.eager);
@@ -183,13 +182,15 @@ unsafe impl Transport for OfiBtl {
         Split::new(len, true)
     }
 
-    fn register(&mut self, _: PeerId, memory: Exposed) -> Option<RemoteKey> {
+    fn register(&mut self, peer: PeerId, memory: Exposed) -> Option<RemoteKey> {
         let (start, len, access) = match memory {
             Exposed::Readable(region) => (region.bytes().as_ptr(), region.bytes().len(), Access::RemoteRead),
             Exposed::Writable(region) => (region.start().cast_const(), region.capacity(), Access::RemoteWrite),
         };
         let start = start.expose_provenance();
+        let index = self.index_of(peer)?;
         let lease = self.cache.acquire(start..start + len, access)?;
+        self.links[index].exposed += 1;
         let key = self.cache.registration(&lease).key(start);
         self.exposed.entry((key.address, key.key)).or_default().push(lease);
         Some(key)
@@ -199,9 +200,10 @@ unsafe impl Transport for OfiBtl {
         let mut leases = self.exposed.remove(&(address, key)).unwrap_or_default();
         leases.pop().into_iter().for_each(|lease| self.cache.release(lease));
         self.exposed.extend((!leases.is_empty()).then_some(((address, key), leases)));
-        if self.index_of(peer).is_none() {
-            // A lost peer may only have been slow, and nothing but the end of its key keeps it out.
-            self.cache.evict_all();
+        match self.index_of(peer) {
+            Some(index) => self.links[index].exposed -= 1,
+            // The cache would keep the key of a lost peer valid.
+            None => self.cache.evict_all(),
         }
     }
 
@@ -249,8 +251,9 @@ unsafe impl Transport for OfiBtl {
     }
 
     fn arm(&mut self) -> Armed {
-        let has_work =
-            |link: &Link| link.peer.is_some() && (link.has_packet() || (link.end.is_some() && link.rdmas == 0));
+        let has_work = |link: &Link| {
+            link.peer.is_some() && (link.has_packet() || (link.end.is_some() && !link.may_touch_buffers()))
+        };
         if self.is_closing {
             Armed::Briefly
         } else if self.pump() || self.stirred.iter().filter_map(|&index| self.links.get(index)).any(has_work) {

@@ -46,6 +46,10 @@ pub struct Link {
     /// Operations that the provider has.
     pub sends: usize,
     pub rdmas: usize,
+    /// The keys that the peer holds for buffers of ours.
+    pub exposed: usize,
+    /// The peer's RMA is known to have stopped: it has said so, or the provider has no connection to it.
+    pub is_fenced: bool,
     /// Whether anything has been sent since the last beat was due.
     pub has_spoken: bool,
     /// Why it has ended, and since when. It stays until its last packets have been dealt with.
@@ -77,6 +81,8 @@ impl Link {
             missing_since: None,
             sends: 0,
             rdmas: 0,
+            exposed: 0,
+            is_fenced: false,
             has_spoken: false,
             end: None,
             is_shunned: false,
@@ -95,6 +101,11 @@ impl Link {
     /// The first reason counts.
     pub fn fail(&mut self, failure: Failure) {
         self.end.get_or_insert_with(|| (failure, Instant::now()));
+    }
+
+    /// Whether RMA of either end may still touch a buffer of ours. Closing a key does not stop RMA that has begun.
+    pub fn may_touch_buffers(&self) -> bool {
+        self.rdmas > 0 || (self.exposed > 0 && !self.is_fenced)
     }
 
     /// Takes in what a head tells. Returns false if that cannot be true. A farewell needs no credit.

@@ -1,6 +1,6 @@
 //! The ends of links, on libfabric's provider for TCP.
 
-use estafet_btl::{FailureKind, Flow, Frame, RegionMut};
+use estafet_btl::{FailureKind, Flow, Frame, Region, RegionMut};
 use estafet_mca::{Assignment, Level, Sources};
 
 use super::*;
@@ -101,4 +101,26 @@ fn a_failed_send_loses_nothing_that_has_arrived() {
     ends[0].0.break_link(index, Failure::died());
     loss(&mut ends);
     assert_eq!(ends[0].1.frames, WINDOW as usize);
+}
+
+#[test]
+#[expect(unsafe_code)]
+fn a_stalled_peer_is_not_lost_while_it_can_still_write_a_buffer() {
+    const LEN: usize = 4 << 20;
+    let mut ends = linked();
+    let (source, mut target) = (vec![7; LEN], vec![0; LEN]);
+    // SAFETY: both are left alone until the link has ended.
+    let (from, into) = unsafe { (Region::new(source.as_ptr(), LEN), RegionMut::new(target.as_mut_ptr(), LEN)) };
+    let key = ends[0].0.register(PEER, Exposed::Writable(into)).unwrap();
+    assert_eq!(ends[1].0.rdma(PEER, Rdma::Put(from, key), 0), Started::Pending);
+    ends[0].0.sever(PEER, Failure::protocol("nonsense"));
+    let began = Instant::now();
+    until(&mut ends[..1], |_| began.elapsed() > Duration::from_secs(1));
+    assert!(ends[0].1.lost.is_none());
+
+    assert_eq!(loss(&mut ends), FailureKind::Protocol);
+    ends[0].0.deregister(PEER, key);
+    target.fill(0);
+    until(&mut ends, |ends| ends[1].1.lost.is_some());
+    assert!(!target.contains(&7));
 }

@@ -61,8 +61,15 @@ impl OfiBtl {
             Some(Err(Refused::ForGood(why))) => format!("says {why:?}"),
             None => "does not accept its address".into(),
         };
-        self.break_link(index, self.cut_off(why));
+        self.provider_failed(index, why);
         true
+    }
+
+    /// The window keeps the provider's queue for one peer from filling, so it fails or refuses a packet only when it
+    /// has no connection to that peer. The peer's RMA has ended with the connection.
+    fn provider_failed(&mut self, index: usize, why: String) {
+        self.links[index].is_fenced = true;
+        self.break_link(index, self.cut_off(why));
     }
 
     pub(crate) fn break_link(&mut self, index: usize, failure: Failure) {
@@ -103,7 +110,7 @@ impl OfiBtl {
                 Completed::Operation((cookie, None), result) => {
                     let Some(index) = self.find(cookie) else { continue };
                     self.links[index].sends -= 1;
-                    result.unwrap_or_else(|why| self.break_link(index, self.cut_off(format_args!("says {why:?}"))));
+                    result.unwrap_or_else(|why| self.provider_failed(index, format!("says {why:?}")));
                 }
                 Completed::Operation((cookie, Some((ticket, lease))), result) => {
                     lease.into_iter().for_each(|lease| self.cache.release(lease));
@@ -138,7 +145,10 @@ impl OfiBtl {
         if self.is_closing {
             matches!(head.purpose, Purpose::Farewell | Purpose::Reset).then(|| link.fail(Failure::closed()));
         } else if head.purpose == Purpose::Disowned {
+            link.is_fenced = true;
             self.break_link(index, Failure::cut_off("it has given up on this rank", "look at its own messages"));
+        } else if head.purpose == Purpose::Beat && link.end.is_some() && link.rdmas == 0 {
+            self.disown(head);
         } else if !link.hear(head) {
             link.is_shunned = true;
             self.break_link(index, Failure::protocol("a packet outside its window"));
@@ -152,9 +162,12 @@ impl OfiBtl {
         Some(slot)
     }
 
-    /// Tells a peer that we have given up on. If this is lost, its next beat asks again.
+    /// Tells a peer that we have given up on it, and that our RMA has ended. If this is lost, its next beat asks again.
     fn disown(&mut self, heard: Head) {
-        if let Some(&(route, cookie)) = self.gone.get(&heard.cookie).filter(|_| heard.purpose == Purpose::Beat) {
+        let link = self.find(heard.cookie).map(|index| &self.links[index]).filter(|link| link.peer.is_some());
+        let way =
+            link.and_then(|link| Some((link.route?, link.their_cookie))).or(self.gone.get(&heard.cookie).copied());
+        if let Some((route, cookie)) = way.filter(|_| heard.purpose == Purpose::Beat) {
             let _ = self.port.send(
                 route,
                 &Head { cookie, purpose: Purpose::Disowned, ..heard }.to_bytes(),
@@ -179,9 +192,9 @@ impl OfiBtl {
         for index in members.map(|(index, _)| index).collect::<Vec<_>>() {
             let link = &mut self.links[index];
             let is_quiet = !std::mem::take(&mut link.has_spoken) && link.sends == 0 && link.outbox.is_empty();
-            if link.has_gap(now, self.timeout) {
+            if link.end.is_none() && link.has_gap(now, self.timeout) {
                 self.break_link(index, self.cut_off("has lost a message from it"));
-            } else if is_quiet && link.end.is_none() {
+            } else if is_quiet && (link.end.is_none() || (link.exposed > 0 && !link.is_fenced)) {
                 self.say(index, Purpose::Beat, &[]);
             }
         }
@@ -223,7 +236,10 @@ impl OfiBtl {
             match head.purpose {
                 Purpose::Frame => flow = sink.frame(peer, head.frame(body)),
                 // It is why a send has failed, if one has.
-                Purpose::Farewell => link.end = Some((Failure::closed(), Instant::now())),
+                Purpose::Farewell => {
+                    link.end = Some((Failure::closed(), Instant::now()));
+                    link.is_fenced = true;
+                }
                 _ => link.fail(Failure::died()),
             }
             if flow != Flow::Leave {
@@ -255,14 +271,17 @@ impl OfiBtl {
         let (link, mut has_reported) = (&mut self.links[index], false);
         // RDMA cannot be called back, and until it has ended the provider may touch the user's buffer.
         if let Some((failure, since)) = &link.end
-            && link.rdmas > 0
+            && link.may_touch_buffers()
             && since.elapsed() > self.timeout
             && !std::mem::replace(&mut link.is_overdue, true)
         {
-            notice("by libfabric", format_args!("a peer {}; waiting for the provider to end its RDMA", failure.cause));
+            notice(
+                "by libfabric",
+                format_args!("a peer {}; waiting until its RDMA has ended. Resume or end it", failure.cause),
+            );
         }
         if let Some((failure, since)) = &link.end
-            && link.rdmas == 0
+            && !link.may_touch_buffers()
             && (self.is_drained || since.elapsed() > GRACE)
             && !link.has_packet()
             && let Some(peer) = link.peer.take()

@@ -28,8 +28,8 @@ use estafet_btl::{
     Started, Token, Transport,
 };
 use estafet_mca::Settings;
-use estafet_progress::{Cpus, Waker};
-use estafet_sys::Topology;
+use estafet_progress::Waker;
+use estafet_sys::{CpuSet, Topology};
 
 use attention::{Heat, MOST_HOT, POLLS_PER_SWEEP};
 use link::Link;
@@ -92,8 +92,8 @@ impl SmBtl {
         let (mailbox, descriptor) = segment::MailboxMemory::create()?;
         let probe = cma::Probe::publish(&mailbox)?;
         // A rank that may run anywhere has no place, and need not pay for hwloc.
-        let cpus: Vec<_> = Cpus::current().iter().collect();
-        let topology = Cpus::are_restricted().then(|| Topology::load(None)).flatten();
+        let cpus: Vec<_> = CpuSet::current().iter().collect();
+        let topology = (cpus.len() < CpuSet::online().count()).then(|| Topology::load(None)).flatten();
         mailbox.set_cache(topology.as_ref().and_then(|topology| topology.cache_of(&cpus)));
         let node = topology.and_then(|topology| topology.node_of(&cpus));
         let shared = Arc::new(Shared { mailbox, node, waker: Waker::new()?, bell: Waker::new()? });

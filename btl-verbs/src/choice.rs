@@ -4,7 +4,7 @@ use std::fs;
 use std::sync::Arc;
 
 use estafet_mca::Settings;
-use estafet_progress::Cpus;
+use estafet_sys::CpuSet;
 use estafet_sys::Topology;
 use estafet_sys::verbs::IBV_PORT_ACTIVE;
 
@@ -27,7 +27,8 @@ impl Choice {
 
     /// The CPUs beside its slot, if it has one.
     fn cpus(&self) -> Vec<usize> {
-        Cpus::parse(&fs::read_to_string(self.device.directory.join("device/local_cpulist")).unwrap_or_default())
+        let list = fs::read_to_string(self.device.directory.join("device/local_cpulist")).unwrap_or_default();
+        CpuSet::parse(&list).iter().collect()
     }
 }
 
@@ -71,7 +72,7 @@ pub fn choose(settings: &Settings) -> Result<Choice, Absence> {
     }
     let topology = (choices.len() > 1).then(|| Topology::load(None)).flatten();
     let places: Vec<_> = choices.iter().map(Choice::cpus).collect();
-    Ok(choices.swap_remove(nearest(topology.as_ref(), Cpus::current().iter().next().unwrap_or(0), &places)))
+    Ok(choices.swap_remove(nearest(topology.as_ref(), CpuSet::current().iter().next().unwrap_or(0), &places)))
 }
 
 /// Which of `places` is nearest to `cpu`, or the first of those that are.
@@ -90,7 +91,7 @@ mod tests {
     #[test]
     fn the_adapter_on_the_ranks_node_is_nearest_and_then_one_in_its_package() {
         let topology = Topology::load(Some(c"package:2 numa:2 core:2 pu:2")).expect("hwloc is installed");
-        let places = ["", "12-15\n", "0-1,2,3\n", "8-11\n"].map(Cpus::parse);
+        let places = ["", "12-15\n", "0-1,2,3\n", "8-11\n"].map(|list| Vec::from_iter(CpuSet::parse(list).iter()));
         assert_eq!([0, 5, 9, 15].map(|cpu| nearest(Some(&topology), cpu, &places)), [2, 2, 3, 1]);
         assert_eq!([0, 5].map(|cpu| nearest(None, cpu, &places)), [2, 0]);
     }

@@ -1,9 +1,7 @@
 //! Where the ranks of `estafet run` go.
 
 use clap::ValueEnum;
-use estafet_progress::Cpus;
-use estafet_sys::Topology;
-use rustix::thread::CpuSet;
+use estafet_sys::{CpuSet, Topology};
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
 pub enum Binding {
@@ -17,16 +15,11 @@ pub enum Binding {
 impl Binding {
     /// The CPUs of each rank in turn, or none at all.
     pub fn places(self) -> Vec<CpuSet> {
-        let set = |cpus: Vec<usize>| {
-            let mut set = CpuSet::new();
-            cpus.into_iter().for_each(|cpu| set.set(cpu));
-            set
-        };
         match self {
             Self::None => Vec::new(),
-            Self::Core => cores(Topology::load(None).as_ref(), &Vec::from_iter(Cpus::current().iter()))
+            Self::Core => cores(Topology::load(None).as_ref(), &Vec::from_iter(CpuSet::current().iter()))
                 .into_iter()
-                .map(set)
+                .map(CpuSet::from_iter)
                 .collect(),
         }
     }

@@ -58,6 +58,8 @@ enum Action {
         /// The launcher of the MPI to switch
         #[arg(long, default_value = "mpirun")]
         launcher: OsString,
+        #[command(flatten)]
+        params: Params,
     },
     /// Start a program that uses Estafet's own API as a job on this machine
     Run {
@@ -112,8 +114,8 @@ fn print(text: &str) -> Result<ExitCode> {
 fn act(Cli { params: early, action }: Cli) -> Result<ExitCode> {
     match action {
         Action::Exec(program) => switch::exec(&Setup::new([&early, &program.params])?, &program.command),
-        Action::Env { format, launcher } => {
-            print(&format.script(&switch::changes(&Setup::new([&early, &Params::default()])?, &launcher)?)?)
+        Action::Env { format, launcher, params } => {
+            print(&format.script(&switch::changes(&Setup::new([&early, &params])?, &launcher)?)?)
         }
         Action::Run { ranks, bind_to, hold, program } => {
             let setup = Setup::for_any_btl([&early, &program.params])?;

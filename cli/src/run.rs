@@ -13,12 +13,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use estafet::engine::notice;
 use estafet_bootstrap::Exchange;
+use estafet_sys::CpuSet;
 use nix::sys::signal::{SigHandler, SigSet, Signal, killpg, raise};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::{Pid, getpid, getppid, setsid};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Resource, Rlimit, WaitId, WaitIdOptions, getrlimit, setrlimit, waitid};
-use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::binding::Binding;
 use crate::{Setup, mpir};
@@ -185,7 +185,7 @@ fn detach(command: &mut Command, place: Option<CpuSet>) {
     let launcher = getpid();
     let in_child = move || {
         setsid()?;
-        place.iter().try_for_each(|cpus| sched_setaffinity(None, cpus))?;
+        place.iter().try_for_each(CpuSet::bind_current_thread)?;
         SigSet::empty().thread_set_mask()?;
         nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
         if getppid() != launcher {

@@ -68,6 +68,12 @@ impl Setup {
         self.settings.get(&BTL).allows(transport)
     }
 
+    /// Whether `btl` names transports or rules out shared memory. Otherwise MPICH and Intel MPI keep their own shared
+    /// memory, which is as fast as the provider's and has their collectives on top.
+    pub fn chooses_local_transport(&self) -> bool {
+        !self.settings.get(&BTL).required().is_empty() || !self.allows("sm")
+    }
+
     /// A command whose environment carries the prefix and every `--mca`.
     pub fn command(&self, words: &[OsString]) -> Command {
         let mut command = Command::new(&words[0]);

@@ -61,7 +61,7 @@ fn open_mpi(prefix: &Path, version: &str) -> Result<Vec<Change>> {
     Ok(changes)
 }
 
-/// `settings` keep the host from using its own shared memory.
+/// `settings` are the host's own.
 fn libfabric(prefix: &Path, host: &str, settings: &[(&str, &str)]) -> Result<Vec<Change>> {
     let first = directory(prefix, "libfabric/libestafet-fi.so", host, "")?;
     let ours = [set("FI_PROVIDER", OURS), Change::Prepend { variable: "FI_PROVIDER_PATH", first, otherwise: None }];
@@ -78,11 +78,16 @@ pub fn changes_for(setup: &Setup, host: &Host) -> Result<Vec<Change>> {
     let prefix = std::path::absolute(&setup.prefix)?;
     let mut changes = match host {
         Host::OpenMpi(version) => open_mpi(&prefix, version)?,
-        Host::Mpich => libfabric(&prefix, "MPICH", &[("MPIR_CVAR_CH4_NETMOD", "ofi"), ("MPIR_CVAR_NOLOCAL", "1")])?,
+        Host::Mpich => {
+            let mut settings = vec![("MPIR_CVAR_CH4_NETMOD", "ofi")];
+            settings.extend(setup.chooses_local_transport().then_some(("MPIR_CVAR_NOLOCAL", "1")));
+            libfabric(&prefix, "MPICH", &settings)?
+        }
         Host::Intel => {
+            let fabrics = ("I_MPI_FABRICS", if setup.chooses_local_transport() { "ofi" } else { "shm:ofi" });
             // On Intel's processors its waits otherwise poll libfabric so rarely that a message takes 15 µs.
             let always_polls = ("I_MPI_SHM_SPIN_RATIO", "1");
-            libfabric(&prefix, "Intel MPI", &[("I_MPI_FABRICS", "ofi"), ("I_MPI_OFI_PROVIDER", OURS), always_polls])?
+            libfabric(&prefix, "Intel MPI", &[fabrics, ("I_MPI_OFI_PROVIDER", OURS), always_polls])?
         }
     };
     changes.insert(0, Change::Set(PREFIX_VARIABLE.into(), prefix.into()));

@@ -32,7 +32,8 @@ pub use estafet_inspect::Heading;
 use estafet_mca::Settings;
 pub use estafet_pml::*;
 pub use estafet_progress::{AbortOnUnwind, Host, NoHost, notice};
-use estafet_progress::{Background, Cpus, Crowd, Policy, Progress, Service, Sleeper, Source, WaitError};
+use estafet_progress::{Background, Crowd, Policy, Progress, Service, Sleeper, Source, WaitError};
+use estafet_sys::CpuSet;
 pub use estafet_sys::lock;
 use inspector::Inspector;
 pub use membership::Membership;
@@ -46,6 +47,14 @@ const CPUS: &str = "cpus";
 /// The service thread holds the engine for at most this many polls.
 const POLLS_PER_VISIT: usize = 32;
 const REPORT_CLOSING_AFTER: Duration = Duration::from_secs(10);
+
+fn set_cpus(address: &mut Address, cpus: &CpuSet) {
+    address.add_entry(CPUS, postcard::to_stdvec(cpus).expect("a vector takes any set"));
+}
+
+fn cpus_of(address: &Address) -> CpuSet {
+    address.entry(CPUS).and_then(|entry| postcard::from_bytes(entry).ok()).unwrap_or_default()
+}
 
 /// What a request does when it completes. It runs with no lock held, and may use the engine.
 pub trait Runnable: Completion + Send + 'static {
@@ -134,7 +143,8 @@ impl<C: Runnable> Engine<C> {
         let (pid, system) = (std::process::id(), rustix::system::uname());
         let mut address = Address::local(format!("{role} (pid {pid} on {})", system.nodename().to_string_lossy()))
             .map_err(Error::System)?;
-        address.add_entry(CPUS, Cpus::current().0);
+        set_cpus(&mut address, &CpuSet::current());
+        estafet_bootstrap::allow_cma_from_job();
         let (transports, mut duties) = Transports::open(settings, &mut address, ranks, additions)?;
         let (sleeper, names) = (Sleeper::new(transports.descriptors()).map_err(Error::System)?, transports.names());
         let wants_background = settings.get(&estafet_progress::params::BACKGROUND);

@@ -1,5 +1,7 @@
 //! What can go wrong. Every message gives the cause and the remedy.
 
+use std::fmt;
+
 use estafet_btl::{Failure, FailureKind};
 
 use crate::Status;
@@ -8,7 +10,7 @@ use crate::Status;
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Why a call or a request failed.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A parameter has a bad value, or a parameter file cannot be read.
@@ -57,6 +59,13 @@ pub enum Error {
     /// A callback waited, deeper than the parameter `progress_nested_waits` allows.
     #[error("{0}")]
     NestedWait(String),
+}
+
+/// The message, since this is the form in which `main` and `unwrap` print an error.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
 
 /// The loss of a peer.

@@ -20,7 +20,7 @@ mod wait;
 #[cfg(test)]
 mod model;
 
-pub use crowd::{Cpus, Crowd};
+pub use crowd::Crowd;
 pub use host::{Host, NoHost};
 pub use lock::BiasedLock;
 pub use pace::Policy;

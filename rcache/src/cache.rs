@@ -47,7 +47,7 @@ impl<R: Registrar, M: Monitor> Cache<R, M> {
     /// A registration that covers `range`, which is not empty, and has the pages that are there now.
     #[inline]
     pub fn acquire(&mut self, range: Range<usize>, access: Access) -> Option<Lease> {
-        let is_settled = self.catch_up();
+        let is_settled = self.catch_up_for(Some(&range));
         let Some(number) = self.index.covering(&range, access).filter(|_| is_settled) else {
             return self.miss(range, access, is_settled);
         };
@@ -81,12 +81,24 @@ impl<R: Registrar, M: Monitor> Cache<R, M> {
     /// Unpins what has been unmapped, as every [`acquire`](Self::acquire) does. Says whether that is all.
     #[inline]
     pub fn catch_up(&mut self) -> bool {
+        self.catch_up_for(None)
+    }
+
+    #[inline]
+    fn catch_up_for(&mut self, wanted: Option<&Range<usize>>) -> bool {
         let mut changes = Vec::new();
-        let is_settled = self.monitor.catch_up(|range| changes.push(range));
-        for range in changes {
-            self.index.touching(&range).into_iter().for_each(|number| self.uncache(number));
-        }
+        let is_settled = self.monitor.catch_up(wanted, |range| changes.push(range));
+        self.invalidate(changes);
         is_settled
+    }
+
+    #[inline]
+    fn invalidate(&mut self, changes: Vec<Range<usize>>) {
+        for range in changes {
+            for number in self.index.touching(&range) {
+                self.uncache(number);
+            }
+        }
     }
 
     /// Ends every registration that has no lease.
@@ -108,7 +120,9 @@ impl<R: Registrar, M: Monitor> Cache<R, M> {
     fn miss(&mut self, range: Range<usize>, access: Access, is_settled: bool) -> Option<Lease> {
         self.statistics.misses += 1;
         // Watched first, so that no change falls between the pinning and the watch.
-        let cached = is_settled && self.monitor.watch(range.clone());
+        let mut changes = Vec::new();
+        let cached = is_settled && self.monitor.watch(range.clone(), |range| changes.push(range));
+        self.invalidate(changes);
         if cached {
             self.index.within(&range, access).into_iter().for_each(|number| self.uncache(number));
         }

@@ -52,12 +52,13 @@ pub trait Registrar {
 
 /// Watches memory for unmapping.
 pub trait Monitor {
-    /// Starts to watch `range`, or says that it cannot be watched.
-    fn watch(&mut self, range: Range<usize>) -> bool;
+    /// Starts to watch `range`, or says that it cannot be watched. Tells `changed` of addresses around it that it
+    /// finds to have been replaced.
+    fn watch(&mut self, range: Range<usize>, changed: impl FnMut(Range<usize>)) -> bool;
 
-    /// Tells `changed` of the watched addresses that may mean other pages since the last call.
-    /// Returns false if a change is under way whose addresses are not known yet.
-    fn catch_up(&mut self, changed: impl FnMut(Range<usize>)) -> bool;
+    /// Tells `changed` of the watched addresses that may mean other pages since the last call. Changes that raise no
+    /// event are looked for in `wanted`. Returns false if a change is under way whose addresses are not known yet.
+    fn catch_up(&mut self, wanted: Option<&Range<usize>>, changed: impl FnMut(Range<usize>)) -> bool;
 }
 
 /// How much may be pinned.

@@ -5,22 +5,28 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
 
-/// The whole of the mappings that hold `range`, and whether all of them are private and anonymous.
-/// Only such memory cannot lose its pages in silence, as a file's does when a hole is punched.
-pub fn around(range: &Range<usize>) -> Option<(Range<usize>, bool)> {
-    let (mut start, mut is_anonymous) = (None, true);
+/// One line of the kernel's list.
+pub struct Mapping {
+    pub range: Range<usize>,
+    /// It is private and anonymous. Other memory can lose its pages in silence, as a file's does when a hole is punched.
+    pub is_anonymous: bool,
+}
+
+/// The mappings that hold `range`, in order.
+pub fn around(range: &Range<usize>) -> Option<Vec<Mapping>> {
+    let mut mappings = Vec::new();
     for line in BufReader::new(File::open("/proc/thread-self/maps").ok()?).split(b'\n') {
         let line = line.ok()?;
         let text = String::from_utf8_lossy(&line);
         let mut fields = text.split_ascii_whitespace();
-        let (from, to) = fields.next()?.split_once('-')?;
-        let (from, to) = (usize::from_str_radix(from, 16).ok()?, usize::from_str_radix(to, 16).ok()?);
-        if to > range.start {
-            let (is_private, inode) = (fields.next()?.ends_with('p'), fields.nth(2)?);
-            is_anonymous &= is_private && inode == "0";
-            let start = *start.get_or_insert(from);
-            if to >= range.end {
-                return Some((start..to, is_anonymous));
+        let (start, end) = fields.next()?.split_once('-')?;
+        let (start, end) = (usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?);
+        if end > range.start {
+            let is_private = fields.next()?.ends_with('p');
+            let inode = fields.nth(2)?;
+            mappings.push(Mapping { range: start..end, is_anonymous: is_private && inode == "0" });
+            if end >= range.end {
+                return Some(mappings);
             }
         }
     }

@@ -5,7 +5,7 @@ use estafet_mca::{Param, Spec};
 pub(crate) static LEAVE_PINNED: Param<Option<bool>> = Param::switch(
     "mpi_leave_pinned",
     "Whether a buffer stays registered with the adapter after its transfer, for the next one. With `true` it \
-     does, if userfaultfd can watch it. `auto` means `true` from Linux 5.15 on.",
+     does, if userfaultfd can watch it. `auto` means `true` from Linux 5.19 on.",
 );
 
 pub(crate) static SIZE_LIMIT: Param<usize> = Param::number(

@@ -17,6 +17,7 @@ const IOCTL_API: libc::c_ulong = 0xc018_aa3f;
 const IOCTL_REGISTER: libc::c_ulong = 0xc020_aa00;
 const IOCTL_UNREGISTER: libc::c_ulong = 0x8010_aa01;
 const IOCTL_WRITEPROTECT: libc::c_ulong = 0xc018_aa06;
+const IOCTL_CONTINUE: libc::c_ulong = 0xc020_aa07;
 const EVENT_REMAP: u8 = 0x14;
 const EVENT_REMOVE: u8 = 0x15;
 const EVENT_UNMAP: u8 = 0x16;
@@ -28,13 +29,29 @@ pub struct Change {
     pub is_unmapped: bool,
 }
 
-/// Whether this kernel counts the unmappings under way. Before 5.15 it kept a flag, which the first
-/// of two threads to finish took down.
-pub fn counts_changes(release: &str) -> bool {
-    release.split(['.', '-']).take(2).map(|number| number.parse().unwrap_or(0)).ge([5u32, 15])
+/// Whether every way in which this kernel can replace a pinned page raises an event. Before 5.19, a write to a page
+/// that had been write-protected could move it in silence. Before 5.15, two threads that unmapped at once could also
+/// hide one unmapping.
+pub fn is_trustworthy(release: &str) -> bool {
+    release.split(['.', '-']).take(2).map(|number| number.parse().unwrap_or(0)).ge([5u32, 19])
 }
 
-pub struct Userfault(Uninherited);
+/// What the kernel says of some pages.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Probed {
+    /// They lie in one mapping that is watched, or the kernel is too old to tell.
+    Watched,
+    /// They are not watched, or lie in several mappings.
+    Doubtful,
+    /// As [`Userfault::is_changing`].
+    Changing,
+}
+
+pub struct Userfault {
+    descriptor: Uninherited,
+    /// The kernel has the request that `probe` makes, as all have from 5.13.
+    can_probe: bool,
+}
 
 impl Userfault {
     pub fn open() -> io::Result<Self> {
@@ -49,8 +66,13 @@ impl Userfault {
             .find(|&number| number >= 0)
             .ok_or_else(io::Error::last_os_error)?;
         // SAFETY: it is ours alone.
-        let opened = Self(unsafe { OwnedFd::from_raw_fd(number as _) }.into());
-        opened.control(IOCTL_API, Some(&mut [API, FEATURES_REMAP_REMOVE_UNMAP, 0, 0])).map(|()| opened)
+        let mut opened = Self { descriptor: unsafe { OwnedFd::from_raw_fd(number as _) }.into(), can_probe: true };
+        opened.control(IOCTL_API, Some(&mut [API, FEATURES_REMAP_REMOVE_UNMAP, 0, 0]))?;
+        // Our own code is never watched.
+        let page = rustix::param::page_size();
+        let code = (Self::open as *const ()).addr() / page * page;
+        opened.can_probe = opened.probe(&(code..code + page)) == Probed::Doubtful;
+        Ok(opened)
     }
 
     /// `range` is whole pages.
@@ -68,6 +90,21 @@ impl Userfault {
     #[inline]
     pub fn is_changing(&self) -> bool {
         self.control(IOCTL_WRITEPROTECT, None).is_err_and(|error| error.raw_os_error() == Some(libc::EAGAIN))
+    }
+
+    /// Checks `pages`, in constant time. `shmat` with `SHM_REMAP` replaces a mapping without an event, and only this
+    /// shows it. The request is one that anonymous memory always refuses, and the reason tells how far it has got.
+    #[inline]
+    pub fn probe(&self, pages: &Range<usize>) -> Probed {
+        if !self.can_probe {
+            return if self.is_changing() { Probed::Changing } else { Probed::Watched };
+        }
+        let refusal = self.control(IOCTL_CONTINUE, Some(&mut [pages.start as u64, pages.len() as u64, 0, 0])).err();
+        match refusal.and_then(|error| error.raw_os_error()) {
+            Some(libc::EINVAL) => Probed::Watched,
+            Some(libc::EAGAIN) => Probed::Changing,
+            _ => Probed::Doubtful,
+        }
     }
 
     /// Takes the next event, and lets its thread go on. It allocates nothing.
@@ -94,7 +131,7 @@ impl Userfault {
 
 impl AsFd for Userfault {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.descriptor.as_fd()
     }
 }
 
@@ -104,8 +141,10 @@ mod tests {
 
     #[test]
     fn old_kernels_are_known_by_their_release() {
-        assert!(["5.15.0-91-generic", "6.1.0", "10.0-rc1"].into_iter().all(counts_changes));
-        assert!(!["4.18.0-553.el8_10.x86_64", "5.14.21", "5.4.0", ""].into_iter().any(counts_changes));
+        assert!(["5.19.0", "6.1.0", "10.0-rc1"].into_iter().all(is_trustworthy));
+        assert!(
+            !["4.18.0-553.el8_10.x86_64", "5.15.0-91-generic", "5.18.19", "5.4.0", ""].into_iter().any(is_trustworthy)
+        );
     }
 
     #[test]
@@ -117,7 +156,7 @@ mod tests {
         let unmapping = std::thread::spawn(|| drop(map));
         let mut ready = [rustix::event::PollFd::new(&userfault, rustix::event::PollFlags::IN)];
         assert_eq!(rustix::event::poll(&mut ready, Some(&rustix::event::Timespec { tv_sec: 30, tv_nsec: 0 })), Ok(1));
-        assert!(userfault.is_changing());
+        assert!(userfault.is_changing() && userfault.probe(&range) == Probed::Changing);
         assert_eq!(userfault.next().map(|change| change.range), Some(range));
         unmapping.join().unwrap();
         assert!(!userfault.is_changing());

@@ -6,6 +6,7 @@
 //! Mappings are watched whole. Watching a part would split the mapping, which uses up
 //! the process's quota of them and makes a later `mremap` of the whole fail.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -20,9 +21,9 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::system::uname;
 
 use crate::Monitor;
-use crate::maps::{Spans, around};
+use crate::maps::{Mapping, Spans, around};
 use crate::params::LEAVE_PINNED;
-use crate::userfault::{Change, Userfault, counts_changes};
+use crate::userfault::{Change, Probed, Userfault, is_trustworthy};
 
 /// When more changes than this wait, all addresses count as changed.
 const QUEUED_CHANGES: usize = 1024;
@@ -43,6 +44,8 @@ struct Running {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
     watched: Spans,
+    /// Where one mapping ended and the next began, when we last read the list. A probe cannot span two.
+    boundaries: BTreeSet<usize>,
     unwatchable: Spans,
     refusals: u32,
     forks: u64,
@@ -60,7 +63,7 @@ impl Watcher {
         match settings.get(&LEAVE_PINNED) {
             Some(false) => Ok(Self::BLIND),
             Some(true) => Self::start(),
-            None if counts_changes(&uname().release().to_string_lossy()) => Self::start().or(Ok(Self::BLIND)),
+            None if is_trustworthy(&uname().release().to_string_lossy()) => Self::start().or(Ok(Self::BLIND)),
             None => Ok(Self::BLIND),
         }
     }
@@ -79,9 +82,9 @@ impl Watcher {
         let thread = estafet_sys::spawn_deaf("estafet-rcache", move || read_events(theirs.0, &theirs.1, &theirs.2))?;
         // A thread allocates as it starts.
         started.wait();
-        let (watched, unwatchable, refusals) = Default::default();
+        let (watched, boundaries, unwatchable, refusals) = Default::default();
         let (userfault, thread, forks) = (Some(userfault), Some(thread), estafet_sys::forks());
-        Ok(Self(Some(Running { userfault, shared, thread, watched, unwatchable, refusals, forks })))
+        Ok(Self(Some(Running { userfault, shared, thread, watched, boundaries, unwatchable, refusals, forks })))
     }
 }
 
@@ -110,24 +113,61 @@ impl Running {
     }
 
     fn unwatch_all(&mut self) {
+        self.boundaries.clear();
         // It is refused where the memory has gone meanwhile.
         self.watched.take().for_each(|span| _ = self.userfault().unwatch(&span));
     }
 
-    fn watch_anew(&mut self, range: &Range<usize>) -> Option<()> {
-        let (mappings, is_anonymous) = around(range)?;
-        if !is_anonymous || self.userfault().watch(&mappings).is_err() {
-            self.unwatchable.add(mappings);
+    /// Asks the kernel about a range that we believe to be watched.
+    #[inline]
+    fn probe(&self, range: &Range<usize>) -> Probed {
+        let page = rustix::param::page_size();
+        let (mut start, end) = (range.start / page * page, range.end.next_multiple_of(page));
+        for &boundary in self.boundaries.range(start + 1..end).chain([&end]) {
+            match self.userfault().probe(&(start..boundary)) {
+                Probed::Watched => start = boundary,
+                other => return other,
+            }
+        }
+        Probed::Watched
+    }
+
+    /// Reads which mappings hold `range`. Those that are not watched are new to us, whatever we had cached there.
+    #[cold]
+    fn read_mappings(&mut self, range: &Range<usize>, mut changed: impl FnMut(Range<usize>)) -> Vec<Mapping> {
+        let Some(mappings) = around(range) else {
+            self.watched.remove(range);
+            changed(range.clone());
+            return Vec::new();
+        };
+        for Mapping { range, .. } in &mappings {
+            self.boundaries.extract_if(range.clone(), |_| true).for_each(drop);
+            self.boundaries.extend([range.start, range.end]);
+            if self.userfault().probe(range) != Probed::Watched {
+                self.watched.remove(range);
+                changed(range.clone());
+            }
+        }
+        mappings
+    }
+
+    fn watch_anew(&mut self, range: &Range<usize>, mut changed: impl FnMut(Range<usize>)) -> Option<()> {
+        let mappings = self.read_mappings(range, &mut changed);
+        let whole = mappings.first()?.range.start..mappings.last()?.range.end;
+        if mappings.iter().any(|mapping| !mapping.is_anonymous) || self.userfault().watch(&whole).is_err() {
+            self.unwatchable.add(whole);
             return None;
         }
         // Another thread may have replaced a part of them meanwhile, though not `range` itself.
-        self.watched.add(around(range)?.0);
+        for mapping in around(range)? {
+            self.watched.add(mapping.range);
+        }
         Some(())
     }
 }
 
 impl Monitor for Watcher {
-    fn watch(&mut self, range: Range<usize>) -> bool {
+    fn watch(&mut self, range: Range<usize>, changed: impl FnMut(Range<usize>)) -> bool {
         let Some(running) = &mut self.0 else { return false };
         if running.watched.covers(&range) {
             return true;
@@ -139,17 +179,24 @@ impl Monitor for Watcher {
             }
             (running.unwatchable, running.refusals) = Default::default();
         }
-        running.watch_anew(&range).is_some()
+        running.watch_anew(&range, changed).is_some()
     }
 
     #[inline]
-    fn catch_up(&mut self, mut changed: impl FnMut(Range<usize>)) -> bool {
+    fn catch_up(&mut self, wanted: Option<&Range<usize>>, mut changed: impl FnMut(Range<usize>)) -> bool {
         let Some(running) = &mut self.0 else { return true };
-        // In the order in which a change passes them, so that none slips through.
-        let is_settled = !running.userfault().is_changing() && !running.shared.reading.load(SeqCst);
+        // The kernel, the thread and the queue are asked in the order in which a change passes them.
+        let wanted = wanted.filter(|range| running.watched.covers(range));
+        let probed = match wanted {
+            Some(range) => running.probe(range),
+            None if running.userfault().is_changing() => Probed::Changing,
+            None => Probed::Watched,
+        };
+        let is_settled = probed != Probed::Changing && !running.shared.reading.load(SeqCst);
         while let Some(Change { range, is_unmapped }) = running.shared.changes.pop() {
             if is_unmapped {
                 running.watched.remove(&range);
+                running.boundaries.extract_if(range.start + 1..range.end, |_| true).for_each(drop);
             }
             changed(range);
         }
@@ -158,6 +205,9 @@ impl Monitor for Watcher {
         if has_forked || (running.shared.overflowed.load(SeqCst) && running.shared.overflowed.swap(false, SeqCst)) {
             running.unwatch_all();
             changed(0..usize::MAX);
+        }
+        if let Some(range) = wanted.filter(|range| probed == Probed::Doubtful && running.watched.covers(range)) {
+            running.read_mappings(range, changed);
         }
         is_settled
     }

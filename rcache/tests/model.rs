@@ -67,11 +67,11 @@ impl Registrar for Handle {
 }
 
 impl Monitor for Handle {
-    fn watch(&mut self, range: Range<usize>) -> bool {
+    fn watch(&mut self, range: Range<usize>, _: impl FnMut(Range<usize>)) -> bool {
         range.end <= WATCHABLE * page()
     }
 
-    fn catch_up(&mut self, changed: impl FnMut(Range<usize>)) -> bool {
+    fn catch_up(&mut self, _: Option<&Range<usize>>, changed: impl FnMut(Range<usize>)) -> bool {
         let machine = &mut *self.0.borrow_mut();
         if !machine.lagging {
             machine.untold.drain(..).for_each(changed);

@@ -77,6 +77,45 @@ fn a_mapping_is_not_split_and_a_change_to_any_part_ends_a_registration() {
     assert_eq!(cache.statistics().regions, 0);
 }
 
+/// Puts a System V segment that starts with `word` in the place of `bytes`, which raises no event.
+fn attach_over(bytes: &mut [u8], word: u64) {
+    // SAFETY: `bytes` is whole pages that the caller owns, and they stay mapped.
+    unsafe {
+        let segment = libc::shmget(libc::IPC_PRIVATE, bytes.len(), 0o600);
+        assert_eq!(libc::shmat(segment, bytes.as_ptr().cast(), libc::SHM_REMAP), bytes.as_mut_ptr().cast());
+        libc::shmctl(segment, libc::IPC_RMID, std::ptr::null_mut());
+    }
+    bytes[..8].copy_from_slice(&word.to_ne_bytes());
+}
+
+#[test]
+fn a_segment_that_is_attached_over_cached_pages_is_noticed() {
+    let ((mut cache, _turn), mut map) = (cache(100), MmapMut::map_anon(4 * LEN).unwrap());
+    assert!(is_kept(&mut cache, &map[..LEN]) && is_kept(&mut cache, &map[2 * LEN..3 * LEN]));
+    attach_over(&mut map[..LEN], 7);
+    assert_eq!(look(&mut cache, &map[..LEN]), (7, false));
+
+    // Anonymous memory comes back to the same place, and is watched again for the sake of a neighbouring buffer.
+    attach_over(&mut map[2 * LEN..], 8);
+    let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    // SAFETY: it replaces pages that this test owns with others.
+    unsafe {
+        libc::mmap(map[2 * LEN..].as_mut_ptr().cast(), 2 * LEN, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0)
+    };
+    map[2 * LEN] = 9;
+    assert!(is_kept(&mut cache, &map[3 * LEN..]));
+    assert_eq!(look(&mut cache, &map[2 * LEN..3 * LEN]), (9, false));
+}
+
+/// NumPy advises huge pages for all of an array but its first page.
+#[test]
+fn a_buffer_that_spans_mappings_is_kept() {
+    let ((mut cache, _turn), map) = (cache(100), MmapMut::map_anon(2 * LEN).unwrap());
+    assert!(is_kept(&mut cache, &map));
+    map.advise_range(memmap2::Advice::DontDump, LEN, LEN).unwrap();
+    assert!(is_kept(&mut cache, &map));
+}
+
 #[test]
 fn more_changes_than_the_queue_holds_lose_none() {
     let ((mut cache, _turn), map) = (cache(100), MmapMut::map_anon(2 * LEN).unwrap());

@@ -4,6 +4,7 @@
 //! of `bindgen`, which `cargo xtask bindings` makes anew.
 #![expect(unsafe_code)]
 
+mod cpus;
 mod credentials;
 mod fork;
 mod sanitizer;
@@ -12,6 +13,7 @@ mod topology;
 
 use std::sync::LazyLock;
 
+pub use cpus::CpuSet;
 pub use credentials::credentials_behind;
 pub use fork::{CloseOnFork, Uninherited, forks};
 pub use sanitizer::Sanitizer;

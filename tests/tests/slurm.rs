@@ -24,7 +24,9 @@ fn one_program_runs_with_either_plug_in() {
 fn open_mpi_runs_on_the_plug_in() {
     let scratch = tempfile::tempdir().unwrap();
     let mut rank = estafet();
-    rank.args(["exec", "--mca", "pml_show_counters", "1"]).arg(compile("jobs", scratch.path())).arg("ring");
+    rank.args("exec --mca pml_show_counters 1 --mca btl self,sm".split(' '))
+        .arg(compile("jobs", scratch.path()))
+        .arg("ring");
     finish(&mut srun("pmix", 3, &rank)).carried_by_estafet(3);
 }
 

@@ -35,8 +35,10 @@ pub fn dist(open_mpi: Choice) -> Result<()> {
         fs::remove_dir_all(&home)?;
     }
     install(&home.join(&binary), [open_mpi])?;
-    let (manual, texts) =
-        (home.join(&binary).join("share/doc/estafet"), ["README.md", "LICENSE-APACHE", "LICENSE-MIT", "docs"]);
+    let (manual, texts) = (
+        home.join(&binary).join("share/doc/estafet"),
+        ["README.md", "CHANGELOG.md", "LICENSE-APACHE", "LICENSE-MIT", "docs"],
+    );
     fs::create_dir_all(&manual)?;
     run(Command::new("cp").current_dir(root()).arg("-r").args(texts).arg(manual))?;
     pack(&home, &binary)?;

@@ -1,9 +1,10 @@
 //! `cargo xtask test`, and the long tests that have tasks of their own.
 
+use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 
 use crate::compare::{self, Group, Stack};
 use crate::install::Choice;
@@ -55,13 +56,44 @@ pub fn prepare() -> Result<()> {
 fn outside_transport() -> Result<()> {
     let (home, products) = (root().join("examples/btl-unix"), target().join("btl-unix"));
     // So that it builds with the versions that the workspace has.
-    std::fs::copy(root().join("Cargo.lock"), home.join("Cargo.lock"))?;
+    fs::copy(root().join("Cargo.lock"), home.join("Cargo.lock"))?;
     for arguments in ["fmt --check", "clippy --all-targets -- -D warnings", "test"] {
         run(cargo(arguments).current_dir(&home).env("CARGO_TARGET_DIR", &products))?;
     }
     let mut job = Command::new("timeout");
     job.arg("60").arg(prefix().join("bin/estafet")).args(["run", "-n", "3", "--mca", "btl", "self,unix"]);
     run(job.args(["--mca", "btl_unix_eager_limit", "2k"]).arg(products.join("debug/btl-unix")))
+}
+
+/// The README's Rust program, built from its own lines of `Cargo.toml` and run as it says.
+fn readme_program() -> Result<()> {
+    let readme = fs::read_to_string(root().join("README.md"))?;
+    let block = |language: &str| readme.split("```").find_map(|text| text.strip_prefix(language));
+    let (dependencies, source) = block("toml\n").zip(block("rust\n")).context("the README has lost its example")?;
+    let home = target().join("readme/program");
+    fs::create_dir_all(home.join("src"))?;
+    let checkout = target().join("readme/estafet");
+    if !checkout.is_symlink() {
+        std::os::unix::fs::symlink(root(), checkout)?;
+    }
+    let package = "[package]\nname = \"program\"\nedition = \"2024\"\n[workspace]\n[profile.dev]\ndebug = false\n";
+    fs::write(home.join("Cargo.toml"), [package, dependencies].concat())?;
+    fs::copy(root().join("Cargo.lock"), home.join("Cargo.lock"))?;
+    let products = target().join("btl-unix");
+    let build_and_run = |source: &str| {
+        fs::write(home.join("src/main.rs"), source)?;
+        run(cargo("build --quiet").current_dir(&home).env("CARGO_TARGET_DIR", &products))?;
+        let mut job = Command::new("timeout");
+        job.arg("60").arg(prefix().join("bin/estafet")).args(["run", "-n", "4"]).arg(products.join("debug/program"));
+        anyhow::Ok(job.env("ESTAFET_MCA_btl_tcp_if_include", "lo").output()?)
+    };
+    let job = build_and_run(source)?;
+    let received = String::from_utf8_lossy(&job.stdout).matches("has received [1.5, 2.5]").count();
+    ensure!(job.status.success() && received == 3, "the README's program has failed: {job:?}");
+    let job = build_and_run(&source.replace("1..world.size()", "1..=world.size()"))?;
+    let is_readable = String::from_utf8_lossy(&job.stderr).contains("Error: there is no rank 4");
+    ensure!(is_readable, "an error that `main` returns is not in words: {job:?}");
+    Ok(())
 }
 
 /// The tests that need the feature of that `name`.
@@ -112,6 +144,7 @@ pub fn test() -> Result<()> {
     // The examples in the docs open endpoints too.
     run(cargo("test --locked --workspace --no-fail-fast").env("ESTAFET_MCA_btl_tcp_if_include", "lo"))?;
     outside_transport()?;
+    readme_program()?;
     verbs::quick()?;
     suites(&[], &[Network::Sm], Extent::Sample)?;
     suites(&[Suite::Mpi4py, Suite::H5py], &[Network::Hosts], Extent::Sample)

@@ -59,6 +59,7 @@ impl Device {
     /// # Safety
     /// `device` is from a list that has not been freed.
     unsafe fn open(api: &'static Verbs, device: *mut ibv_device, name: String) -> io::Result<Arc<Self>> {
+        super::fork::protect_pinned_pages();
         super::fork::keep_mappings_from_children();
         // SAFETY: each call gets what the one before has made.
         unsafe {

@@ -1,7 +1,33 @@
-//! Providers map their queues and doorbells from the device's file. A forked child with those mappings
+//! Keeping an adapter's queues safe from `fork`.
+//!
+//! Some providers map their queues and doorbells from the device's file. A forked child with those mappings
 //! would keep the file open, and with it the queue pairs, which would go on answering for a dead rank.
+//!
+//! Others, such as mlx5, take them from the heap. A kernel that does not copy pinned pages at a fork moves the parent
+//! off them at its next write, unless libibverbs has been asked to keep them from children.
 
+use std::ffi::c_int;
 use std::sync::Once;
+
+/// `IBV_FORK_DISABLED`, as opposed to enabled already or unneeded on this kernel.
+const FORK_DISABLED: c_int = 0;
+
+/// Turns on libibverbs's own protection, unless the kernel needs none. It must come before any registration, and after
+/// the library has been loaded. Releases before 35 cannot say whether it is needed.
+pub fn protect_pinned_pages() {
+    // SAFETY: the library is loaded and is never unloaded. Both functions take nothing and return an integer.
+    unsafe {
+        let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        let call = |name: &std::ffi::CStr| {
+            let function = libc::dlsym(library, name.as_ptr());
+            (!function.is_null()).then(|| std::mem::transmute::<*mut _, extern "C" fn() -> c_int>(function)())
+        };
+        if call(c"ibv_is_fork_initialized").is_none_or(|status| status == FORK_DISABLED) {
+            // It fails if another library has registered memory already, and nothing more can be done then.
+            call(c"ibv_fork_init");
+        }
+    }
+}
 
 /// From now on, no child inherits a mapping of an adapter. libibverbs lets no child use one anyway.
 pub fn keep_mappings_from_children() {

@@ -65,8 +65,8 @@ pub fn userfaultfd(settings: &Settings, has_rdma: bool) -> Finding {
         ),
         Ok(_) if is_set(settings, "mpi_leave_pinned") => ("mpi_leave_pinned turns it off".into(), "unset that"),
         Ok(_) => (
-            "it is not trusted before Linux 5.15".into(),
-            "set mpi_leave_pinned=1 if the program unmaps memory from one thread at a time",
+            "it is not trusted before Linux 5.19".into(),
+            "set mpi_leave_pinned=1 if the program never write-protects its buffers, and unmaps from one thread at a time",
         ),
     };
     if has_rdma {
@@ -108,8 +108,8 @@ pub fn cma(settings: &Settings, works: bool) -> Finding {
     let remedy = match scope.trim() {
         _ if works => return Finding::Fine("ranks can copy straight from each other".into()),
         _ if is_set(settings, "btl_sm_single_copy_mechanism") => "unset btl_sm_single_copy_mechanism",
-        "" | "0" => "allow process_vm_readv and process_vm_writev in the seccomp profile",
-        _ => "set kernel.yama.ptrace_scope=0",
+        "" | "0" | "1" => "allow process_vm_readv and process_vm_writev in the seccomp profile",
+        _ => "set kernel.yama.ptrace_scope=1",
     };
     Finding::warning(
         "ranks cannot copy straight from each other, so a long message waits for a sender that computes",

@@ -1,11 +1,10 @@
 //! An address in 64 bytes, for a host that has no room for more. It offers shared memory, and TCP at a few places.
 
 use estafet_btl::{Address, AddressError, Identity, Token, WIRE_VERSION};
-use estafet_progress::Cpus;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::CPUS;
+use super::{cpus_of, set_cpus};
 
 /// Pids have 22 bits.
 type Number = [u8; 3];
@@ -55,7 +54,7 @@ impl CompactAddress {
 
     /// That of this process's endpoint at `own`.
     pub fn new(own: &Address, rank: Option<usize>) -> Self {
-        let cpus = Cpus(own.entry(CPUS).unwrap_or_default().to_vec());
+        let cpus = cpus_of(own);
         let head = Head {
             version: WIRE_VERSION as u8,
             token: own.token,
@@ -104,7 +103,7 @@ impl CompactAddress {
             address.host.clone_from(&own.host);
         }
         let first = usize::from(u16::from_le_bytes(first));
-        address.add_entry(CPUS, Cpus::from_iter(first..first + usize::from(count)).0);
+        set_cpus(&mut address, &(first..first + usize::from(count)).collect());
         has_sm.then(|| address.add_entry(estafet_btl_sm::NAME, Vec::new()));
         let place = match estafet_btl_tcp::compact::expand(rest, &mut address) {
             _ if address.is_beside(own) => "on this host".into(),
@@ -123,13 +122,13 @@ mod tests {
     #[test]
     fn it_keeps_the_token_the_place_and_the_cpus_and_names_what_is_wrong() {
         let mut own = Address::local("own").unwrap();
-        own.add_entry(CPUS, vec![0, 0b110]);
+        set_cpus(&mut own, &(2000..2002).collect());
         own.add_entry(estafet_btl_sm::NAME, Vec::new());
         let CompactAddress(mut bytes) = CompactAddress::new(&own, Some(70_000));
         let back = CompactAddress::from_bytes(bytes).unwrap().expand(&own);
         assert_eq!(back.name, format!("rank 70000 (pid {} on this host)", std::process::id()));
         assert_eq!(back.token, own.token);
-        assert!(back.is_beside(&own) && [CPUS, "sm", "tcp"].iter().all(|name| back.entry(name) == own.entry(name)));
+        assert!(back.is_beside(&own) && ["cpus", "sm", "tcp"].iter().all(|name| back.entry(name) == own.entry(name)));
         assert!(!CompactAddress(bytes).expand(&Address::new(own.token, "far")).is_beside(&own));
         bytes[0] = 9;
         assert_eq!(CompactAddress::from_bytes(bytes).err(), Some(AddressError::Version(9)));

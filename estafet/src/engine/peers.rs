@@ -4,9 +4,9 @@ use std::sync::atomic::Ordering;
 
 use estafet_btl::{Address, FailureKind, PeerId};
 use estafet_pml::{Outcome, Status};
-use estafet_progress::{Cpus, Host};
+use estafet_progress::Host;
 
-use super::{CPUS, Engine, Runnable, lock};
+use super::{Engine, Runnable, cpus_of, lock};
 use crate::Error;
 
 impl<C: Runnable> Engine<C> {
@@ -39,7 +39,7 @@ impl<C: Runnable> Engine<C> {
     pub fn note(&self, address: &Address) {
         let (counted, crowd) = &mut *lock(&self.crowd);
         if address.host == self.address.host && counted.insert(address.token.identity()) {
-            crowd.add(&Cpus(address.entry(CPUS).unwrap_or_default().to_vec()));
+            crowd.add(&cpus_of(address));
             let polite = self.progress.set_crowded(crowd.is_crowded());
             self.is_polite.store(polite, Ordering::Relaxed);
             self.with(|pml| pml.transport().set_crowded(polite));

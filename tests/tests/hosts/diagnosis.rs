@@ -7,7 +7,7 @@ use estafet_tests::{compile, conda, estafet, finish, prefix, program};
 
 /// Each MPI's set-up and launcher, and `tests/mpi/NAME.c` built for it.
 fn hosts(name: &str, mpis: &[Mpi], directory: &Path) -> Vec<(String, std::path::PathBuf)> {
-    let exec = format!("{} exec", prefix().join("bin/estafet").display());
+    let exec = format!("{} exec --mca btl self,sm", prefix().join("bin/estafet").display());
     let four = (format!("{exec} {}", Launcher::open_mpi_4().0), compile(name, directory));
     let others =
         mpis.iter().map(|mpi| (format!("{}; {exec} {}", mpi.setup(), mpi.launcher()), mpi.compile(name, directory)));

@@ -7,10 +7,28 @@ use estafet_tests::{compile, conda, estafet, finish, on_hosts, prefix, program, 
 
 const ALL: [Mpi; 3] = [Mpi::OpenMpi5, Mpi::Mpich, Mpi::Intel];
 
-/// `options` go to the launcher.
-fn run(mpi: Mpi, options: &str, words: &Command) -> Command {
-    let exec = format!("{} exec --mca pml_show_counters 1", prefix().join("bin/estafet").display());
+/// `ours` go to `estafet exec`, and `options` to the launcher.
+fn run_with(ours: &str, mpi: Mpi, options: &str, words: &Command) -> Command {
+    let exec = format!("{} exec --mca pml_show_counters 1 {ours}", prefix().join("bin/estafet").display());
     script(&format!("{}; {exec} {} {options} \"$@\"", mpi.setup(), mpi.launcher()), words)
+}
+
+/// With local traffic on Estafet too.
+fn run(mpi: Mpi, options: &str, words: &Command) -> Command {
+    run_with("--mca btl self,sm,tcp", mpi, options, words)
+}
+
+#[test]
+fn mpich_and_intel_mpi_keep_their_own_shared_memory_unless_btl_chooses() {
+    let scratch = tempfile::tempdir().unwrap();
+    for mpi in [Mpi::Mpich, Mpi::Intel] {
+        let mut words = program(mpi.compile("jobs", scratch.path()));
+        words.arg("ring");
+        for (ours, is_carried) in [("", false), ("--mca btl ^verbs", false), ("--mca btl ^sm", true)] {
+            let sends = finish(&mut run_with(ours, mpi, "-n 2", &words)).quiet().counters("eager_sends");
+            assert_eq!(sends.iter().any(|&count| count > 0), is_carried, "{mpi:?} {ours}");
+        }
+    }
 }
 
 /// Field cases 34, 35 and 38. MPICH's kin cannot cancel sends, nor drop the messages of a freed communicator.
@@ -20,7 +38,9 @@ fn every_entry_point_works_under_each() {
     for mpi in ALL {
         let built = mpi.compile("entry_points", scratch.path());
         let own = if mpi == Mpi::OpenMpi5 { "cancels communicators" } else { "" };
-        for case in "modes datatypes probes truncation largest_tag".split(' ').chain(own.split_whitespace()) {
+        for case in
+            "modes datatypes wide_elements probes truncation largest_tag".split(' ').chain(own.split_whitespace())
+        {
             let mut words = program(&built);
             finish(&mut run(mpi, "-n 2", words.arg(case).args((case == "probes").then_some("with-threads"))))
                 .quiet()
@@ -41,7 +61,7 @@ fn each_spans_hosts_and_its_remote_ranks_get_the_parameters() {
     let scratch = tempfile::tempdir().unwrap();
     for mpi in ALL {
         let mut words = program(mpi.compile("jobs", scratch.path()));
-        let job = finish(&mut run(mpi, &format!("{} -n 4", mpi.across_hosts()), words.arg("cold_alltoall")));
+        let job = finish(&mut run_with("", mpi, &format!("{} -n 4", mpi.across_hosts()), words.arg("cold_alltoall")));
         assert_eq!(job.quiet().carried_by_estafet(4).stderr.matches(" on b): ").count(), 2, "{mpi:?}");
     }
 }
@@ -95,7 +115,11 @@ fn the_settings_of_env_serve_mpich_in_each_shell_and_keep_existing_paths() {
         ("csh", "tcsh", "source"),
         ("modulefile", "bash", ". /usr/share/modules/init/bash; module load"),
     ] {
-        let text = finish(estafet().args(["env", "--format", format, "--launcher"]).arg(conda("mpich/bin/mpiexec")));
+        let text = finish(
+            estafet()
+                .args(["env", "--mca", "btl", "self,sm", "--format", format, "--launcher"])
+                .arg(conda("mpich/bin/mpiexec")),
+        );
         std::fs::write(&settings, text.quiet().stdout).unwrap();
         let lines = format!(
             "{load} {}; printenv FI_PROVIDER_PATH; {} -iface lo -n 2 {} ring",

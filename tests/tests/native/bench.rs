@@ -87,7 +87,9 @@ fn results_of_the_first_format_compare_with_new_ones_and_their_text_stays_text()
     let text = bench(path, "--compare old.json new.json --csv both.csv --svg both.svg").quiet().stdout;
     let rows = &tables(&text)[0].1;
     assert!(text.contains("[2] new ") && rows[1][1] == "-" && rows[2][1..3] == ["1000.000", "±10%"], "{text}");
-    assert_eq!(rows[3][1..5], ["0.001", "±", "0%", "*"]);
+    fs::write(path.join("slow.json"), old.replace("0.001", "0.002")).unwrap();
+    let starred = bench(path, "--compare old.json slow.json").quiet().stdout;
+    assert_eq!(tables(&starred)[0].1[2][1..], ["0.001", "±", "0%", "*", "0.002", "±", "0%"]);
     assert!(read("both.csv").contains("\n'=1+1 <b>&,PingPong,2,2,10,0.5,0.001,0.75,0.0,1.0,2.0,3.0,0\n"));
     assert!(read("both.svg").contains("=1+1 &lt;b&gt;&amp;") && read("both.svg").contains("PingPong, 2 ranks"));
 

@@ -4,17 +4,16 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 
 use estafet::init;
+use estafet_sys::CpuSet;
+use estafet_tests::costs::refuse;
 use estafet_tests::{Job, Sandbox, case};
 use rustix::net::{AddressFamily, RecvFlags, SocketAddrUnix, SocketType};
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+use seccompiler::{SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompRule};
 
 use crate::{SIZES, barrier, descriptors, own_rank, swap_with_all, tcp_sockets, until};
 
 fn forbid(calls: &[libc::c_long]) {
-    let (rules, refusal) =
-        (calls.iter().map(|&call| (call, Vec::new())).collect(), SeccompAction::Errno(libc::EPERM as u32));
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, std::env::consts::ARCH.try_into().unwrap());
-    seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+    refuse(calls.iter().map(|&call| (call, Vec::new())).collect(), libc::EPERM);
 }
 
 /// Field case 1.
@@ -76,6 +75,21 @@ fn ranks_that_seem_local_and_cannot_share_memory_use_tcp() {
     };
     Job::of(3).case("before").run(body).ok().saying(&["rank 1 (pid", "sm cannot be used"]);
     (0..5).for_each(|_| drop(Job::of(3).case("after").run(body).quiet()));
+}
+
+/// The filter refuses a short mask, as the kernel of a host with 4,096 CPUs does.
+#[test]
+fn a_host_with_more_than_a_thousand_cpus_tells_a_rank_its_own() {
+    Job::of(1)
+        .run(|| {
+            let own = CpuSet::current();
+            let is_short = SeccompCondition::new(1, SeccompCmpArgLen::Dword, SeccompCmpOp::Lt, 4096 / 8).unwrap();
+            let rules = [(libc::SYS_sched_getaffinity, vec![SeccompRule::new(vec![is_short]).unwrap()])];
+            refuse(rules.into(), libc::EINVAL);
+            assert!(rustix::thread::sched_getaffinity(None).is_err());
+            assert!(own.count() > 0 && CpuSet::current() == own);
+        })
+        .quiet();
 }
 
 const SMALL_SHM: &str = "mount -t tmpfs -o size=1m none /dev/shm && cd /dev/shm && export TMPDIR=$PWD HOME=$PWD";

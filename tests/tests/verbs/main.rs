@@ -9,6 +9,7 @@ mod messages;
 mod openmpi;
 mod pinning;
 mod transport;
+mod yama;
 
 use std::sync::LazyLock;
 

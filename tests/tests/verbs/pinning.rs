@@ -1,9 +1,11 @@
 //! Limits on pinning, and memory that changes under the cache.
 
 use estafet::{Communicator, init};
+use estafet_tests::costs::refuse;
 use estafet_tests::ranks::{barrier, descriptors};
 use estafet_tests::{case, noise};
 use rustix::process::{Resource, Rlimit, setrlimit};
+use seccompiler::{SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompRule};
 
 use crate::{carrying, job};
 
@@ -129,6 +131,31 @@ fn a_child_that_is_forked_during_a_transfer_reads_beside_the_buffer_and_inherits
             pass(&world, 1, sent);
         })
         .quiet();
+}
+
+/// Without its netlink socket, libibverbs cannot learn that this kernel copies pinned pages, as if it were an old one.
+#[test]
+#[expect(unsafe_code)]
+fn fork_protection_is_on_just_where_the_kernel_may_need_it() {
+    const ENABLED: &str = "1";
+    const UNNEEDED: &str = "2";
+    for expected in [ENABLED, UNNEEDED] {
+        let body = || {
+            if case() == ENABLED {
+                let is_rdma = SeccompCondition::new(2, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, 20).unwrap();
+                refuse([(libc::SYS_socket, vec![SeccompRule::new(vec![is_rdma]).unwrap()])].into(), libc::EPERM);
+            }
+            pass(&init().unwrap(), 1, &noise(1, 100_000));
+            // SAFETY: Estafet has loaded the library, and the function takes nothing and returns an integer.
+            let status = unsafe {
+                let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+                let function = libc::dlsym(library, c"ibv_is_fork_initialized".as_ptr());
+                std::mem::transmute::<*mut _, extern "C" fn() -> i32>(function)()
+            };
+            assert_eq!(status.to_string(), case());
+        };
+        job(2).case(expected).run(body).quiet();
+    }
 }
 
 mod long {

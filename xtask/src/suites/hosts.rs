@@ -19,7 +19,7 @@ fn launcher(mpi: Conda, on_estafet: bool, ranks: usize) -> Result<Command> {
     command.env("PATH", format!("{}/bin:{}", home.display(), std::env::var("PATH")?));
     command.env("I_MPI_ROOT", &home).env("MPI4PY_LIBMPI", home.join("lib/libmpi.so"));
     if on_estafet {
-        command.arg(prefix().join("bin/estafet")).args(["exec", "--mca", "pml_show_counters", "1"]);
+        command.arg(prefix().join("bin/estafet")).args("exec --mca pml_show_counters 1 --mca btl self,sm".split(' '));
     }
     command.arg(home.join("bin/mpiexec")).args(["-n", &ranks.to_string()]);
     match mpi {
