@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use criterion::{BenchmarkId, Criterion, Throughput};
-use estafet_btl_sm::Kernel;
+use estafet_sys::arch::StreamingCopy;
 
 fn main() {
     let mut criterion = Criterion::default().configure_from_args();
@@ -11,7 +11,7 @@ fn main() {
     for len in [4 << 10, 16 << 10] {
         let (from, mut into) = (vec![1; len], vec![2; len]);
         group.throughput(Throughput::Bytes(len as u64));
-        for kernel in Kernel::available() {
+        for kernel in StreamingCopy::available() {
             group.bench_function(BenchmarkId::new(format!("{kernel:?}"), len), |bencher| {
                 bencher.iter(|| kernel.copy(black_box(&from), black_box(&mut into)));
             });

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use criterion::{BenchmarkId, Criterion, Throughput};
-use estafet_pml::matching::{Posted, Unexpected};
+use estafet_pml::queues::{Posted, Unexpected};
 use estafet_pml::{Context, Envelope, Pattern, Rank, Tag};
 
 fn envelope(n: u32) -> Envelope {

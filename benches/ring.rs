@@ -4,15 +4,13 @@ use std::hint::black_box;
 
 use criterion::{BenchmarkId, Criterion};
 use estafet_btl::Payload;
-use estafet_btl_sm::ring::{Piece, Reader, Writer};
-use estafet_btl_sm::{RingMemory, RingSizes};
+use estafet_btl_sm::ring::{Piece, Reader, RingMemory, RingSizes, Writer};
 
 const ECHO: u8 = 0;
 const STOP: u8 = 1;
 
 fn ring() -> (Writer<RingMemory>, Reader<RingMemory>) {
-    let (memory, descriptor) = RingMemory::create(RingSizes { narrow: 256 << 10, wide: 256 << 10 }).unwrap();
-    (Writer::new(memory), Reader::new(RingMemory::open(&descriptor).unwrap()))
+    estafet_btl_sm::private_ring(RingSizes { narrow: 256 << 10, wide: 256 << 10 }).unwrap()
 }
 
 fn send(writer: &mut Writer<RingMemory>, kind: u8, bytes: &[u8]) {

@@ -2,7 +2,7 @@
 
 use criterion::Criterion;
 use estafet_mca::{Settings, Sources};
-use estafet_progress::{Armed, NoHost, Policy, Progress, Sleeper, Source, params};
+use estafet_progress::{Armed, NoHost, Pollable, Progress, Sleeper, WaitPolicy, params};
 
 #[derive(Default)]
 struct Counts {
@@ -10,7 +10,7 @@ struct Counts {
     turns: u64,
 }
 
-impl Source for Counts {
+impl Pollable for Counts {
     type Completion = ();
 
     fn poll(&mut self) -> bool {
@@ -32,7 +32,7 @@ impl Source for Counts {
 }
 
 fn main() {
-    let policy = Policy::new(&Settings::load(params::ALL, &Sources::default()).unwrap());
+    let policy = WaitPolicy::new(&Settings::load(params::ALL, &Sources::default()).unwrap());
     let progress = Progress::new(Counts::default(), Sleeper::new([]).unwrap(), policy);
     let mut criterion = Criterion::default().configure_from_args();
     let mut group = criterion.benchmark_group("wait-sync");

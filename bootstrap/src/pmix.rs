@@ -36,7 +36,7 @@ fn within<T: Send + 'static>(
     call: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
     let (tell, told) = mpsc::channel();
-    let thread = estafet_sys::spawn_deaf("estafet-pmix", move || _ = tell.send(call()))?;
+    let thread = estafet_sys::spawn_with_signals_blocked("estafet-pmix", move || _ = tell.send(call()))?;
     let result = told.recv_timeout(timeout).map_err(|_| no_answer(timeout))?;
     let _ = thread.join();
     result

@@ -21,6 +21,7 @@ mod wire;
 use std::collections::HashMap;
 use std::hash::RandomState;
 use std::io;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -111,7 +112,7 @@ impl OfiBtl {
             completed: Vec::new(),
             ended_rdmas: Vec::new(),
             packet: Vec::new(),
-            limits: Limits::new(eager, eager, port.longest_rdma.min(LONGEST_RDMA)),
+            limits: Limits::new(eager, eager, port.longest_rdma.min(LONGEST_RDMA)).staging(),
             timeout: settings.get(&params::TIMEOUT),
             next_tick: Instant::now(),
             next_beat: Instant::now(),
@@ -172,6 +173,11 @@ unsafe impl Transport for OfiBtl {
             self.emit(index);
         }
         Ok(())
+    }
+
+    fn staged(&mut self, peer: PeerId) -> Range<u64> {
+        let link = self.index_of(peer).map(|index| &self.links[index]);
+        link.map_or(0..0, |link| link.sent.saturating_sub(link.outbox.len() as u64)..link.sent)
     }
 
     fn poll(&mut self, sink: &mut impl Sink) -> bool {

@@ -10,165 +10,21 @@
 //!
 //! At first the writer uses only the *narrow* start of the data area. Going through all of it
 //! doubles the speed between near cores: a line has then left the reader's own cache by the time
-//! that the writer wants it again. Ranks that share CPUs are *frugal* instead: they start over
-//! early, since fresh pages and cold lines cost them more.
+//! that the writer wants it again. Ranks that share CPUs keep their rings *compact* instead: they start
+//! over early, since fresh pages and cold lines cost them more.
 //!
 //! The reader gives back room in batches, through a *progress* word that the writer reads only
 //! when it has run out.
 
-use std::ops::Range;
-use std::sync::atomic::Ordering;
-
-pub use reader::{Piece, Read, Reader};
-pub use writer::Writer;
-
+mod format;
+mod memory;
 mod reader;
 #[cfg(test)]
 mod tests;
 mod writer;
 
-/// The size of a slot, and the unit of the data area.
-pub const LINE: usize = 64;
-/// What a slot holds beside its control word.
-pub const BODY: usize = LINE - size_of::<u32>();
-/// There is one slot for this many bytes of the narrow data area.
-pub const BYTES_PER_SLOT: usize = 256;
-/// No frame's payload is more than this fraction of the narrow data area. With what may be skipped at the
-/// end and what the reader has not yet given back, it still fits into a ring that has been read.
-pub const FRAMES_PER_RING: usize = 4;
-/// The reader gives back this fraction of the ring at a time.
-const BATCHES: u32 = 8;
-/// A frugal writer starts over from here on, if the reader is at most a frugal batch behind.
-const FRUGAL_LEN: usize = 12 << 10;
-const FRUGAL_BATCH: usize = 4 << 10;
-/// In the progress word: the writer sleeps until it changes. Byte counts leave this bit free.
-const WRITER_WAITS: u64 = 1 << 32;
-
-/// What a ring is made of. Slot numbers wrap round.
-pub trait Memory {
-    /// The size of the data area, a power of two.
-    fn data_len(&self) -> usize;
-    /// The number of slots, a power of two.
-    fn slots(&self) -> u32;
-    /// How much of the data area is used at first.
-    #[inline(always)]
-    fn narrow_len(&self) -> usize {
-        self.slots() as usize * BYTES_PER_SLOT
-    }
-    /// A slot to read.
-    fn slot(&self, slot: u32) -> &impl Slot;
-    /// Has `fill` write a free slot's bytes, and then stores the control word that it returns.
-    fn fill_slot(&mut self, slot: u32, order: Ordering, fill: impl FnOnce(&mut [u8; BODY]) -> u32);
-    /// Reads the progress word.
-    fn load_progress(&self, order: Ordering) -> u64;
-    /// Replaces the progress word.
-    fn swap_progress(&self, progress: u64, order: Ordering) -> u64;
-    /// Sets bits in the progress word.
-    fn or_progress(&self, bits: u64, order: Ordering) -> u64;
-    /// Published bytes of the data area, if `range` lies within it.
-    fn data(&self, range: Range<usize>) -> Option<&[u8]>;
-    /// Free bytes of the data area.
-    fn data_mut(&mut self, range: Range<usize>) -> &mut [u8];
-    /// Stores to a free slot's bytes, to gain its cache line.
-    fn claim(&mut self, slot: u32);
-    /// Hints that a slot will be written soon.
-    fn prefetch(&self, _slot: u32) {}
-    /// Hints that a line of the data area will be read soon.
-    fn prefetch_data(&self, _offset: usize) {}
-}
-
-/// The reader's view of a slot.
-pub trait Slot {
-    /// Reads its control word.
-    fn load_control(&self, order: Ordering) -> u32;
-    /// Its bytes, once that has shown it to be published.
-    fn body(&self) -> &[u8; BODY];
-}
-
-/// From the low bit: lap (1), more pieces follow (1), kind (4), header length (6), payload at the
-/// start of the data area (1), payload length (19).
-#[derive(Clone, Copy)]
-struct Control(u32);
-
-impl Control {
-    const MORE: u32 = 2;
-    const RESTARTS: u32 = 1 << 12;
-
-    #[inline(always)]
-    fn new(kind: u8, header_len: usize, len: usize) -> Self {
-        Self(u32::from(kind) << 2 | (header_len as u32) << 6 | (len as u32) << 13)
-    }
-
-    /// The lap bit of the slot at `position`. It starts at 1, since fresh memory is zero.
-    #[inline(always)]
-    fn lap(position: u32, slots: u32) -> u32 {
-        u32::from(position & slots == 0)
-    }
-
-    #[inline(always)]
-    fn kind(self) -> u8 {
-        (self.0 >> 2 & 0xf) as u8
-    }
-
-    #[inline(always)]
-    fn header_len(self) -> usize {
-        (self.0 >> 6 & 0x3f) as usize
-    }
-
-    #[inline(always)]
-    fn len(self) -> usize {
-        (self.0 >> 13) as usize
-    }
-
-    #[inline(always)]
-    fn restarts(self) -> bool {
-        self.0 & Self::RESTARTS != 0
-    }
-
-    /// The body then ends with the number of bytes that follow.
-    #[inline(always)]
-    fn has_more(self) -> bool {
-        self.0 & Self::MORE != 0
-    }
-}
-
-/// Counts of slots and of bytes, which wrap.
-#[derive(Clone, Copy, Default, PartialEq)]
-struct Position {
-    slots: u32,
-    bytes: u32,
-}
-
-impl Position {
-    fn to_word(self) -> u64 {
-        u64::from(self.slots) | u64::from(self.bytes) << 32
-    }
-
-    fn from_word(word: u64) -> Self {
-        Self { slots: word as u32, bytes: ((word & !WRITER_WAITS) >> 32) as u32 }
-    }
-
-    fn after_batch(self, memory: &impl Memory, is_frugal: bool) -> Self {
-        let bytes = memory.narrow_len() / BATCHES as usize;
-        self.after(memory.slots() / BATCHES, if is_frugal { bytes.min(FRUGAL_BATCH) } else { bytes })
-    }
-
-    /// Where a payload lies: here, or if it `restarts`, at the start of the data area.
-    #[inline(always)]
-    fn start(self, restarts: bool, data_len: usize) -> Self {
-        if restarts { self.after(0, data_len - self.offset(data_len)) } else { self }
-    }
-
-    #[inline(always)]
-    fn offset(self, data_len: usize) -> usize {
-        self.bytes as usize & (data_len - 1)
-    }
-
-    #[inline(always)]
-    fn after(self, slots: u32, bytes: usize) -> Self {
-        Self {
-            slots: self.slots.wrapping_add(slots),
-            bytes: self.bytes.wrapping_add(bytes.next_multiple_of(LINE) as u32),
-        }
-    }
-}
+pub use format::{FRAMES_PER_RING, Memory, Slot};
+pub(crate) use memory::{Announcement, EndState, Padded};
+pub use memory::{RingMemory, RingSizes};
+pub use reader::{Piece, Read, Reader};
+pub use writer::Writer;

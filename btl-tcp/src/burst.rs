@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 /// About what a write costs. A program that sends less often than this gains little from staging.
 const PAUSE: Duration = Duration::from_micros(10);
 /// A burst that goes on is written this often.
-const LONGEST_HOLD: Duration = Duration::from_micros(100);
+const LONGEST_STAGING: Duration = Duration::from_micros(100);
 const MOST_AT_ONCE: u32 = 16;
 
 pub struct Burst {
@@ -18,33 +18,33 @@ pub struct Burst {
     frames: u32,
     at_once: u32,
     last_send: Instant,
-    held_since: Option<Instant>,
+    staged_since: Option<Instant>,
 }
 
 impl Burst {
     pub fn new(now: Instant) -> Self {
-        Self { epoch: 0, frames: 0, at_once: 1, last_send: now, held_since: None }
+        Self { epoch: 0, frames: 0, at_once: 1, last_send: now, staged_since: None }
     }
 
     /// Counts a frame, and says whether it may be staged.
     #[inline(always)]
-    pub fn may_hold(&mut self, epoch: u64, now: Instant) -> bool {
+    pub fn may_stage(&mut self, epoch: u64, now: Instant) -> bool {
         let goes_on = self.epoch == epoch && now < self.last_send + PAUSE;
         self.frames = if goes_on { self.frames.saturating_add(1) } else { 1 };
         (self.epoch, self.last_send) = (epoch, now);
-        self.frames > self.at_once && now < *self.held_since.get_or_insert(now) + LONGEST_HOLD
+        self.frames > self.at_once && now < *self.staged_since.get_or_insert(now) + LONGEST_STAGING
     }
 
     /// The burst goes on after a write that ended `now`, and has left something staged.
     pub fn continued(&mut self, now: Instant) {
-        (self.last_send, self.held_since) = (now, Some(now));
+        (self.last_send, self.staged_since) = (now, Some(now));
     }
 
     /// All that was staged has been written, in a call from `began` to `ended`.
     #[inline]
     pub fn written(&mut self, began: Instant, ended: Instant) {
-        if self.held_since.take().is_some() {
-            let was_left = began >= self.last_send + LONGEST_HOLD;
+        if self.staged_since.take().is_some() {
+            let was_left = began >= self.last_send + LONGEST_STAGING;
             self.at_once = if was_left { MOST_AT_ONCE } else { self.at_once.div_ceil(2) };
         }
         self.last_send = ended;
@@ -60,7 +60,7 @@ mod tests {
     /// Sends `frames` back to back, computes for `pause`, flushes, and returns how many were not staged.
     fn at_once(burst: &mut Burst, now: &mut Instant, frames: usize, pause: Duration) -> usize {
         let epoch = burst.epoch + 1;
-        let count = (0..frames).filter(|_| !burst.may_hold(epoch, *now)).count();
+        let count = (0..frames).filter(|_| !burst.may_stage(epoch, *now)).count();
         *now += pause;
         burst.written(*now, *now);
         count
@@ -78,8 +78,8 @@ mod tests {
     fn a_pause_ends_a_burst_and_a_long_one_is_not_held_for_long() {
         let now = Instant::now();
         let mut burst = Burst::new(now);
-        assert!((0..10).all(|n| !burst.may_hold(1, now + n * PAUSE)));
-        let held = (1..1000).take_while(|&n| burst.may_hold(1, now + 9 * PAUSE + n * MICROSECOND)).count();
-        assert_eq!(held as u32 * MICROSECOND, LONGEST_HOLD);
+        assert!((0..10).all(|n| !burst.may_stage(1, now + n * PAUSE)));
+        let held = (1..1000).take_while(|&n| burst.may_stage(1, now + 9 * PAUSE + n * MICROSECOND)).count();
+        assert_eq!(held as u32 * MICROSECOND, LONGEST_STAGING);
     }
 }

@@ -10,9 +10,8 @@ use std::net::IpAddr;
 use estafet_btl::Address;
 use ipnet::IpNet;
 
-use crate::NAME;
 use crate::interfaces::Attachment;
-use crate::paths::Entry;
+use crate::paths::{Entry, NAME};
 
 /// What is added to the length of a prefix, for each family.
 const IPV4: u8 = 1;
@@ -20,13 +19,14 @@ const IPV6: u8 = 64;
 
 /// Writes what `own` says of TCP into `room`, which holds zeros.
 pub fn shrink(own: &Address, room: &mut [u8]) {
-    let Some(Entry { mut doors, .. }) = own.entry(NAME).and_then(|entry| postcard::from_bytes(entry).ok()) else {
+    let Some(Entry { mut listeners, .. }) = own.entry(NAME).and_then(|entry| postcard::from_bytes(entry).ok()) else {
         return;
     };
     let Some((ports, mut room)) = room.split_first_chunk_mut::<4>() else { return };
-    doors
-        .sort_by_key(|(door, _)| (door.subnet.addr().is_loopback(), door.subnet.addr().is_ipv6(), Reverse(door.speed)));
-    for (Attachment { subnet, .. }, port) in doors {
+    listeners.sort_by_key(|(listener, _)| {
+        (listener.subnet.addr().is_loopback(), listener.subnet.addr().is_ipv6(), Reverse(listener.speed))
+    });
+    for (Attachment { subnet, .. }, port) in listeners {
         let (family, bytes) = match subnet.addr() {
             IpAddr::V4(ip) => (0, [&[IPV4 + subnet.prefix_len()], &ip.octets()[..]].concat()),
             IpAddr::V6(ip) => (1, [&[IPV6 + subnet.prefix_len()], &ip.octets()[..]].concat()),
@@ -41,7 +41,7 @@ pub fn shrink(own: &Address, room: &mut [u8]) {
 /// Adds the entry to `address`, if there is one, and returns its first place.
 pub fn expand(bytes: &[u8], address: &mut Address) -> Option<IpAddr> {
     let (&[a, b, c, d], mut rest) = bytes.split_first_chunk()?;
-    let door = || {
+    let listener = || {
         let (prefix, ip, port) = match *rest.split_off_first()? {
             mark @ IPV6.. => (mark - IPV6, <[u8; 16]>::try_from(rest.split_off(..16)?).ok()?.into(), [c, d]),
             mark => (mark.checked_sub(IPV4)?, <[u8; 4]>::try_from(rest.split_off(..4)?).ok()?.into(), [a, b]),
@@ -49,9 +49,10 @@ pub fn expand(bytes: &[u8], address: &mut Address) -> Option<IpAddr> {
         let subnet = IpNet::new(ip, prefix).ok()?;
         Some((Attachment { interface: subnet.trunc().to_string(), subnet, speed: 0 }, u16::from_le_bytes(port)))
     };
-    let doors: Vec<_> = std::iter::from_fn(door).collect();
-    let first = doors.first()?.0.subnet.addr();
-    address.add_entry(NAME, postcard::to_stdvec(&Entry { doors, excuse: None }).expect("a vector takes any entry"));
+    let listeners: Vec<_> = std::iter::from_fn(listener).collect();
+    let first = listeners.first()?.0.subnet.addr();
+    address
+        .add_entry(NAME, postcard::to_stdvec(&Entry { listeners, problem: None }).expect("a vector takes any entry"));
     Some(first)
 }
 
@@ -62,7 +63,7 @@ mod tests {
     use super::*;
 
     fn survivors(subnets: &[&str]) -> Vec<String> {
-        let door = |subnet: &&str| {
+        let listener = |subnet: &&str| {
             let subnet: IpNet = subnet.parse().unwrap();
             (Attachment { interface: "e".into(), subnet, speed: 0 }, if subnet.addr().is_ipv4() { 4 } else { 6 })
         };
@@ -70,12 +71,12 @@ mod tests {
         let mut back = own.clone();
         own.add_entry(
             NAME,
-            postcard::to_stdvec(&Entry { doors: subnets.iter().map(door).collect(), excuse: None }).unwrap(),
+            postcard::to_stdvec(&Entry { listeners: subnets.iter().map(listener).collect(), problem: None }).unwrap(),
         );
         shrink(&own, &mut room);
         expand(&room, &mut back);
         let entry: Entry = postcard::from_bytes(back.entry(NAME).unwrap()).unwrap();
-        entry.doors.iter().map(|(door, port)| format!("{} {port}", door.subnet)).collect()
+        entry.listeners.iter().map(|(listener, port)| format!("{} {port}", listener.subnet)).collect()
     }
 
     #[test]

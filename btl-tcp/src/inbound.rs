@@ -6,16 +6,16 @@ use rustix::io::Errno;
 
 use crate::buffers::{Buffer, Buffers};
 use crate::socket::Socket;
-use crate::wire::{self, Nonsense, Record};
+use crate::wire::{self, ProtocolError, Record};
 
 /// A payload from this size on is worth a read of its own. A shorter frame is delivered only when it is whole.
 const LONG: usize = 16 << 10;
 /// After a long payload, only this much is read along: the next one is likely to be long too.
-const GLIMPSE: usize = 256;
+const READ_AHEAD: usize = 256;
 /// So that no peer starves the others.
 const READS_PER_TURN: usize = 8;
 
-const OUTSIDE: Nonsense = "bytes for memory that is not open to it";
+const OUTSIDE: ProtocolError = "bytes for memory that is not open to it";
 
 /// The part of the current record that has not been delivered.
 #[derive(Clone, Copy, Default)]
@@ -32,7 +32,7 @@ pub enum End {
     Goodbye,
     /// With the error, unless the stream simply ended.
     Stream(Option<Errno>),
-    Nonsense(Nonsense),
+    ProtocolError(ProtocolError),
 }
 
 /// Where records go.
@@ -46,7 +46,7 @@ pub struct Target<'a, S> {
 
 /// What one turn has brought.
 #[derive(Default)]
-pub struct Tally {
+pub struct Counts {
     pub active: bool,
     pub puts: usize,
     pub landings: usize,
@@ -61,15 +61,15 @@ pub struct Inbound {
     /// The stream ends after that, and a short read does not show it.
     pub ending: bool,
     /// The sink has left bytes that could be delivered.
-    held_up: bool,
+    is_deferred: bool,
     after_long: bool,
-    pub has_spoken: bool,
+    pub has_received: bool,
 }
 
 impl Inbound {
     #[inline(always)]
     pub fn has_work(&self) -> bool {
-        self.readable || self.held_up
+        self.readable || self.is_deferred
     }
 
     /// Shows `take` the next frame, if all of it has been read.
@@ -91,47 +91,47 @@ impl Inbound {
         socket: &Socket,
         buffers: &mut Buffers,
         target: &mut Target<'_, impl Sink>,
-        tally: &mut Tally,
+        counts: &mut Counts,
     ) -> Result<(), End> {
-        if self.held_up {
-            self.held_up = !self.deliver(target, tally)?;
+        if self.is_deferred {
+            self.is_deferred = !self.deliver(target, counts)?;
         }
         for _ in 0..READS_PER_TURN {
-            if self.held_up || !self.readable {
+            if self.is_deferred || !self.readable {
                 break;
             }
             buffers.lend(&mut self.unread);
-            self.read(socket, target, tally)?;
-            self.held_up = !self.deliver(target, tally)?;
+            self.read(socket, target, counts)?;
+            self.is_deferred = !self.deliver(target, counts)?;
         }
-        self.held_up &= !self.unread.is_empty();
+        self.is_deferred &= !self.unread.is_empty();
         buffers.take_back(&mut self.unread);
         Ok(())
     }
 
     /// All that can be delivered has been.
     #[inline]
-    fn read(&mut self, socket: &Socket, target: &mut Target<'_, impl Sink>, tally: &mut Tally) -> Result<(), End> {
+    fn read(&mut self, socket: &Socket, target: &mut Target<'_, impl Sink>, counts: &mut Counts) -> Result<(), End> {
         // Less than a short record is left, so there is room after this.
         self.unread.compact();
         let landing = match self.rest {
             Rest::Nothing => None,
             Rest::Frame(_) => target.sink.landing(target.peer),
-            Rest::Put(at, len) => Some(target.registry.writable(at, len).ok_or(End::Nonsense(OUTSIDE))?),
+            Rest::Put(at, len) => Some(target.registry.writable(at, len).ok_or(End::ProtocolError(OUTSIDE))?),
         };
         let room = landing.map_or(0, RegionMut::capacity);
-        let glimpse =
+        let reads_ahead =
             landing.is_some() || (self.after_long && self.unread.is_empty() && matches!(self.rest, Rest::Nothing));
         let bytes = &mut self.unread.bytes;
-        let more = if glimpse { GLIMPSE } else { bytes.capacity() - bytes.len() };
-        match if glimpse { socket.scatter(landing, bytes, more) } else { socket.read(bytes) } {
+        let more = if reads_ahead { READ_AHEAD } else { bytes.capacity() - bytes.len() };
+        match if reads_ahead { socket.scatter(landing, bytes, more) } else { socket.read(bytes) } {
             Ok(0) => return Err(End::Stream(None)),
             Ok(len) => {
-                (self.readable, self.has_spoken, tally.active) = (self.ending || len == room + more, true, true);
+                (self.readable, self.has_received, counts.active) = (self.ending || len == room + more, true, true);
                 if room > 0 && matches!(self.rest, Rest::Frame(_)) {
                     target.sink.landed(target.peer, len.min(room));
                 }
-                self.advance(len.min(room), tally);
+                self.advance(len.min(room), counts);
             }
             Err(Errno::AGAIN) => self.readable = false,
             Err(error) => return Err(End::Stream(Some(error))),
@@ -140,12 +140,12 @@ impl Inbound {
     }
 
     /// Counts `len` bytes of the rest as delivered.
-    fn advance(&mut self, len: usize, tally: &mut Tally) {
+    fn advance(&mut self, len: usize, counts: &mut Counts) {
         self.rest = match self.rest {
             Rest::Frame(rest) if len < rest => Rest::Frame(rest - len),
             Rest::Put(at, rest) if len < rest => Rest::Put(at.at(len), rest - len),
             ended => {
-                tally.puts += usize::from(matches!(ended, Rest::Put(..)));
+                counts.puts += usize::from(matches!(ended, Rest::Put(..)));
                 Rest::Nothing
             }
         };
@@ -153,15 +153,15 @@ impl Inbound {
 
     /// Delivers what has been read. Returns false if the sink wants no more for now.
     #[inline]
-    fn deliver(&mut self, target: &mut Target<'_, impl Sink>, tally: &mut Tally) -> Result<bool, End> {
+    fn deliver(&mut self, target: &mut Target<'_, impl Sink>, counts: &mut Counts) -> Result<bool, End> {
         while !self.unread.is_empty() {
             let flow = if matches!(self.rest, Rest::Nothing) {
-                let Some(flow) = self.begin_record(target, tally)? else { break };
+                let Some(flow) = self.begin_record(target, counts)? else { break };
                 flow
             } else {
-                self.continue_record(target, tally)?
+                self.continue_record(target, counts)?
             };
-            tally.active |= flow != Flow::Leave;
+            counts.active |= flow != Flow::Leave;
             if flow != Flow::Continue {
                 return Ok(false);
             }
@@ -171,8 +171,8 @@ impl Inbound {
 
     /// `None` if too little of it has been read.
     #[inline(always)]
-    fn begin_record(&mut self, target: &mut Target<'_, impl Sink>, tally: &mut Tally) -> Result<Option<Flow>, End> {
-        let Some((record, len, after)) = wire::decode(self.unread.queued()).map_err(End::Nonsense)? else {
+    fn begin_record(&mut self, target: &mut Target<'_, impl Sink>, counts: &mut Counts) -> Result<Option<Flow>, End> {
+        let Some((record, len, after)) = wire::decode(self.unread.queued()).map_err(End::ProtocolError)? else {
             return Ok(None);
         };
         let (mut flow, mut end) = (Flow::Continue, self.unread.len() - after.len());
@@ -189,20 +189,20 @@ impl Inbound {
                 self.rest = if rest > 0 { Rest::Frame(rest) } else { Rest::Nothing };
             }
             Record::Put(at) => self.rest = Rest::Put(at, len),
-            Record::Landed if !target.is_first => tally.landings += 1,
+            Record::Landed if !target.is_first => counts.landings += 1,
             Record::Goodbye if target.is_first => return Err(End::Goodbye),
-            _ => return Err(End::Nonsense("a record on the wrong socket")),
+            _ => return Err(End::ProtocolError("a record on the wrong socket")),
         }
         self.unread.consume(end);
         self.after_long = len >= LONG;
         Ok(Some(flow))
     }
 
-    fn continue_record(&mut self, target: &mut Target<'_, impl Sink>, tally: &mut Tally) -> Result<Flow, End> {
+    fn continue_record(&mut self, target: &mut Target<'_, impl Sink>, counts: &mut Counts) -> Result<Flow, End> {
         let (Rest::Frame(rest) | Rest::Put(_, rest)) = self.rest else { unreachable!("a record has begun") };
         let piece = &self.unread.queued()[..rest.min(self.unread.len())];
         let flow = if let Rest::Put(at, _) = self.rest {
-            target.registry.writable(at, rest).ok_or(End::Nonsense(OUTSIDE))?.write(0, piece);
+            target.registry.writable(at, rest).ok_or(End::ProtocolError(OUTSIDE))?.write(0, piece);
             Flow::Continue
         } else {
             target.sink.more(target.peer, piece)
@@ -210,7 +210,7 @@ impl Inbound {
         if flow != Flow::Leave {
             let len = piece.len();
             self.unread.consume(len);
-            self.advance(len, tally);
+            self.advance(len, counts);
         }
         Ok(flow)
     }

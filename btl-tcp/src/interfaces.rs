@@ -52,7 +52,7 @@ impl Interfaces {
     }
 
     /// Why none is allowed.
-    pub fn excuse(&self) -> String {
+    pub fn problem(&self) -> String {
         let names: Vec<_> = self.forbidden.iter().map(|it| format!("{} {}", it.interface, it.subnet)).collect();
         format!("btl_tcp_if_include and _if_exclude leave none of the interfaces that are up ({})", names.join(", "))
     }

@@ -1,7 +1,7 @@
-//! One peer's sockets. The first rail carries the frames, and a PUT is dealt out in chunks to all.
+//! One peer's sockets. The first rail carries the frames, and a PUT is striped in chunks over all.
 //!
-//! A chunk on the first rail is settled once it is written, since later frames follow it. One on
-//! another rail is settled when the peer says that it has landed.
+//! A chunk on the first rail is complete once it is written, since later frames follow it. One on
+//! another rail is complete when the peer says that it has landed.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -13,53 +13,52 @@ use slab::Slab;
 
 use crate::buffers::{Buffers, CAPACITY};
 use crate::burst::Burst;
-use crate::inbound::{End, Inbound, Tally, Target};
+use crate::inbound::{Counts, End, Inbound, Target};
 use crate::outbound::{Outbound, Then};
 use crate::paths::Route;
 use crate::socket::Socket;
-use crate::{liveness, wire};
+use crate::{keepalive, wire};
 
 /// A frame waits behind at most this much of a PUT, beside what the kernel holds.
 const CHUNK: usize = 1 << 20;
 /// The same when there are several rails, and how many of those an extra rail may have under way.
 const STRIPE: usize = 256 << 10;
 const STRIPES_IN_FLIGHT: usize = 8;
-pub const MOST_RAILS: usize = 64;
 
 pub struct Rail {
     pub socket: Arc<Socket>,
     pub inbound: Inbound,
     pub outbound: Outbound,
-    /// The PUTs of its chunks that are not settled, oldest first.
-    unsettled: VecDeque<usize>,
+    /// The PUTs of its chunks that are not complete, oldest first.
+    in_flight: VecDeque<usize>,
 }
 
 impl Rail {
     pub fn new(socket: Arc<Socket>) -> Self {
-        Self { socket, inbound: Inbound::default(), outbound: Outbound::default(), unsettled: VecDeque::new() }
+        Self { socket, inbound: Inbound::default(), outbound: Outbound::default(), in_flight: VecDeque::new() }
     }
 
     fn has_room_for_chunk(&self) -> bool {
-        !self.outbound.has_chunk() && self.unsettled.len() < STRIPES_IN_FLIGHT
+        !self.outbound.has_chunk() && self.in_flight.len() < STRIPES_IN_FLIGHT
     }
 
     fn failure(&self, end: End) -> Failure {
-        match (end, self.socket.verdict.get()) {
+        match (end, self.socket.failure.get()) {
             (End::Goodbye, _) => Failure::closed(),
-            (End::Nonsense(what), _) => Failure::protocol(what),
-            (End::Stream(_), Some(verdict)) => verdict.clone(),
+            (End::ProtocolError(what), _) => Failure::protocol(what),
+            (End::Stream(_), Some(failure)) => failure.clone(),
             (End::Stream(None | Some(Errno::CONNRESET | Errno::PIPE)), _) => Failure::died(),
-            (End::Stream(Some(error)), _) => liveness::cut_off(&self.socket, error),
+            (End::Stream(Some(error)), _) => keepalive::cut_off(&self.socket, error),
         }
     }
 }
 
 struct Put {
     ticket: usize,
-    /// What has not been dealt out, and where it goes.
+    /// What has not been given to a rail, and where it goes.
     rest: Region,
     at: RemoteKey,
-    unsettled: usize,
+    in_flight: usize,
 }
 
 pub struct Link {
@@ -67,54 +66,68 @@ pub struct Link {
     pub burst: Burst,
     pub registry: Registry,
     puts: Slab<Put>,
-    /// Those with bytes to deal out, oldest first.
-    dealing: VecDeque<usize>,
+    /// Those with bytes that no rail has yet, oldest first.
+    unassigned: VecDeque<usize>,
     /// The tickets of those that have ended.
     pub done: Vec<usize>,
-    /// Where to dial more rails, once `is_bulky`.
+    /// Where to connect more rails, once it has carried a PUT.
     pub spare: Option<Route>,
-    pub is_bulky: bool,
+    pub has_carried_put: bool,
     /// Why an extra rail has ended the link.
-    fate: Option<Failure>,
+    rail_failure: Option<Failure>,
     /// It is in the transport's list of that name.
-    pub active: bool,
-    pub holding: bool,
+    pub is_active: bool,
+    pub is_unflushed: bool,
 }
 
 impl Link {
     pub fn new(socket: Arc<Socket>, spare: Option<Route>) -> Self {
-        let (registry, puts, dealing, done, is_bulky, fate, active, holding) = Default::default();
-        let (rails, burst) = (vec![Rail::new(socket)], Burst::new(Instant::now()));
-        Self { rails, burst, registry, puts, dealing, done, spare, is_bulky, fate, active, holding }
+        Self {
+            rails: vec![Rail::new(socket)],
+            burst: Burst::new(Instant::now()),
+            registry: Registry::default(),
+            puts: Slab::new(),
+            unassigned: VecDeque::new(),
+            done: Vec::new(),
+            spare,
+            has_carried_put: false,
+            rail_failure: None,
+            is_active: false,
+            is_unflushed: false,
+        }
     }
 
     /// Whether a turn could do anything without a new event.
     #[inline]
     pub fn has_work(&self) -> bool {
         let can_write =
-            |rail: &Rail| !rail.outbound.is_empty() || (!self.dealing.is_empty() && rail.has_room_for_chunk());
+            |rail: &Rail| !rail.outbound.is_empty() || (!self.unassigned.is_empty() && rail.has_room_for_chunk());
         !self.done.is_empty()
             || self.rails.iter().any(|rail| rail.inbound.has_work() || (!rail.outbound.blocked && can_write(rail)))
     }
 
     pub fn start_put(&mut self, from: Region, at: RemoteKey, ticket: usize) {
-        self.dealing.push_back(self.puts.insert(Put { ticket, rest: from, at, unsettled: 0 }));
-        self.is_bulky = true;
+        self.unassigned.push_back(self.puts.insert(Put { ticket, rest: from, at, in_flight: 0 }));
+        self.has_carried_put = true;
     }
 
     /// Gives each rail that has room one chunk and one write. Says whether there was one.
     #[inline]
     pub fn pump(&mut self, buffers: &mut Buffers) -> bool {
-        let (is_striped, mut any) = (self.rails.len() > 1, false);
+        let is_striped = self.rails.len() > 1;
+        let mut any = false;
         let most = if is_striped { STRIPE } else { CHUNK };
         for rail in self.rails.iter_mut().filter(|rail| !rail.outbound.blocked) {
-            if let Some(&index) = self.dealing.front().filter(|_| rail.has_room_for_chunk()) {
+            if let Some(&index) = self.unassigned.front().filter(|_| rail.has_room_for_chunk()) {
                 let put = &mut self.puts[index];
-                let (left, len) = (put.rest.bytes().len(), put.rest.bytes().len().min(most));
+                let left = put.rest.bytes().len();
+                let len = left.min(most);
                 rail.outbound.begin_put(buffers, put.rest.part(0..len), put.at);
-                rail.unsettled.push_back(index);
-                (put.rest, put.at, put.unsettled) = (put.rest.part(len..left), put.at.at(len), put.unsettled + 1);
-                self.dealing.pop_front_if(|_| len == left);
+                rail.in_flight.push_back(index);
+                put.rest = put.rest.part(len..left);
+                put.at = put.at.at(len);
+                put.in_flight += 1;
+                self.unassigned.pop_front_if(|_| len == left);
             }
             if !rail.outbound.is_empty() {
                 // Only a frame that follows it makes a PUT count, and that can share its last segment.
@@ -125,7 +138,7 @@ impl Link {
         }
         let first = &mut self.rails[0];
         if !first.outbound.has_chunk() {
-            first.unsettled.drain(..).for_each(|put| settle(&mut self.puts, &mut self.done, put));
+            first.in_flight.drain(..).for_each(|put| complete_chunk(&mut self.puts, &mut self.done, put));
         }
         any
     }
@@ -140,21 +153,21 @@ impl Link {
                 Err(end) => self.drop_rail(number, end),
             }
         }
-        let (first, mut tally) = (&mut self.rails[0], Tally::default());
+        let (first, mut counts) = (&mut self.rails[0], Counts::default());
         let mut target = Target { peer, sink, registry: &self.registry, is_first: true };
-        if let Err(end) = first.inbound.turn(&first.socket, buffers, &mut target, &mut tally) {
-            return Err(self.fate.take().unwrap_or_else(|| self.last_word(end)));
+        if let Err(end) = first.inbound.turn(&first.socket, buffers, &mut target, &mut counts) {
+            return Err(self.rail_failure.take().unwrap_or_else(|| self.failure(end)));
         }
-        self.is_bulky |= tally.puts > 0;
-        active |= tally.active | self.pump(buffers) | !self.done.is_empty();
+        self.has_carried_put |= counts.puts > 0;
+        active |= counts.active | self.pump(buffers) | !self.done.is_empty();
         self.done.drain(..).for_each(|ticket| sink.rdma_done(ticket, true));
         Ok(active)
     }
 
     #[cold]
-    fn last_word(&self, end: End) -> Failure {
+    fn failure(&self, end: End) -> Failure {
         let first = &self.rails[0];
-        if first.inbound.has_spoken || first.socket.verdict.get().is_some() {
+        if first.inbound.has_received || first.socket.failure.get().is_some() {
             return first.failure(end);
         }
         // It may have closed in good order before it heard that the link was up.
@@ -169,35 +182,76 @@ impl Link {
         sink: &mut impl Sink,
         buffers: &mut Buffers,
     ) -> Result<bool, End> {
-        let (rail, mut tally) = (&mut self.rails[number], Tally::default());
+        let (rail, mut counts) = (&mut self.rails[number], Counts::default());
         let mut target = Target { peer, sink, registry: &self.registry, is_first: false };
-        let result = rail.inbound.turn(&rail.socket, buffers, &mut target, &mut tally);
-        let written = rail.unsettled.len() - usize::from(rail.outbound.has_chunk());
-        if tally.landings > written || rail.outbound.staged() > CAPACITY {
-            return Err(End::Nonsense(
+        let result = rail.inbound.turn(&rail.socket, buffers, &mut target, &mut counts);
+        let written = rail.in_flight.len() - usize::from(rail.outbound.has_chunk());
+        if counts.landings > written || rail.outbound.staged() > CAPACITY {
+            return Err(End::ProtocolError(
                 "receipts for bytes that it cannot have, or more bytes than it awaits receipts for",
             ));
         }
-        rail.unsettled.drain(..tally.landings).for_each(|put| settle(&mut self.puts, &mut self.done, put));
-        (0..tally.puts).for_each(|_| rail.outbound.stage(buffers, wire::LANDED, &[], Payload::NONE));
-        result.map(|()| tally.active)
+        rail.in_flight.drain(..counts.landings).for_each(|put| complete_chunk(&mut self.puts, &mut self.done, put));
+        (0..counts.puts).for_each(|_| rail.outbound.stage(buffers, wire::LANDED, &[], Payload::NONE));
+        result.map(|()| counts.active)
     }
 
     /// If no chunk is lost with it, the other rails go on. Otherwise the link ends, after the frames that have arrived.
     #[cold]
     fn drop_rail(&mut self, number: usize, end: End) {
         let rail = self.rails.remove(number);
-        if !rail.unsettled.is_empty() || matches!(end, End::Nonsense(_)) {
-            self.fate.get_or_insert_with(|| rail.failure(end));
+        if !rail.in_flight.is_empty() || matches!(end, End::ProtocolError(_)) {
+            self.rail_failure.get_or_insert_with(|| rail.failure(end));
             self.rails[0].socket.end();
         }
     }
 }
 
-fn settle(puts: &mut Slab<Put>, done: &mut Vec<usize>, index: usize) {
+fn complete_chunk(puts: &mut Slab<Put>, done: &mut Vec<usize>, index: usize) {
     let put = &mut puts[index];
-    put.unsettled -= 1;
-    if put.unsettled == 0 && put.rest.bytes().is_empty() {
+    put.in_flight -= 1;
+    if put.in_flight == 0 && put.rest.bytes().is_empty() {
         done.push(puts.remove(index).ticket);
+    }
+}
+
+/// The links that are up, by peer.
+#[derive(Default)]
+pub struct Links {
+    table: Vec<Option<Box<Link>>>,
+    len: usize,
+    /// Those that we have given up, until the next poll reports them.
+    pub severed: Vec<(PeerId, Failure)>,
+}
+
+impl Links {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, peer: PeerId) -> Option<&mut Link> {
+        self.table.get_mut(peer.index())?.as_deref_mut()
+    }
+
+    pub fn insert(&mut self, peer: PeerId, link: Link) {
+        self.table.resize_with(self.table.len().max(peer.index() + 1), || None);
+        self.table[peer.index()] = Some(Box::new(link));
+        self.len += 1;
+    }
+
+    pub fn remove(&mut self, peer: PeerId) -> Option<Box<Link>> {
+        self.table.get_mut(peer.index())?.take().inspect(|_| self.len -= 1)
+    }
+
+    pub fn sever(&mut self, peer: PeerId, failure: Failure) {
+        if self.remove(peer).is_some() {
+            self.severed.push((peer, failure));
+        }
+    }
+
+    pub fn into_links(self) -> impl Iterator<Item = (PeerId, Link)> {
+        (0..).map(PeerId).zip(self.table).filter_map(|(peer, link)| Some((peer, *link?)))
     }
 }

@@ -24,13 +24,13 @@ pub struct Listener {
     only_at: Option<Vec<IpAddr>>,
 }
 
-/// Opens what can be opened, and describes it. A rank without a listener can still dial.
+/// Opens what can be opened, and describes it. A rank without a listener can still connect to others.
 pub fn listen(settings: &Settings, options: &Options, own: &Interfaces) -> (Vec<Listener>, Entry) {
     let mut listeners = Vec::new();
-    let mut entry = Entry { doors: Vec::new(), excuse: own.allowed.is_empty().then(|| own.excuse()) };
+    let mut entry = Entry { listeners: Vec::new(), problem: own.allowed.is_empty().then(|| own.problem()) };
     for (any, params) in [IpAddr::from(Ipv4Addr::UNSPECIFIED), Ipv6Addr::UNSPECIFIED.into()].into_iter().zip(&PORTS) {
-        let doors = own.allowed.iter().filter(|door| door.subnet.addr().is_ipv4() == any.is_ipv4());
-        let addresses: Vec<_> = doors.clone().map(|door| door.subnet.addr()).collect();
+        let attachments = own.allowed.iter().filter(|listener| listener.subnet.addr().is_ipv4() == any.is_ipv4());
+        let addresses: Vec<_> = attachments.clone().map(|listener| listener.subnet.addr()).collect();
         let at = match addresses[..] {
             [] => continue,
             [only] => only,
@@ -42,16 +42,16 @@ pub fn listen(settings: &Settings, options: &Options, own: &Interfaces) -> (Vec<
         let taken = |result: &Result<_>| matches!(result, Err(Errno::ADDRINUSE | Errno::ACCESS));
         match ports.find_map(|port| Some(bind(options, SocketAddr::new(at, port))).filter(|result| !taken(result))) {
             Some(Ok((socket, port))) => {
-                entry.doors.extend(doors.map(|door| (door.clone(), port)));
+                entry.listeners.extend(attachments.map(|listener| (listener.clone(), port)));
                 listeners.push(Listener {
                     socket: socket.into(),
                     only_at: (!own.forbidden.is_empty()).then_some(addresses),
                 });
             }
-            Some(Err(error)) => _ = entry.excuse.get_or_insert(format!("listening at {at} failed: {error}")),
+            Some(Err(error)) => _ = entry.problem.get_or_insert(format!("listening at {at} failed: {error}")),
             None => {
                 let [min, range] = params.each_ref().map(|param| param.spec.name);
-                entry.excuse.get_or_insert(format!("no port from {first} to {last} was free ({min}, {range})"));
+                entry.problem.get_or_insert(format!("no port from {first} to {last} was free ({min}, {range})"));
             }
         }
     }

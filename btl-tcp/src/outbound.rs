@@ -1,5 +1,7 @@
 //! What is to be written to one socket.
 
+use std::ops::Range;
+
 use estafet_btl::{Payload, Region, RemoteKey};
 use rustix::io::Errno;
 
@@ -11,6 +13,8 @@ use crate::wire::{self, PREFIX_LEN};
 #[derive(Default)]
 pub struct Outbound {
     stage: Buffer,
+    /// How many bytes have left the stage, since the link began.
+    written: u64,
     /// What is left of the chunk, and how many staged bytes go before it.
     chunk: Option<(Region, usize)>,
     /// The socket has no room, and will say when it has.
@@ -30,6 +34,11 @@ impl Outbound {
     #[inline(always)]
     pub fn staged(&self) -> usize {
         self.stage.len()
+    }
+
+    /// The same, counted from the start of the link.
+    pub fn staged_range(&self) -> Range<u64> {
+        self.written..self.written + self.staged() as u64
     }
 
     pub fn has_chunk(&self) -> bool {
@@ -126,6 +135,7 @@ impl Outbound {
         let rest = |(chunk, _): (Region, _)| (chunk.part(of_middle..middle), before.saturating_sub(len));
         self.chunk = self.chunk.filter(|_| of_middle < middle).map(rest);
         self.stage.consume(len - of_middle);
+        self.written += (len - of_middle) as u64;
         self.stage.compact();
         of_middle
     }

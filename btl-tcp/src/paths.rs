@@ -7,8 +7,10 @@ use estafet_btl::Token;
 use serde::{Deserialize, Serialize};
 
 use crate::interfaces::{Attachment, Interfaces};
-use crate::link::MOST_RAILS;
 
+/// The name of this transport, and of its entry in an address.
+pub const NAME: &str = "tcp";
+pub const MOST_RAILS: usize = 64;
 /// A host with more addresses is dialled at the best of them.
 pub const MOST_PATHS: usize = 32;
 
@@ -16,9 +18,9 @@ pub const MOST_PATHS: usize = 32;
 #[derive(Default, Serialize, Deserialize)]
 pub struct Entry {
     /// Where the endpoint listens, each with its port.
-    pub doors: Vec<(Attachment, u16)>,
+    pub listeners: Vec<(Attachment, u16)>,
     /// Why it listens at no more.
-    pub excuse: Option<String>,
+    pub problem: Option<String>,
 }
 
 /// One way to a peer.
@@ -39,12 +41,12 @@ pub struct Route {
 }
 
 /// The ways to `entry`, best first: loopback, then shared subnets by speed, then what must be routed.
-pub fn rank(entry: &Entry, own: &Interfaces, is_beside: bool) -> Vec<Path> {
-    let path = |(door, port): &(Attachment, u16)| {
-        let to = door.subnet.addr();
+pub fn rank(entry: &Entry, own: &Interfaces, is_local: bool) -> Vec<Path> {
+    let path = |(listener, port): &(Attachment, u16)| {
+        let to = listener.subnet.addr();
         let is_ours = own.allowed.iter().chain(&own.forbidden).any(|ours| ours.subnet.addr() == to);
         // Container and VM bridges have the same address on every host.
-        (is_beside || !(to.is_loopback() || is_ours)).then_some(())?;
+        (is_local || !(to.is_loopback() || is_ours)).then_some(())?;
         let sources = own.allowed.iter().filter(|ours| {
             let from = ours.subnet.addr();
             from.is_ipv4() == to.is_ipv4() && from.is_loopback() == to.is_loopback()
@@ -54,11 +56,11 @@ pub fn rank(entry: &Entry, own: &Interfaces, is_beside: bool) -> Vec<Path> {
             from: (own.are_named || (!own.forbidden.is_empty() && source.subnet.contains(&to)))
                 .then(|| source.subnet.addr()),
             to: SocketAddr::new(to, *port),
-            interfaces: (door.interface.clone(), source.subnet.contains(&to).then(|| source.interface.clone())),
-            speed: door.speed.min(source.speed),
+            interfaces: (listener.interface.clone(), source.subnet.contains(&to).then(|| source.interface.clone())),
+            speed: listener.speed.min(source.speed),
         })
     };
-    let mut paths: Vec<_> = entry.doors.iter().filter_map(path).collect();
+    let mut paths: Vec<_> = entry.listeners.iter().filter_map(path).collect();
     paths.sort_by_key(|path| {
         let self_assigned = matches!(path.to.ip(), IpAddr::V4(ip) if ip.is_link_local());
         (
@@ -118,7 +120,7 @@ mod tests {
             ])
         };
         let mut own = Interfaces { allowed: host(1), forbidden: Vec::new(), are_named: false };
-        let entry = Entry { doors: host(2).into_iter().map(|door| (door, 9)).collect(), excuse: None };
+        let entry = Entry { listeners: host(2).into_iter().map(|listener| (listener, 9)).collect(), problem: None };
         let paths = rank(&entry, &own, false);
         assert_eq!(targets(&paths), ["10.0.1.2", "10.0.2.2", "fd00::2", "10.0.0.2", "10.2.0.1"]);
         assert_eq!(targets(&rails(&paths[0], &paths, &own, 2)), ["10.0.2.2", "10.0.1.2", "10.0.2.2"]);

@@ -50,13 +50,13 @@ impl Options {
         if self.receive_buffer > 0 {
             sockopt::set_socket_recv_buffer_size(&socket, self.receive_buffer)?;
         }
-        // The kernels keep a quiet link talking, and `liveness` judges it long before they would.
-        let pulse = Duration::from_secs((self.timeout.as_secs() / 4).clamp(1, 120));
+        // The kernels keep a quiet link talking, and `keepalive` judges it long before they would.
+        let interval = Duration::from_secs((self.timeout.as_secs() / 4).clamp(1, 120));
         sockopt::set_socket_keepalive(&socket, true)?;
-        sockopt::set_tcp_keepidle(&socket, pulse)?;
-        sockopt::set_tcp_keepintvl(&socket, pulse)?;
+        sockopt::set_tcp_keepidle(&socket, interval)?;
+        sockopt::set_tcp_keepintvl(&socket, interval)?;
         sockopt::set_tcp_keepcnt(&socket, 127)?;
-        set_if_known(&socket, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, pulse.as_millis() as _);
+        set_if_known(&socket, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, interval.as_millis() as _);
         Ok(socket)
     }
 
@@ -82,7 +82,7 @@ fn set_if_known(socket: &OwnedFd, level: libc::c_int, name: libc::c_int, value: 
 }
 
 /// What the kernel knows of the other host.
-pub struct Pulse {
+pub struct TcpInfo {
     /// Moves when it shows life. While we retransmit, only progress does that, since a path may drop
     /// long packets alone. Otherwise any segment does, a keepalive too.
     pub count: u64,
@@ -95,12 +95,12 @@ pub struct Socket {
     descriptor: Uninherited,
     pub peer: SocketAddr,
     /// Why the service thread has ended it.
-    pub verdict: OnceLock<Failure>,
+    pub failure: OnceLock<Failure>,
 }
 
 impl Socket {
     pub fn new(descriptor: OwnedFd, peer: SocketAddr) -> Self {
-        Self { descriptor: descriptor.into(), peer, verdict: OnceLock::new() }
+        Self { descriptor: descriptor.into(), peer, failure: OnceLock::new() }
     }
 
     /// Writes the start of `parts`, and returns its length. With `more`, the kernel waits to fill its last segment.
@@ -146,7 +146,7 @@ impl Socket {
         unacknowledged == 0
     }
 
-    pub fn pulse(&self) -> Pulse {
+    pub fn info(&self) -> TcpInfo {
         // The start of `struct tcp_info`, through `tcpi_bytes_acked` to `tcpi_segs_in`, which C libraries do not declare.
         let mut info = [0u8; 144];
         let mut len = info.len() as libc::socklen_t;
@@ -158,7 +158,7 @@ impl Socket {
         let [_state, _congestion, retransmits, probes, .., a, b, c, d] = info;
         let acknowledged = u64::from_ne_bytes(std::array::from_fn(|at| info[120 + at]));
         let count = if retransmits > 0 { acknowledged } else { u32::from_ne_bytes([a, b, c, d]).into() };
-        Pulse { count, unanswered: retransmits > 0 || probes > 0 }
+        TcpInfo { count, unanswered: retransmits > 0 || probes > 0 }
     }
 
     /// What has arrived can still be read, and then the stream ends.

@@ -29,7 +29,7 @@ pub enum Record<'a> {
 }
 
 /// What a peer has sent that no correct one does.
-pub type Nonsense = &'static str;
+pub type ProtocolError = &'static str;
 
 #[inline(always)]
 pub fn prefix(kind: u8, header_len: usize, padding: usize, payload_len: usize) -> [u8; PREFIX_LEN] {
@@ -46,7 +46,7 @@ pub type Decoded<'a> = (Record<'a>, usize, &'a [u8]);
 
 /// The record at the start of `bytes`, or `None` if its header has not arrived.
 #[inline(always)]
-pub fn decode(bytes: &[u8]) -> Result<Option<Decoded<'_>>, Nonsense> {
+pub fn decode(bytes: &[u8]) -> Result<Option<Decoded<'_>>, ProtocolError> {
     let Some((&[kind, header_len, padding, a, b, c, d], rest)) = bytes.split_first_chunk() else { return Ok(None) };
     let (header_len, len) = (usize::from(header_len), u32::from_le_bytes([a, b, c, d]) as usize);
     if header_len > MAX_HEADER || len > LONGEST_PAYLOAD {

@@ -4,7 +4,7 @@ use estafet_btl::Address;
 use estafet_btl::conformance::Pair;
 use estafet_btl_tcp::{TcpBtl, params};
 use estafet_mca::{Assignment, Level, Settings, Sources};
-use estafet_progress::Service;
+use estafet_progress::ServiceThread;
 
 fn pair(values: &[(&str, &str)]) -> Pair<TcpBtl> {
     let assignments =
@@ -12,8 +12,8 @@ fn pair(values: &[(&str, &str)]) -> Pair<TcpBtl> {
     let settings = Settings::load(params::ALL, &Sources { assignments, ..Default::default() }).unwrap();
     let [(sender, first), (receiver, second)] = ["sender", "receiver"].map(|name| {
         let mut address = Address::local(name).unwrap();
-        let (transport, switchboard) = TcpBtl::open(&settings, &mut address, 2).unwrap();
-        ((transport, address), Service::spawn(vec![Box::new(switchboard)], |_| {}).unwrap())
+        let (transport, task) = TcpBtl::open(&settings, &mut address, 2).unwrap();
+        ((transport, address), ServiceThread::spawn(vec![task]).unwrap())
     });
     Pair::new(sender, receiver).with_services([first, second]).without_get()
 }

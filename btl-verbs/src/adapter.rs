@@ -7,10 +7,10 @@ use estafet_mca::Settings;
 use estafet_rcache::{Budget, Cache, Watcher};
 use estafet_sys::verbs::*;
 
-use crate::card::Way;
-use crate::choice::Choice;
+use crate::address::Path;
 use crate::ibv::{Cq, Device, Qp, Registrar, Srq};
 use crate::params;
+use crate::port_selection::ActivePort;
 
 /// Room for a frame's prefix and header, and a multiple of the cache line.
 pub const SLOT_OVERHEAD: usize = 64;
@@ -44,7 +44,7 @@ pub struct Sizes {
 }
 
 impl Sizes {
-    fn new(settings: &Settings, Choice { device, port, .. }: &Choice, budget: usize) -> io::Result<Self> {
+    fn new(settings: &Settings, ActivePort { device, port, .. }: &ActivePort, budget: usize) -> io::Result<Self> {
         let (limits, page) = (&device.limits, rustix::param::page_size());
         let slot = settings.get(&params::EAGER_LIMIT).next_multiple_of(SLOT_OVERHEAD) + SLOT_OVERHEAD;
         let mut receives =
@@ -88,14 +88,14 @@ pub struct Adapter {
     service_level: Option<u8>,
     traffic_class: Option<u8>,
     /// The timeout, the retry count and the pause after "receiver not ready".
-    patience: [u8; 3],
+    retry_settings: [u8; 3],
     most_inline: usize,
     cache: Mutex<Cache<Registrar, Watcher>>,
 }
 
 impl Adapter {
-    pub fn open(settings: &Settings, choice: &Choice) -> io::Result<Self> {
-        let Choice { device, number: port, port: state } = choice;
+    pub fn open(settings: &Settings, choice: &ActivePort) -> io::Result<Self> {
+        let ActivePort { device, number: port, port: state } = choice;
         let Budget { bytes, regions } = Budget::new(settings);
         let sizes = Sizes::new(settings, choice, bytes)?;
         let watcher = Watcher::new(settings)
@@ -122,7 +122,7 @@ impl Adapter {
             })?,
             service_level: settings.get(&params::SERVICE_LEVEL).map(|level| level as u8),
             traffic_class: settings.get(&params::TRAFFIC_CLASS).map(|class| class as u8),
-            patience: [&params::TIMEOUT, &params::RETRY_COUNT, &params::MIN_RNR_TIMER]
+            retry_settings: [&params::TIMEOUT, &params::RETRY_COUNT, &params::MIN_RNR_TIMER]
                 .map(|param| settings.get(param) as u8),
             most_inline: settings.get(&params::MAX_INLINE),
             cache: Mutex::new(Cache::new(Registrar(Arc::clone(device)), watcher, budget)),
@@ -144,14 +144,14 @@ impl Adapter {
         made.map(Arc::new)
     }
 
-    pub fn address(&self, way: &Way) -> ibv_ah_attr {
-        let dgid = ibv_gid { raw: way.to.address.octets() };
-        let grh = ibv_global_route { dgid, sgid_index: way.from.index, hop_limit: HOP_LIMIT, ..Default::default() };
-        let (dlid, is_global) = (way.lid.unwrap_or(0), way.is_global.into());
-        self.classed(ibv_ah_attr { grh, dlid, is_global, port_num: self.port, ..Default::default() })
+    pub fn address(&self, path: &Path) -> ibv_ah_attr {
+        let dgid = ibv_gid { raw: path.to.address.octets() };
+        let grh = ibv_global_route { dgid, sgid_index: path.from.index, hop_limit: HOP_LIMIT, ..Default::default() };
+        let (dlid, is_global) = (path.lid.unwrap_or(0), path.is_global.into());
+        self.with_traffic_class(ibv_ah_attr { grh, dlid, is_global, port_num: self.port, ..Default::default() })
     }
 
-    fn classed(&self, mut address: ibv_ah_attr) -> ibv_ah_attr {
+    fn with_traffic_class(&self, mut address: ibv_ah_attr) -> ibv_ah_attr {
         address.sl = self.service_level.unwrap_or(address.sl);
         address.grh.traffic_class = self.traffic_class.unwrap_or(address.grh.traffic_class);
         address
@@ -160,12 +160,12 @@ impl Adapter {
     /// Takes `qp` to the state in which it can send. `attributes` gives those that describe the peer,
     /// for each state on the way.
     pub fn connect(&self, qp: &Qp, attributes: impl Fn(ibv_qp_state) -> io::Result<ibv_qp_attr>) -> io::Result<()> {
-        let [timeout, retry_cnt, min_rnr_timer] = self.patience;
+        let [timeout, retry_cnt, min_rnr_timer] = self.retry_settings;
         let access = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
         let init = ibv_qp_attr { qp_access_flags: access, ..attributes(IBV_QPS_INIT)? };
         qp.modify(init, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS)?;
         let path = attributes(IBV_QPS_RTR)?;
-        let path = ibv_qp_attr { ah_attr: self.classed(path.ah_attr), min_rnr_timer, ..path };
+        let path = ibv_qp_attr { ah_attr: self.with_traffic_class(path.ah_attr), min_rnr_timer, ..path };
         let peer = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
         qp.modify(path, peer | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER)?;
         let (retry_cnt, rnr_retry) = (retry_cnt.min(MOST_RETRIES), RNR_RETRY_FOR_EVER);

@@ -1,8 +1,8 @@
-//! One peer's queue pair, and the books of its send queue.
+//! One peer's queue pair, and the accounting of its send queue.
 //!
 //! ```text
-//!              READY both ways              GOODBYE
-//!   greeting ──────────────────► up ─────────────────────────────► gone
+//!              READY both paths              GOODBYE
+//!   starting ──────────────────► up ─────────────────────────────► gone
 //!       └─────────────────────────┴──► draining ───────────────────┘
 //!          an error, or we give up               the last request is flushed
 //! ```
@@ -22,7 +22,7 @@ pub const SEND: u64 = 1 << 63;
 const SIGNAL_EVERY: u32 = 16;
 
 pub enum Phase {
-    Greeting,
+    Starting,
     Up,
     /// With whether the frames that have arrived still count.
     Draining(Failure, bool),
@@ -39,14 +39,14 @@ pub enum Held {
 pub struct Link {
     pub qp: Arc<Qp>,
     pub identity: Identity,
-    pub has_dialled: bool,
+    pub is_initiator: bool,
     /// Known once it has been up.
     pub peer: Option<PeerId>,
     pub phase: Phase,
     /// The heartbeats since it entered that phase, or, while it is up, since its last frame.
-    pub beats: u32,
-    pub has_spoken: bool,
-    pub said_goodbye: bool,
+    pub heartbeats: u32,
+    pub has_received: bool,
+    pub sent_goodbye: bool,
     /// Its device does not flush it.
     pub is_stuck: bool,
     /// The numbers of the last request that was posted, that was signalled, and that has completed.
@@ -61,32 +61,29 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(identity: Identity, qp: Arc<Qp>, has_dialled: bool, depth: usize) -> Self {
-        let (peer, beats, has_spoken, said_goodbye, posted, signalled, retired, held, slots, transfers) =
-            Default::default();
-        let (phase, depth) = (Phase::Greeting, depth as u32);
+    pub fn new(identity: Identity, qp: Arc<Qp>, is_initiator: bool, depth: usize) -> Self {
         Self {
             qp,
             identity,
-            has_dialled,
-            peer,
-            phase,
-            beats,
-            has_spoken,
-            said_goodbye,
+            is_initiator,
+            peer: None,
+            phase: Phase::Starting,
+            heartbeats: 0,
+            has_received: false,
+            sent_goodbye: false,
             is_stuck: false,
-            posted,
-            signalled,
-            retired,
-            depth,
-            held,
-            slots,
-            transfers,
+            posted: 0,
+            signalled: 0,
+            retired: 0,
+            depth: depth as u32,
+            held: VecDeque::new(),
+            slots: 0,
+            transfers: 0,
         }
     }
 
     pub fn enter(&mut self, phase: Phase) -> Phase {
-        self.beats = 0;
+        self.heartbeats = 0;
         std::mem::replace(&mut self.phase, phase)
     }
 
@@ -108,7 +105,7 @@ impl Link {
     }
 
     /// Whether no completion is to come.
-    pub fn is_settled(&self) -> bool {
+    pub fn is_idle(&self) -> bool {
         self.held.is_empty()
     }
 

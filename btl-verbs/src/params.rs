@@ -16,7 +16,7 @@ pub(crate) static CPC: Param<&str> = Param::choice(
     "btl_verbs_cpc_include",
     &["udcm", "rdmacm"],
     "How queue pairs are connected: by datagrams, which needs no IP on the fabric, or by librdmacm, which asks \
-     the fabric for each path. All ranks need the same.",
+     the fabric for each way. All ranks need the same.",
 );
 
 pub(crate) static GID_INDEX: Param<Option<usize>> = Param::number_or_auto(

@@ -1,6 +1,6 @@
 //! The handshake through librdmacm, which finds each path by IP, as the fabric's manager would have it.
 //!
-//! A connection request has room for one question. So the listener rejects the first with its
+//! A connection request has room for one message. So the listener rejects the first with its
 //! challenge, and accepts the second, which brings the proof.
 
 use std::cmp::Reverse;
@@ -16,33 +16,33 @@ use estafet_btl::connection::{Call, Connections};
 use estafet_sys::verbs::ibv_qp_attr;
 
 use crate::adapter::Adapter;
-use crate::card::{Card, Door, closeness};
-use crate::courier::Courier;
+use crate::address::{Listener, PortAddress, closeness};
+use crate::connect_method::ConnectMethod;
 use crate::ibv::Qp;
-use crate::ibv::cm::{Channel, Event, Id, Terms};
+use crate::ibv::cm::{Channel, ConnectionParams, Event, Id};
 
 const PAUSE: Duration = Duration::from_millis(250);
 const MOST_LISTENERS: usize = 8;
 
-/// Names a call across its two requests. It goes before each question.
+/// Names a call across its two requests. It goes before each message.
 type Tag = [u8; 4];
 
 #[derive(Default)]
-struct Line {
+struct Handshake {
     tag: Tag,
     /// The request under way. That of a link stays, since dropping it would tell the peer that we have gone.
     id: Option<Id>,
     /// For a call of ours. The first is the one in use.
-    ways: VecDeque<[SocketAddr; 2]>,
-    question: Vec<u8>,
+    paths: VecDeque<[SocketAddr; 2]>,
+    request_data: Vec<u8>,
     qp_number: Option<u32>,
-    is_joined: bool,
+    is_connected: bool,
     retry: Option<Instant>,
-    trouble: Option<String>,
+    last_error: Option<String>,
 }
 
 pub struct Rdmacm {
-    lines: HashMap<Call, Line>,
+    handshakes: HashMap<Call, Handshake>,
     by_id: HashMap<usize, Call>,
     by_tag: HashMap<Tag, Call>,
     first_tag: u32,
@@ -63,10 +63,10 @@ fn local_addresses() -> io::Result<Vec<IpAddr>> {
 }
 
 impl Rdmacm {
-    /// Listens at the addresses of our port, and says so in `card`.
-    pub fn open(adapter: &Arc<Adapter>, card: &mut Card) -> io::Result<Self> {
+    /// Listens at the addresses of our port, and says so in `port`.
+    pub fn open(adapter: &Arc<Adapter>, port: &mut PortAddress) -> io::Result<Self> {
         let (channel, mut listeners) = (Channel::open()?, Vec::new());
-        let is_allowed = |ip: &IpAddr| card.lid.is_some() || card.gids.iter().any(|gid| gid.ip() == *ip);
+        let is_allowed = |ip: &IpAddr| port.lid.is_some() || port.gids.iter().any(|gid| gid.ip() == *ip);
         for ip in local_addresses()?.into_iter().filter(is_allowed) {
             let id = Id::new(&channel)?;
             let is_ours =
@@ -78,44 +78,45 @@ impl Rdmacm {
         }
         if listeners.is_empty() {
             return Err(io::Error::other(format!(
-                "rdmacm finds no IP address on {card}; try btl_verbs_cpc_include=udcm"
+                "rdmacm finds no IP address on {port}; try btl_verbs_cpc_include=udcm"
             )));
         }
-        card.door = Door::Listeners(listeners.iter().map(|(_, at)| *at).collect());
-        let (first_tag, (lines, by_id, by_tag)) = (Token::random()?.word() as u32, Default::default());
-        Ok(Self { lines, by_id, by_tag, first_tag, listeners, channel, adapter: Arc::clone(adapter) })
+        port.listener = Listener::Listeners(listeners.iter().map(|(_, at)| *at).collect());
+        let (first_tag, (handshakes, by_id, by_tag)) = (Token::random()?.word() as u32, Default::default());
+        Ok(Self { handshakes, by_id, by_tag, first_tag, listeners, channel, adapter: Arc::clone(adapter) })
     }
 
     fn set_id(&mut self, call: Call, id: Option<Id>) {
-        let Some(line) = self.lines.get_mut(&call) else { return };
-        line.id.as_ref().map(|old| self.by_id.remove(&old.name()));
+        let Some(handshake) = self.handshakes.get_mut(&call) else { return };
+        handshake.id.as_ref().map(|old| self.by_id.remove(&old.name()));
         self.by_id.extend(id.as_ref().map(|new| (new.name(), call)));
-        line.id = id;
+        handshake.id = id;
     }
 
     fn request(&mut self, call: Call, now: Instant) {
-        let [from, to] = self.lines[&call].ways[0];
+        let [from, to] = self.handshakes[&call].paths[0];
         match Id::new(&self.channel).and_then(|id| id.resolve_address(from, to).map(|()| id)) {
             Ok(id) => self.set_id(call, Some(id)),
-            Err(error) => self.stumble(call, error.to_string(), now),
+            Err(error) => self.fail_attempt(call, error.to_string(), now),
         }
     }
 
-    /// A call of ours is tried again, by its next way. For the rest, the queue pair will tell.
-    fn stumble(&mut self, call: Call, why: String, now: Instant) {
+    /// A call of ours is tried again, by its next path. For the rest, the queue pair will tell.
+    fn fail_attempt(&mut self, call: Call, why: String, now: Instant) {
         self.set_id(call, None);
-        match self.lines.get_mut(&call) {
-            Some(line) if line.is_joined => self.hang_up(call),
-            Some(line) if !line.ways.is_empty() => {
-                (line.trouble, line.retry) = (Some(format!("{}: {why}", line.ways[0][1])), Some(now + PAUSE));
-                line.ways.rotate_left(1);
+        match self.handshakes.get_mut(&call) {
+            Some(handshake) if handshake.is_connected => self.close(call),
+            Some(handshake) if !handshake.paths.is_empty() => {
+                (handshake.last_error, handshake.retry) =
+                    (Some(format!("{}: {why}", handshake.paths[0][1])), Some(now + PAUSE));
+                handshake.paths.rotate_left(1);
             }
             _ => {}
         }
     }
 
-    fn terms(&self, line: &Line) -> Terms {
-        Terms { qp_number: line.qp_number.expect("it is dialled or joined"), reads: self.adapter.reads }
+    fn terms(&self, handshake: &Handshake) -> ConnectionParams {
+        ConnectionParams { qp_number: handshake.qp_number.expect("it is dialled or joined"), reads: self.adapter.reads }
     }
 
     fn take_request(
@@ -125,72 +126,75 @@ impl Rdmacm {
         connections: &mut Connections,
         now: Instant,
     ) -> Option<(Call, Vec<u8>)> {
-        let (&tag, question) = data.split_first_chunk()?;
+        let (&tag, request_data) = data.split_first_chunk()?;
         let call = *self.by_tag.entry(tag).or_insert_with(|| connections.accept(now));
-        (!self.lines.entry(call).or_insert_with(|| Line { tag, ..Line::default() }).is_joined).then_some(())?;
+        (!self.handshakes.entry(call).or_insert_with(|| Handshake { tag, ..Handshake::default() }).is_connected)
+            .then_some(())?;
         self.set_id(call, Some(id));
-        Some((call, question.to_vec()))
+        Some((call, request_data.to_vec()))
     }
 }
 
-impl Courier for Rdmacm {
+impl ConnectMethod for Rdmacm {
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.channel.as_fd()
     }
 
-    fn dial(&mut self, call: Call, card: &Card, qp_number: u32) -> bool {
-        let Door::Listeners(doors) = &card.door else { return false };
+    fn open(&mut self, call: Call, port: &PortAddress, qp_number: u32) -> bool {
+        let Listener::Listeners(listeners) = &port.listener else { return false };
         let sources = self.listeners.iter().map(|(_, at)| SocketAddr::new(at.ip(), 0));
-        let pairs = sources.flat_map(|from| doors.iter().take(MOST_LISTENERS).map(move |&to| [from, to]));
-        let mut ways: Vec<_> = pairs.filter(|[from, to]| from.is_ipv4() == to.is_ipv4()).collect();
+        let pairs = sources.flat_map(|from| listeners.iter().take(MOST_LISTENERS).map(move |&to| [from, to]));
+        let mut paths: Vec<_> = pairs.filter(|[from, to]| from.is_ipv4() == to.is_ipv4()).collect();
         let as_v6 = |at: SocketAddr| match at.ip() {
             IpAddr::V4(ip) => ip.to_ipv6_mapped(),
             IpAddr::V6(ip) => ip,
         };
-        ways.sort_by_key(|&[from, to]| (from.is_ipv6(), Reverse(closeness(as_v6(from), as_v6(to)))));
-        let (tag, has_way) = (self.first_tag.wrapping_add(call.0 as u32).to_le_bytes(), !ways.is_empty());
-        self.lines.extend(
-            has_way.then(|| (call, Line { tag, ways: ways.into(), qp_number: Some(qp_number), ..Line::default() })),
-        );
-        has_way
+        paths.sort_by_key(|&[from, to]| (from.is_ipv6(), Reverse(closeness(as_v6(from), as_v6(to)))));
+        let (tag, has_path) = (self.first_tag.wrapping_add(call.0 as u32).to_le_bytes(), !paths.is_empty());
+        self.handshakes.extend(has_path.then(|| {
+            (call, Handshake { tag, paths: paths.into(), qp_number: Some(qp_number), ..Handshake::default() })
+        }));
+        has_path
     }
 
-    fn say(&mut self, call: Call, message: Vec<u8>, now: Instant) {
-        let Some(line) = self.lines.get_mut(&call) else { return };
-        if !line.ways.is_empty() {
-            line.question = [&line.tag[..], &message].concat();
+    fn send(&mut self, call: Call, message: Vec<u8>, now: Instant) {
+        let Some(handshake) = self.handshakes.get_mut(&call) else { return };
+        if !handshake.paths.is_empty() {
+            handshake.request_data = [&handshake.tag[..], &message].concat();
             return self.request(call, now);
         }
-        let line = &self.lines[&call];
+        let handshake = &self.handshakes[&call];
         // An answer that cannot be given is one that the dialler does not get.
-        let _ = line
-            .id
-            .as_ref()
-            .map(|id| if line.is_joined { id.accept(self.terms(line), &message) } else { id.reject(&message) });
-        if !line.is_joined {
+        let _ = handshake.id.as_ref().map(|id| {
+            if handshake.is_connected { id.accept(self.terms(handshake), &message) } else { id.reject(&message) }
+        });
+        if !handshake.is_connected {
             self.set_id(call, None);
         }
     }
 
-    fn join(&mut self, call: Call, qp: &Qp) -> io::Result<()> {
-        let line = self.lines.get_mut(&call).expect("it has just been heard");
-        let id = line.id.as_ref().expect("what was heard came by an id");
+    fn connect_qp(&mut self, call: Call, qp: &Qp) -> io::Result<()> {
+        let handshake = self.handshakes.get_mut(&call).expect("its last message has just been read");
+        let id = handshake.id.as_ref().expect("what was heard came by an id");
         self.adapter.connect(qp, |state| {
             let attr = id.attributes(state)?;
             let [max_rd_atomic, max_dest_rd_atomic] =
                 [attr.max_rd_atomic, attr.max_dest_rd_atomic].map(|n| n.min(self.adapter.reads));
             Ok(ibv_qp_attr { max_rd_atomic, max_dest_rd_atomic, ..attr })
         })?;
-        (line.qp_number, line.is_joined) = (Some(qp.number), true);
-        if line.ways.is_empty() { Ok(()) } else { id.establish() }
+        (handshake.qp_number, handshake.is_connected) = (Some(qp.number), true);
+        if handshake.paths.is_empty() { Ok(()) } else { id.establish() }
     }
 
-    fn hang_up(&mut self, call: Call) {
+    fn close(&mut self, call: Call) {
         self.set_id(call, None);
-        self.lines.remove(&call).filter(|line| line.ways.is_empty()).map(|line| self.by_tag.remove(&line.tag));
+        self.handshakes
+            .remove(&call)
+            .filter(|handshake| handshake.paths.is_empty())
+            .map(|handshake| self.by_tag.remove(&handshake.tag));
     }
 
-    fn collect(&mut self, connections: &mut Connections, now: Instant) -> Option<(Call, Vec<u8>)> {
+    fn receive(&mut self, connections: &mut Connections, now: Instant) -> Option<(Call, Vec<u8>)> {
         loop {
             let (name, event) = self.channel.next_event()?;
             if let Event::Request(id, data) = event {
@@ -199,26 +203,33 @@ impl Courier for Rdmacm {
                     heard => return heard,
                 }
             }
-            let Some((&call, line)) = self.by_id.get(&name).map(|call| (call, &self.lines[call])) else { continue };
-            let id = line.id.as_ref().expect("it is found by its id");
+            let Some((&call, handshake)) = self.by_id.get(&name).map(|call| (call, &self.handshakes[call])) else {
+                continue;
+            };
+            let id = handshake.id.as_ref().expect("it is found by its id");
             let result = match event {
                 Event::AddressResolved => id.resolve_route(),
-                Event::RouteResolved => id.connect(self.terms(line), &line.question),
-                Event::Answer(data) if !line.ways.is_empty() && !line.is_joined => return Some((call, data)),
+                Event::RouteResolved => id.connect(self.terms(handshake), &handshake.request_data),
+                Event::Answer(data) if !handshake.paths.is_empty() && !handshake.is_connected => {
+                    return Some((call, data));
+                }
                 Event::Ended(why) => Err(io::Error::other(why)),
                 _ => Ok(()),
             };
-            result.unwrap_or_else(|error| self.stumble(call, error.to_string(), now));
+            result.unwrap_or_else(|error| self.fail_attempt(call, error.to_string(), now));
         }
     }
 
     fn tick(&mut self, now: Instant) -> Option<Instant> {
-        let due = self.lines.iter_mut().filter_map(|(&call, line)| line.retry.take_if(|due| *due <= now).map(|_| call));
+        let due = self
+            .handshakes
+            .iter_mut()
+            .filter_map(|(&call, handshake)| handshake.retry.take_if(|due| *due <= now).map(|_| call));
         due.collect::<Vec<_>>().into_iter().for_each(|call| self.request(call, now));
-        self.lines.values().filter_map(|line| line.retry).min()
+        self.handshakes.values().filter_map(|handshake| handshake.retry).min()
     }
 
-    fn trouble(&self, call: Call) -> Option<&str> {
-        self.lines.get(&call)?.trouble.as_deref()
+    fn last_error(&self, call: Call) -> Option<&str> {
+        self.handshakes.get(&call)?.last_error.as_deref()
     }
 }

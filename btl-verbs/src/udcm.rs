@@ -1,6 +1,6 @@
 //! The handshake in unreliable datagrams, which needs nothing of the fabric but its addresses.
 //!
-//! The dialler asks again until it is answered, at first by each way in turn. The way that brings
+//! The initiator asks again until it is answered, at first by each path in turn. The path that brings
 //! an answer is the one that the link takes. The listener answers a repeated question from memory.
 
 use std::collections::{HashMap, VecDeque};
@@ -15,8 +15,8 @@ use estafet_sys::verbs::*;
 use serde::{Deserialize, Serialize};
 
 use crate::adapter::{Adapter, DATAGRAM_SLOT};
-use crate::card::{Card, Door, Gid, Way};
-use crate::courier::Courier;
+use crate::address::{Gid, Listener, Path, PortAddress};
+use crate::connect_method::ConnectMethod;
 use crate::ibv::{Ah, Batch, Completion, Cq, Operation, Qp, Slots};
 
 /// "ESTF", without the bit that would make it privileged.
@@ -26,11 +26,11 @@ const GRH_LEN: usize = 40;
 /// The pause before a question is repeated is a quarter of the time that it has waited, within these.
 const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
 /// For how long an acceptance can be repeated.
-const MEMORY: Duration = Duration::from_secs(120);
+const ANSWER_LIFETIME: Duration = Duration::from_secs(120);
 
 /// What one end says of its queue pair.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-struct Terms {
+struct QpInfo {
     qp_number: u32,
     mtu: ibv_mtu,
     reads: u8,
@@ -47,29 +47,29 @@ struct Packet {
     from: (Gid, Option<u16>),
     to: Gid,
     is_global: bool,
-    terms: Terms,
+    qp_info: QpInfo,
     message: Vec<u8>,
 }
 
-struct Line {
+struct Handshake {
     id: u64,
     is_ours: bool,
     round: u8,
     /// The first is the one in use.
-    ways: VecDeque<Way>,
-    door: u32,
+    paths: VecDeque<Path>,
+    remote_qp: u32,
     qp_number: u32,
-    theirs: Terms,
-    /// What we have said in this round.
-    said: Option<Vec<u8>>,
+    theirs: QpInfo,
+    /// What we have last_sent in this round.
+    last_sent: Option<Vec<u8>>,
     /// For a question, since when it is open and when to repeat it. For an acceptance, when to forget it.
     since: Instant,
     due: Option<Instant>,
-    trouble: Option<String>,
+    last_error: Option<String>,
 }
 
 pub struct Udcm {
-    lines: HashMap<Call, Line>,
+    handshakes: HashMap<Call, Handshake>,
     calls: HashMap<u64, Call>,
     first_id: u64,
     qp: Qp,
@@ -80,13 +80,13 @@ pub struct Udcm {
     /// The addresses of the sends that have not completed, and the number of all sends.
     sending: VecDeque<Ah>,
     sent: usize,
-    card: Card,
+    port: PortAddress,
     adapter: Arc<Adapter>,
 }
 
 impl Udcm {
-    /// Says in `card` where it takes calls.
-    pub fn open(adapter: &Arc<Adapter>, card: &mut Card) -> io::Result<Self> {
+    /// Says in `port` where it takes calls.
+    pub fn open(adapter: &Arc<Adapter>, port: &mut PortAddress) -> io::Result<Self> {
         let count = adapter.sizes.datagrams;
         let (queue, slots) =
             (Cq::new(&adapter.device, 2 * count)?, Slots::new(&adapter.device, 2 * count, DATAGRAM_SLOT)?);
@@ -98,10 +98,10 @@ impl Udcm {
         qp.modify(ibv_qp_attr { qp_state: IBV_QPS_RTR, ..attr }, 0)?;
         qp.modify(ibv_qp_attr { qp_state: IBV_QPS_RTS, ..attr }, IBV_QP_SQ_PSN)?;
         queue.arm()?;
-        card.door = Door::Datagrams(qp.number);
-        let (first_id, (lines, calls, arrivals, sending, sent)) = (Token::random()?.word(), Default::default());
+        port.listener = Listener::Datagrams(qp.number);
+        let (first_id, (handshakes, calls, arrivals, sending, sent)) = (Token::random()?.word(), Default::default());
         Ok(Self {
-            lines,
+            handshakes,
             calls,
             first_id,
             qp,
@@ -110,25 +110,29 @@ impl Udcm {
             arrivals,
             sending,
             sent,
-            card: card.clone(),
+            port: port.clone(),
             adapter: Arc::clone(adapter),
         })
     }
 
-    /// Sends what was last said on `call`. It may get lost anyway, so a full queue drops it.
+    /// Sends what was last last_sent on `call`. It may get lost anyway, so a full queue drops it.
     fn transmit(&mut self, call: Call) {
-        let (Some(line), count) = (self.lines.get_mut(&call), self.adapter.sizes.datagrams) else { return };
-        let (Some(message), way, true) = (line.said.clone(), line.ways[0], self.sending.len() < count) else { return };
-        let terms = Terms { qp_number: line.qp_number, mtu: self.adapter.mtu, reads: self.adapter.reads };
-        let (id, round, is_answer, from) = (line.id, line.round, !line.is_ours, (way.from, self.card.lid));
-        let Way { to, is_global, .. } = way;
-        let packet = Packet { version: WIRE_VERSION, id, round, is_answer, from, to, is_global, terms, message };
+        let (Some(handshake), count) = (self.handshakes.get_mut(&call), self.adapter.sizes.datagrams) else { return };
+        let (Some(message), path, true) = (handshake.last_sent.clone(), handshake.paths[0], self.sending.len() < count)
+        else {
+            return;
+        };
+        let qp_info = QpInfo { qp_number: handshake.qp_number, mtu: self.adapter.mtu, reads: self.adapter.reads };
+        let (id, round, is_answer, from) =
+            (handshake.id, handshake.round, !handshake.is_ours, (path.from, self.port.lid));
+        let Path { to, is_global, .. } = path;
+        let packet = Packet { version: WIRE_VERSION, id, round, is_answer, from, to, is_global, qp_info, message };
         let slot = (count + self.sent % count) as u32;
         let len = postcard::to_slice(&packet, self.slots.bytes_mut(slot, DATAGRAM_SLOT - GRH_LEN))
             .expect("it is short")
             .len();
-        let posted = Ah::new(&self.adapter.device, self.adapter.address(&way)).and_then(|to| {
-            let operation = Operation::Datagram(self.slots.span(slot, len), &to, line.door, QKEY);
+        let posted = Ah::new(&self.adapter.device, self.adapter.address(&path)).and_then(|to| {
+            let operation = Operation::Datagram(self.slots.span(slot, len), &to, handshake.remote_qp, QKEY);
             self.qp.post(slot.into(), operation, true).map(|()| to)
         });
         match posted {
@@ -136,11 +140,11 @@ impl Udcm {
                 self.sending.push_back(to);
                 self.sent += 1;
             }
-            Err(error) => line.trouble = Some(error.to_string()),
+            Err(error) => handshake.last_error = Some(error.to_string()),
         }
     }
 
-    fn harvest(&mut self) {
+    fn poll_cq(&mut self) {
         let count = self.adapter.sizes.datagrams;
         self.queue.take_events();
         // A queue that has failed raises an event of the device's, and all dials then time out.
@@ -175,72 +179,108 @@ impl Udcm {
         }
     }
 
-    fn open_line(&mut self, call: Call, id: u64, is_ours: bool, ways: VecDeque<Way>, door: u32) -> &mut Line {
-        let (round, qp_number, theirs, said, due, trouble) = Default::default();
-        let line =
-            Line { id, is_ours, round, ways, door, qp_number, theirs, said, since: Instant::now(), due, trouble };
+    fn open_handshake(
+        &mut self,
+        call: Call,
+        id: u64,
+        is_ours: bool,
+        paths: VecDeque<Path>,
+        remote_qp: u32,
+    ) -> &mut Handshake {
+        let (round, qp_number, theirs, last_sent, due, last_error) = Default::default();
+        let handshake = Handshake {
+            id,
+            is_ours,
+            round,
+            paths,
+            remote_qp,
+            qp_number,
+            theirs,
+            last_sent,
+            since: Instant::now(),
+            due,
+            last_error,
+        };
         self.calls.insert(id, call);
-        self.lines.entry(call).insert_entry(line).into_mut()
+        self.handshakes.entry(call).insert_entry(handshake).into_mut()
     }
 
     /// Returns the packet's call if its message is new.
-    fn sort(&mut self, packet: &Packet, door: u32, connections: &mut Connections, now: Instant) -> Option<Call> {
+    fn classify(
+        &mut self,
+        packet: &Packet,
+        remote_qp: u32,
+        connections: &mut Connections,
+        now: Instant,
+    ) -> Option<Call> {
         let (to, lid) = packet.from;
-        let way = Way { from: packet.to, to, lid, is_global: packet.is_global };
-        (packet.version == WIRE_VERSION && self.card.gids.contains(&way.from)).then_some(())?;
+        let path = Path { from: packet.to, to, lid, is_global: packet.is_global };
+        (packet.version == WIRE_VERSION && self.port.gids.contains(&path.from)).then_some(())?;
         let call = match self.calls.get(&packet.id) {
             Some(&call) => call,
             None if packet.is_answer => return None,
             None => {
                 let call = connections.accept(now);
-                self.open_line(call, packet.id, false, [way].into(), door);
+                self.open_handshake(call, packet.id, false, [path].into(), remote_qp);
                 call
             }
         };
-        let line = self.lines.get_mut(&call).filter(|line| line.is_ours == packet.is_answer)?;
-        let is_new =
-            if line.is_ours { packet.round == line.round && line.due.is_some() } else { packet.round > line.round };
+        let handshake = self.handshakes.get_mut(&call).filter(|handshake| handshake.is_ours == packet.is_answer)?;
+        let is_new = if handshake.is_ours {
+            packet.round == handshake.round && handshake.due.is_some()
+        } else {
+            packet.round > handshake.round
+        };
         if is_new {
-            (line.round, line.ways, line.theirs, line.said, line.due) =
-                (packet.round, [way].into(), packet.terms, None, None);
-        } else if !line.is_ours && packet.round == line.round {
-            line.ways = [way].into();
+            (handshake.round, handshake.paths, handshake.theirs, handshake.last_sent, handshake.due) =
+                (packet.round, [path].into(), packet.qp_info, None, None);
+        } else if !handshake.is_ours && packet.round == handshake.round {
+            handshake.paths = [path].into();
             self.transmit(call);
         }
         is_new.then_some(call)
     }
 }
 
-impl Courier for Udcm {
+impl ConnectMethod for Udcm {
     fn descriptor(&self) -> BorrowedFd<'_> {
         self.queue.as_fd()
     }
 
-    fn dial(&mut self, call: Call, card: &Card, qp_number: u32) -> bool {
-        let (&Door::Datagrams(door), ways @ [_, ..]) = (&card.door, &self.card.ways(card)[..]) else { return false };
-        self.open_line(call, self.first_id.wrapping_add(call.0), true, ways.iter().copied().collect(), door)
-            .qp_number = qp_number;
+    fn open(&mut self, call: Call, port: &PortAddress, qp_number: u32) -> bool {
+        let (&Listener::Datagrams(remote_qp), paths @ [_, ..]) = (&port.listener, &self.port.paths(port)[..]) else {
+            return false;
+        };
+        self.open_handshake(
+            call,
+            self.first_id.wrapping_add(call.0),
+            true,
+            paths.iter().copied().collect(),
+            remote_qp,
+        )
+        .qp_number = qp_number;
         true
     }
 
-    fn say(&mut self, call: Call, message: Vec<u8>, now: Instant) {
-        let Some(line) = self.lines.get_mut(&call) else { return };
-        line.said = Some(message);
-        if line.is_ours {
-            (line.round, line.since, line.due) = (line.round + 1, now, Some(now + PAUSES[0]));
+    fn send(&mut self, call: Call, message: Vec<u8>, now: Instant) {
+        let Some(handshake) = self.handshakes.get_mut(&call) else { return };
+        handshake.last_sent = Some(message);
+        if handshake.is_ours {
+            (handshake.round, handshake.since, handshake.due) = (handshake.round + 1, now, Some(now + PAUSES[0]));
         }
         self.transmit(call);
     }
 
-    fn join(&mut self, call: Call, qp: &Qp) -> io::Result<()> {
-        let (line, adapter) = (self.lines.get_mut(&call).expect("it has just been heard"), &self.adapter);
-        let (first_psn, reads) = (line.id as u32 & 0xff_ffff, adapter.reads.min(line.theirs.reads));
+    fn connect_qp(&mut self, call: Call, qp: &Qp) -> io::Result<()> {
+        let (handshake, adapter) =
+            (self.handshakes.get_mut(&call).expect("its last message has just been read"), &self.adapter);
+        let (first_psn, reads) = (handshake.id as u32 & 0xff_ffff, adapter.reads.min(handshake.theirs.reads));
         let attr = ibv_qp_attr {
             pkey_index: adapter.pkey_index,
             port_num: adapter.port,
-            ah_attr: adapter.address(&line.ways[0]),
-            path_mtu: adapter.mtu.min(line.theirs.mtu),
-            dest_qp_num: line.theirs.qp_number,
+            ah_attr: adapter.address(&handshake.paths[0]),
+            path_mtu: adapter.mtu.min(handshake.theirs.mtu),
+            dest_qp_num: handshake.theirs.qp_number,
             rq_psn: first_psn,
             sq_psn: first_psn,
             max_rd_atomic: reads,
@@ -248,49 +288,55 @@ impl Courier for Udcm {
             ..Default::default()
         };
         adapter.connect(qp, |qp_state| Ok(ibv_qp_attr { qp_state, ..attr }))?;
-        (line.qp_number, line.due) = (qp.number, Some(Instant::now() + MEMORY));
-        if line.is_ours {
-            self.hang_up(call);
+        (handshake.qp_number, handshake.due) = (qp.number, Some(Instant::now() + ANSWER_LIFETIME));
+        if handshake.is_ours {
+            self.close(call);
         }
         Ok(())
     }
 
-    fn hang_up(&mut self, call: Call) {
+    fn close(&mut self, call: Call) {
         // A caller whose proof we cannot place is told so with an empty answer, and dials again.
-        if self.lines.get(&call).is_some_and(|line| !line.is_ours && line.round > 1 && line.said.is_none()) {
-            self.say(call, Vec::new(), Instant::now());
+        if self
+            .handshakes
+            .get(&call)
+            .is_some_and(|handshake| !handshake.is_ours && handshake.round > 1 && handshake.last_sent.is_none())
+        {
+            self.send(call, Vec::new(), Instant::now());
         }
-        self.lines.remove(&call).map(|line| self.calls.remove(&line.id));
+        self.handshakes.remove(&call).map(|handshake| self.calls.remove(&handshake.id));
     }
 
-    fn collect(&mut self, connections: &mut Connections, now: Instant) -> Option<(Call, Vec<u8>)> {
+    fn receive(&mut self, connections: &mut Connections, now: Instant) -> Option<(Call, Vec<u8>)> {
         loop {
             if self.arrivals.is_empty() {
-                self.harvest();
+                self.poll_cq();
             }
-            let (packet, door) = self.arrivals.pop_front()?;
-            if let Some(call) = self.sort(&packet, door, connections, now) {
+            let (packet, remote_qp) = self.arrivals.pop_front()?;
+            if let Some(call) = self.classify(&packet, remote_qp, connections, now) {
                 return Some((call, packet.message));
             }
         }
     }
 
     fn tick(&mut self, now: Instant) -> Option<Instant> {
-        let is_due = |line: &Line| line.due.is_some_and(|due| due <= now);
-        for call in self.lines.iter().filter(|(_, line)| is_due(line)).map(|(&call, _)| call).collect::<Vec<_>>() {
-            match self.lines.get_mut(&call).filter(|line| line.is_ours) {
-                Some(line) => {
-                    line.due = Some(now + ((now - line.since) / 4).clamp(PAUSES[0], PAUSES[1]));
-                    line.ways.rotate_left(1);
+        let is_due = |handshake: &Handshake| handshake.due.is_some_and(|due| due <= now);
+        for call in
+            self.handshakes.iter().filter(|(_, handshake)| is_due(handshake)).map(|(&call, _)| call).collect::<Vec<_>>()
+        {
+            match self.handshakes.get_mut(&call).filter(|handshake| handshake.is_ours) {
+                Some(handshake) => {
+                    handshake.due = Some(now + ((now - handshake.since) / 4).clamp(PAUSES[0], PAUSES[1]));
+                    handshake.paths.rotate_left(1);
                     self.transmit(call);
                 }
-                None => self.hang_up(call),
+                None => self.close(call),
             }
         }
-        self.lines.values().filter_map(|line| line.due).min()
+        self.handshakes.values().filter_map(|handshake| handshake.due).min()
     }
 
-    fn trouble(&self, call: Call) -> Option<&str> {
-        self.lines.get(&call)?.trouble.as_deref()
+    fn last_error(&self, call: Call) -> Option<&str> {
+        self.handshakes.get(&call)?.last_error.as_deref()
     }
 }

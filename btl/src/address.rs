@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 /// Raised whenever anything that ranks exchange changes its layout or meaning.
-pub const WIRE_VERSION: u16 = 1;
+pub const WIRE_VERSION: u16 = 2;
 /// Real addresses take a few hundred bytes.
 const LONGEST_ADDRESS: usize = 64 << 10;
 
@@ -46,6 +46,14 @@ impl fmt::Debug for Token {
 /// An endpoint's public name, unique across jobs. Identities are totally ordered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Identity([u8; 16]);
+
+impl Identity {
+    /// Some of its bits, enough to tell it from any other by accident.
+    #[doc(hidden)]
+    pub fn word(self) -> u64 {
+        u128::from_ne_bytes(self.0) as u64
+    }
+}
 
 impl fmt::Display for Identity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -140,6 +148,6 @@ mod tests {
         }
         bytes[0] = 9;
         let message = Address::from_bytes(&bytes).unwrap_err().to_string();
-        assert!(message.contains("version 9") && message.contains("speaks 1"), "{message}");
+        assert!(message.contains("version 9") && message.contains("speaks 2"), "{message}");
     }
 }

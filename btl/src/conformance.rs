@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use estafet_progress::Service;
+use estafet_progress::{ServiceThread, TICK};
 
 use crate::{
     Address, Armed, Exposed, Failure, FailureKind, Flow, Frame, Identity, KINDS, Limits, MAX_HEADER, Pack, Payload,
@@ -97,14 +97,16 @@ struct End<T> {
     transport: T,
     address: Address,
     record: Record,
-    service: Option<Service>,
+    service: Option<ServiceThread>,
+    last_tick: Instant,
     has_put: bool,
     has_get: bool,
 }
 
 impl<T> End<T> {
     fn new((transport, address): (T, Address)) -> Self {
-        Self { transport, address, record: Record::default(), service: None, has_put: true, has_get: true }
+        let last_tick = Instant::now();
+        Self { transport, address, record: Record::default(), service: None, last_tick, has_put: true, has_get: true }
     }
 }
 
@@ -123,7 +125,7 @@ impl<T: Transport> Pair<T> {
     }
 
     /// Gives each end a service thread, which ends with it.
-    pub fn with_services(mut self, services: [Service; 2]) -> Self {
+    pub fn with_services(mut self, services: [ServiceThread; 2]) -> Self {
         self.0.iter_mut().zip(services).for_each(|(end, service)| end.service = Some(service));
         self
     }
@@ -149,7 +151,13 @@ impl<T: Transport> Pair<T> {
     }
 
     fn poll(&mut self) {
-        self.0.iter_mut().for_each(|end| _ = end.transport.poll(&mut end.record));
+        for end in &mut self.0 {
+            if end.last_tick.elapsed() >= TICK {
+                end.last_tick = Instant::now();
+                end.transport.tick();
+            }
+            end.transport.poll(&mut end.record);
+        }
     }
 
     fn until(&mut self, mut done: impl FnMut(&mut Self) -> bool) {

@@ -16,11 +16,12 @@
 //!
 //! A link that is up may gain *rails*: more calls for bulk data. A rail that fails is simply missing.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use crate::address::{Address, Identity, Token};
+use crate::failure::Failure;
 use crate::handshake::{Message, Nonce, Role, Transcript, nonce};
-use crate::{Address, Failure, Identity, Token};
 
 #[cfg(test)]
 mod tests;
@@ -29,10 +30,10 @@ mod tests;
 pub const LONGEST_MESSAGE: usize = 1024;
 const LONGEST_NAME: usize = 200;
 /// How long a caller has to prove itself, and how long a dial stays unanswered before we say so.
-const PATIENCE: Duration = Duration::from_secs(10);
+const ANSWER_TIME: Duration = Duration::from_secs(10);
 const IDLE_AFTER: Duration = Duration::from_secs(1);
 /// Callers that have not proved themselves yet. A member that loses its place dials again.
-const MOST_STRANGERS: usize = 256;
+const MAX_UNAUTHENTICATED: usize = 256;
 /// How often a dial may be hung up on. The pause doubles each time.
 const ATTEMPTS: u32 = 10;
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
@@ -74,13 +75,13 @@ struct Dial {
     attempts: u32,
     stage: Stage,
     /// When to say that it is taking long, unless that has been said.
-    complain: Option<Instant>,
+    notice_at: Option<Instant>,
 }
 
 #[derive(Clone, Copy)]
 enum Stage {
     Paused { until: Instant },
-    SaidHello(Call),
+    SentHello(Call),
     SentProof(Call),
 }
 
@@ -95,7 +96,7 @@ struct Dialled {
 }
 
 /// A call that came in and has not proved itself.
-struct Stranger {
+struct Unauthenticated {
     since: Instant,
     challenged: Option<Transcript>,
 }
@@ -109,9 +110,11 @@ pub struct Connections {
     serial: u64,
     /// Idle peers have no entry.
     peers: HashMap<Identity, State>,
+    /// Those of them that are connecting, so that a tick need not look at the others.
+    connecting: HashSet<Identity>,
     dialled: HashMap<Call, Dialled>,
     /// Oldest first.
-    strangers: BTreeMap<Call, Stranger>,
+    unauthenticated: BTreeMap<Call, Unauthenticated>,
     actions: VecDeque<Action>,
 }
 
@@ -125,8 +128,9 @@ impl Connections {
             seed,
             serial: 0,
             peers: HashMap::new(),
+            connecting: HashSet::new(),
             dialled: HashMap::new(),
-            strangers: BTreeMap::new(),
+            unauthenticated: BTreeMap::new(),
             actions: VecDeque::new(),
         }
     }
@@ -136,14 +140,19 @@ impl Connections {
         self.actions.pop_front()
     }
 
+    pub(crate) fn has_actions(&self) -> bool {
+        !self.actions.is_empty()
+    }
+
     /// Asks for a link to the holder of `token`, if it is idle, and says whether it was.
     pub fn dial(&mut self, token: Token, name: &str, now: Instant) -> bool {
         let peer = token.identity();
         match self.peers.get(&peer) {
             None => {
-                let stage = Stage::SaidHello(self.say_hello(token, false));
-                let dial = Dial { token, name: name.into(), attempts: 1, stage, complain: Some(now + PATIENCE) };
+                let stage = Stage::SentHello(self.send_hello(token, false));
+                let dial = Dial { token, name: name.into(), attempts: 1, stage, notice_at: Some(now + ANSWER_TIME) };
                 self.peers.insert(peer, State::Connecting(dial));
+                self.connecting.insert(peer);
                 return true;
             }
             // Its own call may have failed before anybody here had heard of it.
@@ -156,39 +165,40 @@ impl Connections {
     /// Asks for one more rail to the holder of `token`, whose link is up.
     #[doc(hidden)]
     pub fn dial_rail(&mut self, token: Token) -> Call {
-        self.say_hello(token, true)
+        self.send_hello(token, true)
     }
 
     /// Whether `bytes` answer the hello of `call`, and come from its peer. A transport may say one
     /// hello at several addresses, and go on with the first at which this holds.
     #[doc(hidden)]
     pub fn is_answer(&self, call: Call, bytes: &[u8]) -> bool {
-        let (dialled, message) = (self.dialled.get(&call), Message::from_bytes(bytes));
-        dialled.zip(message).is_some_and(|(dialled, message)| self.check_challenge(dialled, &message).is_some())
+        let Some(message) = Message::from_bytes(bytes) else { return false };
+        self.dialled.get(&call).is_some_and(|dialled| self.check_challenge(dialled, &message).is_some())
     }
 
     /// Hangs up on the oldest caller that has had a second and has not said hello, to free its descriptor.
     #[doc(hidden)]
-    pub fn evict_stranger(&mut self, now: Instant) -> bool {
-        let mut idle = self.strangers.extract_if(.., |_, it| it.challenged.is_none() && now >= it.since + IDLE_AFTER);
+    pub fn evict_idle_caller(&mut self, now: Instant) -> bool {
+        let mut idle =
+            self.unauthenticated.extract_if(.., |_, it| it.challenged.is_none() && now >= it.since + IDLE_AFTER);
         idle.next().map(|(call, _)| self.actions.push_back(Action::HangUp(call))).is_some()
     }
 
     /// Somebody has connected to our listener.
     pub fn accept(&mut self, now: Instant) -> Call {
-        if self.strangers.len() >= MOST_STRANGERS {
-            self.actions.extend(self.strangers.pop_first().map(|(oldest, _)| Action::HangUp(oldest)));
+        if self.unauthenticated.len() >= MAX_UNAUTHENTICATED {
+            self.actions.extend(self.unauthenticated.pop_first().map(|(oldest, _)| Action::HangUp(oldest)));
         }
         let call = self.new_call();
-        self.strangers.insert(call, Stranger { since: now, challenged: None });
+        self.unauthenticated.insert(call, Unauthenticated { since: now, challenged: None });
         call
     }
 
     /// A message has arrived on a call that is not up.
     pub fn heard(&mut self, call: Call, bytes: &[u8], now: Instant) {
         let understood = Message::from_bytes(bytes).and_then(|message| match self.dialled.get(&call) {
-            Some(&dialled) => self.heard_as_dialler(call, dialled, message),
-            None => self.heard_as_listener(call, message),
+            Some(&dialled) => self.receive_as_initiator(call, dialled, message),
+            None => self.receive_as_listener(call, message),
         });
         if understood.is_none() {
             self.actions.push_back(Action::HangUp(call));
@@ -198,7 +208,7 @@ impl Connections {
 
     /// A call that is not up has ended.
     pub fn hung_up(&mut self, call: Call, now: Instant) {
-        self.strangers.remove(&call);
+        self.unauthenticated.remove(&call);
         let Some(Dialled { peer, rail: false, .. }) = self.dialled.remove(&call) else { return };
         let Some(State::Connecting(dial)) = self.peers.get_mut(&peer) else { return };
         if dial.attempts < ATTEMPTS {
@@ -217,33 +227,38 @@ impl Connections {
 
     /// Does what is due.
     pub fn tick(&mut self, now: Instant) {
-        while let Some(oldest) = self.strangers.first_entry().filter(|oldest| oldest.get().since + PATIENCE <= now) {
+        while let Some(oldest) =
+            self.unauthenticated.first_entry().filter(|oldest| oldest.get().since + ANSWER_TIME <= now)
+        {
             self.actions.push_back(Action::HangUp(oldest.remove_entry().0));
         }
-        let mut peers = std::mem::take(&mut self.peers);
-        for (&peer, state) in &mut peers {
-            let State::Connecting(dial) = state else { continue };
-            if dial.complain.take_if(|when| *when <= now).is_some() {
+        for peer in Vec::from_iter(self.connecting.iter().copied()) {
+            let Some(State::Connecting(dial)) = self.peers.get_mut(&peer) else { continue };
+            if dial.notice_at.take_if(|when| *when <= now).is_some() {
                 // It may be stopped in a debugger, which is no reason to give up.
                 let text =
-                    format!("{} has not answered a connection request in {PATIENCE:?}; still waiting", dial.name);
+                    format!("{} has not answered a connection request in {ANSWER_TIME:?}; still waiting", dial.name);
                 self.actions.push_back(Action::Notice(peer, text));
             }
             if matches!(dial.stage, Stage::Paused { until } if until <= now) {
-                (dial.attempts, dial.stage) = (dial.attempts + 1, Stage::SaidHello(self.say_hello(dial.token, false)));
+                let token = dial.token;
+                let call = self.send_hello(token, false);
+                if let Some(State::Connecting(dial)) = self.peers.get_mut(&peer) {
+                    dial.attempts += 1;
+                    dial.stage = Stage::SentHello(call);
+                }
             }
         }
-        self.peers = peers;
     }
 
     /// When something will next be due.
     pub fn deadline(&self) -> Option<Instant> {
-        let dials = self.peers.values().filter_map(|state| match state {
+        let dials = self.connecting.iter().filter_map(|peer| match &self.peers[peer] {
             State::Connecting(Dial { stage: Stage::Paused { until }, .. }) => Some(*until),
-            State::Connecting(dial) => dial.complain,
+            State::Connecting(dial) => dial.notice_at,
             State::Up | State::Failed(_) => None,
         });
-        dials.chain(self.strangers.first_key_value().map(|(_, oldest)| oldest.since + PATIENCE)).min()
+        dials.chain(self.unauthenticated.first_key_value().map(|(_, oldest)| oldest.since + ANSWER_TIME)).min()
     }
 
     fn new_call(&mut self) -> Call {
@@ -251,8 +266,9 @@ impl Connections {
         Call(self.serial)
     }
 
-    fn say_hello(&mut self, token: Token, rail: bool) -> Call {
-        let (call, peer) = (self.new_call(), token.identity());
+    fn send_hello(&mut self, token: Token, rail: bool) -> Call {
+        let call = self.new_call();
+        let peer = token.identity();
         let nonce = nonce(&self.seed, call.0);
         self.dialled.insert(call, Dialled { peer, token, rail, nonce: Some(nonce) });
         let hello = Message::Hello { from: self.me, to: peer, nonce, rail };
@@ -262,8 +278,9 @@ impl Connections {
 
     /// Leaves the connecting state, and drops our own call if it is still under way.
     fn enter(&mut self, peer: Identity, state: State) {
+        self.connecting.remove(&peer);
         if let Some(State::Connecting(dial)) = self.peers.insert(peer, state)
-            && let Stage::SaidHello(call) | Stage::SentProof(call) = dial.stage
+            && let Stage::SentHello(call) | Stage::SentProof(call) = dial.stage
             && self.dialled.remove(&call).is_some()
         {
             self.actions.push_back(Action::HangUp(call));
@@ -280,7 +297,7 @@ impl Connections {
     }
 
     /// `None` ends the call.
-    fn heard_as_dialler(&mut self, call: Call, dialled: Dialled, message: Message) -> Option<()> {
+    fn receive_as_initiator(&mut self, call: Call, dialled: Dialled, message: Message) -> Option<()> {
         let peer = dialled.peer;
         if dialled.nonce.is_some() {
             let proof = self.check_challenge(&dialled, &message)?.prove(Role::Dialler, &dialled.token);
@@ -316,20 +333,20 @@ impl Connections {
     }
 
     /// `None` ends the call.
-    fn heard_as_listener(&mut self, call: Call, message: Message) -> Option<()> {
-        let stranger = self.strangers.get_mut(&call)?;
-        match (stranger.challenged, message) {
+    fn receive_as_listener(&mut self, call: Call, message: Message) -> Option<()> {
+        let caller = self.unauthenticated.get_mut(&call)?;
+        match (caller.challenged, message) {
             (None, Message::Hello { from, to, nonce: theirs, rail }) if to == self.me && from != self.me => {
                 let ours = nonce(&self.seed, call.0);
                 let transcript = Transcript { dialler: from, listener: to, nonces: [theirs, ours], rail };
-                stranger.challenged = Some(transcript);
+                caller.challenged = Some(transcript);
                 let challenge =
                     Message::Challenge { nonce: ours, proof: transcript.prove(Role::Listener, &self.token) };
                 self.actions.push_back(Action::Say(call, challenge.to_bytes()));
             }
             (Some(transcript), Message::Proof { name, proof }) => {
                 transcript.verify(Role::Dialler, &self.token, &proof).then_some(())?;
-                self.strangers.remove(&call);
+                self.unauthenticated.remove(&call);
                 self.admit(call, transcript, name);
             }
             _ => return None,

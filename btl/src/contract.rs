@@ -1,4 +1,4 @@
-//! The contract between the PML and a transport.
+//! The contract between an endpoint and a transport.
 //!
 //! A transport gives each peer one reliable, ordered channel of *frames*, and may offer RDMA beside
 //! it. Nothing blocks. What happens to a peer reaches the [`Sink`] in this order:
@@ -9,7 +9,13 @@
 //!
 //! A peer that cannot be reached is `lost` without having been `connected`.
 
-use crate::{Address, Armed, Failure, Identity, Region, RegionMut};
+use std::ops::Range;
+
+use estafet_progress::Armed;
+
+use crate::address::{Address, Identity};
+use crate::failure::Failure;
+use crate::region::{Region, RegionMut};
 
 /// The longest header of a frame, in bytes.
 pub const MAX_HEADER: usize = 56;
@@ -38,12 +44,19 @@ pub struct Limits {
     pub fragment: usize,
     /// The most that one RDMA operation should move, and that is registered for one PUT. At least 1.
     pub rdma: usize,
+    /// A frame that has been accepted may still be [staged](Transport::staged) in this process.
+    pub stages: bool,
 }
 
 impl Limits {
     /// With these fields.
     pub const fn new(eager: usize, fragment: usize, rdma: usize) -> Self {
-        Self { eager, fragment, rdma }
+        Self { eager, fragment, rdma, stages: false }
+    }
+
+    /// The same, for a link that stages frames.
+    pub const fn staging(self) -> Self {
+        Self { stages: true, ..self }
     }
 }
 
@@ -161,6 +174,26 @@ pub enum Rdma {
     Put(Region, RemoteKey),
 }
 
+impl Rdma {
+    /// How many bytes it moves.
+    #[expect(clippy::len_without_is_empty, reason = "no empty operation is started")]
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Get(into, _) => into.capacity(),
+            Self::Put(from, _) => from.bytes().len(),
+        }
+    }
+
+    /// The operation that moves only this `range` of them.
+    pub fn part(self, range: Range<usize>) -> Self {
+        let start = range.start;
+        match self {
+            Self::Get(into, key) => Self::Get(into.part(range), key.at(start)),
+            Self::Put(from, key) => Self::Put(from.part(range), key.at(start)),
+        }
+    }
+}
+
 /// What became of an [`Rdma`] operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Started {
@@ -225,18 +258,18 @@ impl std::iter::Sum for Pinning {
     }
 }
 
-/// Moves bytes. Every `peer` has been dialled, or was named by [`Sink::connected`], and is not lost.
+/// Moves bytes. Every `peer` has been passed to `connect`, or was named by [`Sink::connected`], and is not lost.
 ///
 /// # Safety
-/// A [`Region`] or [`RegionMut`] is a user's buffer, and has no lifetime. The PML ends its loans on the transport's
-/// word, and takes frames for what the peer has sent. So a transport must:
+/// A [`Region`] or [`RegionMut`] is a user's buffer, and has no lifetime. The buffer goes back to its user as soon as the
+/// transport reports that it has done with it, and frames are trusted to come from the peer. So a transport must:
 ///
 /// - let nothing touch a region after its registration, its RDMA operation or its [landing](Sink::landing) has ended,
 ///   or its peer has been reported lost, and nothing write one from two threads at once;
 /// - tell the sink only of its own peers and tickets, and give it frames exactly as they were sent.
 #[expect(unsafe_code)]
 pub unsafe trait Transport {
-    /// Dials a peer that is not connected, once. It may be dialling us too. An error stands for [`Sink::lost`].
+    /// Connects to a peer, once. It may be connecting to us too. An error stands for [`Sink::lost`].
     fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure>;
 
     /// Accepts a whole frame for a connected peer, or nothing. The payload is within the link's [`Limits`].
@@ -247,12 +280,20 @@ pub unsafe trait Transport {
     #[inline(always)]
     fn flush(&mut self) {}
 
+    /// For a link whose [`Limits`] say that it stages: which of the bytes, or frames, that it has accepted for `peer`
+    /// would be lost if this process ended now. They are counted from the start of the link.
+    /// A send completes only when its frames have left this range.
+    fn staged(&mut self, peer: PeerId) -> Range<u64> {
+        let _ = peer;
+        0..0
+    }
+
     /// Flushes, and hands `sink` a bounded share of what has happened. Says whether there was anything.
     fn poll(&mut self, sink: &mut impl Sink) -> bool
     where
         Self: Sized;
 
-    /// A short cut past `poll`: shows `take` the next frame from `peer`, if all of it is there.
+    /// A fast path past `poll`: shows `take` the next frame from `peer`, if all of it is there.
     /// If there is none, it may look again up to `spins` times. The frame stays if `take` returns `None`.
     /// Only the built-in transports are asked.
     #[doc(hidden)]
@@ -299,6 +340,27 @@ pub unsafe trait Transport {
         Started::Refused
     }
 
+    /// Completes, as an [`Rdma`] operation does, when the bytes of every completed PUT to `peer` are in its memory.
+    /// After [`Started::Refused`], the caller finds that out by a round trip of frames.
+    fn flush_rdma(&mut self, peer: PeerId, ticket: usize) -> Started {
+        let _ = (peer, ticket);
+        Started::Refused
+    }
+
+    /// Says that a thread has begun to poll without pause, or has stopped.
+    #[inline(always)]
+    fn set_waiting(&mut self, waiting: bool) {
+        let _ = waiting;
+    }
+
+    /// Has `peer` handle the frames that have been sent to it soon, even if its program is outside the library.
+    fn wake(&mut self, peer: PeerId) {
+        let _ = peer;
+    }
+
+    /// Does periodic work, such as looking for peers that have died. It is called about twice a second, before a poll.
+    fn tick(&mut self) {}
+
     /// A few words on the link to `peer`, such as its address, for `btl_base_verbose`. It may have just been lost.
     fn describe(&mut self, peer: PeerId) -> String {
         let _ = peer;
@@ -327,7 +389,7 @@ pub unsafe trait Transport {
 
 /// Takes what a transport has to report. It cannot call back into the transport.
 pub trait Sink {
-    /// A link is up, perhaps to a peer that was never dialled. Returns that peer's number, or `None`
+    /// A link is up, perhaps one that only the peer has asked for. Returns that peer's number, or `None`
     /// to have the link dropped: the peer is lost, or another transport serves it.
     fn connected(&mut self, identity: Identity, name: &str, limits: Limits) -> Option<PeerId>;
 

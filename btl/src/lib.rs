@@ -2,7 +2,8 @@
 //!
 //! - [`Transport`] and [`Sink`] are the two halves of the contract.
 //! - An [`Address`] is all that one endpoint needs in order to reach another.
-//! - [`connection`] decides when to dial, whom to let in, and which of two crossing dials survives.
+//! - [`connection`] is the handshake, which decides whom to let in and which of two crossing connections survives.
+//! - [`manager`] runs that handshake on the service thread.
 //! - [`SelfBtl`] carries a rank's messages to itself.
 //!
 //! The `testing` feature adds a simulated transport and the suite that every transport must pass.
@@ -13,7 +14,7 @@ mod contract;
 pub mod descriptors;
 mod failure;
 mod handshake;
-pub mod post;
+pub mod manager;
 mod region;
 mod registry;
 mod self_btl;

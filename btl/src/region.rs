@@ -80,6 +80,13 @@ impl RegionMut {
         Self(part(self.0, range))
     }
 
+    /// The same bytes, to read. Nothing writes to them while that is in use.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn readable(self) -> Region {
+        Region(self.0)
+    }
+
     /// Writes `bytes` at `offset`. They must fit.
     #[inline(always)]
     pub fn write(self, offset: usize, bytes: &[u8]) {

@@ -53,13 +53,13 @@ pub struct SelfBtl {
 impl SelfBtl {
     /// For the endpoint at `own`.
     pub fn new(settings: &Settings, own: &Address) -> Self {
-        let limits = Limits { eager: settings.get(&EAGER_LIMIT), fragment: FRAGMENT, rdma: usize::MAX };
-        let (queue, spare, registry) = Default::default();
-        Self { own: own.clone(), limits, link: Link::Idle, queue, spare, registry }
+        let limits = Limits::new(settings.get(&EAGER_LIMIT), FRAGMENT, usize::MAX);
+        let registry = Registry::default();
+        Self { own: own.clone(), limits, link: Link::Idle, queue: VecDeque::new(), spare: Vec::new(), registry }
     }
 
     #[inline(always)]
-    fn has_news(&self) -> bool {
+    fn has_work(&self) -> bool {
         !self.queue.is_empty() || matches!(self.link, Link::Connecting | Link::Severed(..))
     }
 
@@ -114,7 +114,7 @@ unsafe impl Transport for SelfBtl {
 
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        self.has_news() && self.deliver(sink)
+        self.has_work() && self.deliver(sink)
     }
 
     fn split(&mut self, _: PeerId, len: usize) -> Split {
@@ -133,12 +133,16 @@ unsafe impl Transport for SelfBtl {
         self.registry.perform(operation).map_or(Started::Refused, |()| Started::Done)
     }
 
+    fn flush_rdma(&mut self, _: PeerId, _: usize) -> Started {
+        Started::Done
+    }
+
     fn sever(&mut self, peer: PeerId, failure: Failure) {
         self.link = Link::Severed(peer, failure);
     }
 
     fn arm(&mut self) -> Armed {
-        if self.has_news() { Armed::Busy } else { Armed::Soundly }
+        if self.has_work() { Armed::Busy } else { Armed::Soundly }
     }
 
     fn disarm(&mut self) {}

@@ -1,7 +1,7 @@
 //! `estafet info`.
 
 use anyhow::{Result, ensure};
-use estafet::engine::notice;
+use estafet_engine::notice;
 use estafet_mca::{Setting, Settings};
 
 const HELP_WIDTH: usize = 96;

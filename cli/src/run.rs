@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use estafet::engine::notice;
 use estafet_bootstrap::Exchange;
+use estafet_engine::notice;
 use estafet_sys::CpuSet;
 use nix::sys::signal::{SigHandler, SigSet, Signal, killpg, raise};
 use nix::sys::signalfd::SignalFd;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use estafet::engine::{BTL, all_params, load_settings};
+use estafet_engine::{BTL, all_params, load_settings};
 use estafet_mca::{Assignment, ENV_PREFIX, Level, PREFIX_VARIABLE, Settings, Sources};
 
 #[derive(clap::Args, Default)]

@@ -59,7 +59,8 @@ static bool open_endpoint(void)
                                      .host_progress = drive_host,
                                      .tag_names = tag_names,
                                      .tag_name_count = sizeof tag_names / sizeof *tag_names};
-    if (estafet_open(&options, &endpoint) != ESTAFET_OK) complain("rank %u: %s", launcher.rank, estafet_last_error());
+    if (estafet_open(&options, &endpoint) != ESTAFET_OK)
+        print_error("rank %u: %s", launcher.rank, estafet_last_error());
     return endpoint != NULL;
 }
 
@@ -130,7 +131,7 @@ static mca_pml_base_module_t *init(int *priority, bool progress_threads, bool mp
     (void)progress_threads, (void)mpi_threads;
     /* Open MPI considers only the PMLs that it knows or that the user has named. */
     *priority = 100;
-    if (!host_is_the_one_built_for() || !host_asks_nothing_we_lack() || !open_endpoint()) return NULL;
+    if (!host_matches_build() || !host_features_are_supported() || !open_endpoint()) return NULL;
     finalizing = false;
     /* Tools ask for them by ob1's names, and ob1's own, if it has been loaded, would misread our communicators. */
     register_queues("ob1");

@@ -1,4 +1,4 @@
-/* Failures as MPI error codes. Each lost peer gets a code of its own, whose string tells the story. */
+/* Failures as MPI error codes. Each lost peer gets a code of its own, whose string gives the cause. */
 #include "pml_estafet.h"
 
 #include <stdarg.h>
@@ -23,7 +23,7 @@ void errors_fini(void)
     OBJ_DESTRUCT(&codes);
 }
 
-void complain(const char *format, ...)
+void print_error(const char *format, ...)
 {
     char line[LONGEST_LINE];
     va_list arguments;
@@ -37,9 +37,9 @@ void complain(const char *format, ...)
 static int new_code(const estafet_status *status)
 {
     char text[MPI_MAX_ERROR_STRING];
-    const char *story = estafet_explain(endpoint, status);
-    snprintf(text, sizeof text, "%s", story);
-    complain("%s", story);
+    const char *message = estafet_explain(endpoint, status);
+    snprintf(text, sizeof text, "%s", message);
+    print_error("%s", message);
     int code = ompi_mpi_errcode_add(MPI_ERR_OTHER);
     ompi_mpi_errnum_add_string(code, text, (int)strlen(text) + 1);
     return code;

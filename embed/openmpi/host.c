@@ -1,4 +1,4 @@
-/* Whether this Open MPI is one that we can live in. Much of its interface is inline, so the
+/* Whether the plug-in can run in this Open MPI. Much of its interface is inline, so the
  * plug-in fits only the release series and the configuration whose headers it was built with. */
 #include "pml_estafet.h"
 
@@ -11,11 +11,11 @@
 
 extern const char ompi_version_string[];
 
-bool host_is_the_one_built_for(void)
+bool host_matches_build(void)
 {
     if (strncmp(ompi_version_string, BUILT_FOR, strlen(BUILT_FOR)) != 0) {
-        complain("this plug-in was built for Open MPI " BUILT_FOR "%d and has been loaded by %s; " REBUILD,
-                 OMPI_RELEASE_VERSION, ompi_version_string);
+        print_error("this plug-in was built for Open MPI " BUILT_FOR "%d and has been loaded by %s; " REBUILD,
+                    OMPI_RELEASE_VERSION, ompi_version_string);
         return false;
     }
 #define LAYOUT(type)                                                                                                   \
@@ -30,9 +30,9 @@ bool host_is_the_one_built_for(void)
                    LAYOUT(opal_convertor_t), LAYOUT(opal_free_list_t),    LAYOUT(opal_mutex_t)};
     for (size_t i = 0; i < sizeof layouts / sizeof *layouts; i++) {
         if (layouts[i].host->cls_sizeof == layouts[i].ours) continue;
-        complain("this plug-in was built for another configuration of Open MPI %s: %s has %zu bytes here and had "
-                 "%zu; " REBUILD,
-                 ompi_version_string, layouts[i].host->cls_name, layouts[i].host->cls_sizeof, layouts[i].ours);
+        print_error("this plug-in was built for another configuration of Open MPI %s: %s has %zu bytes here and had "
+                    "%zu; " REBUILD,
+                    ompi_version_string, layouts[i].host->cls_name, layouts[i].host->cls_sizeof, layouts[i].ours);
         return false;
     }
     return true;
@@ -43,7 +43,7 @@ bool host_is_the_one_built_for(void)
 #include "ompi/runtime/params.h"
 #include "opal/mca/accelerator/base/base.h"
 
-/* So that an older host can load us, and hear why we do not fit. */
+/* So that an older host can load us, and be told why it is not supported. */
 #pragma weak opal_accelerator_base_selected_component
 #define ACCEPTS_GPU_BUFFERS                                                                                            \
     (strcmp(opal_accelerator_base_selected_component.base_version.mca_component_name, "null") != 0)
@@ -57,18 +57,18 @@ extern bool opal_cuda_support;
 
 #endif
 
-bool host_asks_nothing_we_lack(void)
+bool host_features_are_supported(void)
 {
 #if OMPI_MAJOR_VERSION >= 5 && OPAL_ENABLE_FT_MPI
 #pragma weak ompi_ftmpi_enabled
     if (ompi_ftmpi_enabled) {
-        complain("Estafet cannot revoke communicators; leave out `--with-ft`, or run without Estafet");
+        print_error("Estafet cannot revoke communicators; leave out `--with-ft`, or run without Estafet");
         return false;
     }
 #endif
     /* A plain copy of device memory would crash, or worse. */
     if (ACCEPTS_GPU_BUFFERS)
-        complain("this Open MPI accepts GPU buffers, and Estafet cannot move them; if the program passes none, "
-                 "add `--mca " WITHOUT_GPU "`");
+        print_error("this Open MPI accepts GPU buffers, and Estafet cannot move them; if the program passes none, "
+                    "add `--mca " WITHOUT_GPU "`");
     return !ACCEPTS_GPU_BUFFERS;
 }

@@ -11,7 +11,10 @@ static struct {
     mca_base_var_storage_t storage;
     char digits[16];
 } inherited[] = {
-#define TCP(name, kind) {"opal", "btl", "tcp", name, "btl_tcp_" name, .type = MCA_BASE_VAR_TYPE_##kind}
+#define TCP(name, kind)                                                                                                \
+    {                                                                                                                  \
+        "opal", "btl", "tcp", name, "btl_tcp_" name, .type = MCA_BASE_VAR_TYPE_##kind                                  \
+    }
     {"ompi", "mpi", NULL, "yield_when_idle", "mpi_yield_when_idle", .type = MCA_BASE_VAR_TYPE_BOOL},
     {"ompi", "mpi", NULL, "preconnect_mpi", "mpi_preconnect_all", .type = MCA_BASE_VAR_TYPE_BOOL},
     {"ompi", "mpi", NULL, "leave_pinned", "mpi_leave_pinned", .type = MCA_BASE_VAR_TYPE_INT},

@@ -31,7 +31,7 @@ static int fetch_peer(ompi_proc_t *proc, uint32_t *peer)
 {
     const opal_process_name_t *name = &proc->super.proc_name;
     if (estafet_find_peer(endpoint, name_job(name->jobid).text, name->vpid, peer) == ESTAFET_OK) return OMPI_SUCCESS;
-    complain("%s", estafet_last_error());
+    print_error("%s", estafet_last_error());
     /* Now the host may say which PML that rank has chosen. Its check trusts the store, so it decides nothing. */
     mca_pml_base_pml_check_selected("estafet", &proc, 1);
     return OMPI_ERR_UNREACH;
@@ -59,7 +59,7 @@ int resolve_rank(ompi_communicator_t *comm, int rank)
 {
     uint32_t peer;
     int error = resolve_proc(ompi_comm_peer_lookup(comm, rank), &peer);
-    /* Release, with the acquire in knows_peer. */
+    /* Release, with the acquire in cached_peer. */
     if (error == OMPI_SUCCESS) __atomic_store_n(comm->c_pml_comm->peers + rank, peer + 1, __ATOMIC_RELEASE);
     return error;
 }
@@ -73,7 +73,7 @@ int add_procs(ompi_proc_t **procs, size_t count)
     for (size_t i = 0; i < count && error == OMPI_SUCCESS; i++)
         if (OPAL_PROC_ON_LOCAL_NODE(procs[i]->super.proc_flags)) error = fetch_peer(procs[i], NULL);
     if (error != OMPI_SUCCESS || has_joined || (has_joined = estafet_join(endpoint) == ESTAFET_OK)) return error;
-    complain("%s", estafet_last_error());
+    print_error("%s", estafet_last_error());
     return OMPI_ERR_UNREACH;
 }
 
@@ -115,7 +115,7 @@ static bool reserve(uint32_t context)
     opal_hash_table_set_value_uint32(&digests, context, NULL);
     pthread_mutex_unlock(&lock);
     if (!is_free)
-        complain("two communicators that were made from groups have one context by chance; run the job again");
+        print_error("two communicators that were made from groups have one context by chance; run the job again");
     return is_free;
 }
 
@@ -123,7 +123,8 @@ int add_comm(ompi_communicator_t *comm)
 {
     const uint32_t context = context_of(comm);
     if (!reserve(context)) return OMPI_ERR_OUT_OF_RESOURCE;
-    comm->c_pml_comm = calloc((size_t)comm->c_remote_group->grp_proc_count + 1, sizeof(uint32_t));
+    comm->c_pml_comm =
+        calloc(1, sizeof *comm->c_pml_comm + (size_t)comm->c_remote_group->grp_proc_count * sizeof(uint32_t));
     if (comm->c_pml_comm == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
     comm->c_pml_comm->context = context;
     return OMPI_SUCCESS;

@@ -3,9 +3,10 @@
  *   component.c  loading, start-up and shutdown
  *   params.c     our parameters among the host's, and those of the host's that we follow
  *   pvars.c      our counters in MPI_T
- *   host.c       whether this Open MPI is one that we can live in
+ *   host.c       whether the plug-in can run in this Open MPI
  *   modex.c      the host as Estafet's launcher
  *   peers.c      processes and communicators
+ *   members.c    whose deaths fail a receive from MPI_ANY_SOURCE
  *   buffer.c     datatypes
  *   request.c    requests, persistent ones too
  *   send.c, receive.c
@@ -33,13 +34,13 @@
 
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
 #define COLD __attribute__((cold, noinline))
-#define CONTAINER(pointer, type, member) ((type *)(void *)((char *)(pointer) - offsetof(type, member)))
+#define CONTAINER(pointer, type, member) ((type *)(void *)((char *)(pointer)-offsetof(type, member)))
 
 #pragma GCC visibility push(hidden)
 
 /* component.c */
 
-/* Of those that the host numbers alike in all their ranks. */
+/* The limit on communicators that have the same index in all their ranks. */
 #define MOST_CONTEXTS (1u << 30)
 
 extern estafet_endpoint *endpoint;
@@ -61,14 +62,14 @@ void register_queues(const char *owner);
 
 /* host.c */
 
-bool host_is_the_one_built_for(void);
-bool host_asks_nothing_we_lack(void);
+bool host_matches_build(void);
+bool host_features_are_supported(void);
 
 /* error.c */
 
 void errors_init(void);
 void errors_fini(void);
-COLD void complain(const char *format, ...) __attribute__((format(printf, 1, 2)));
+COLD void print_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
 COLD int error_code_of(const estafet_status *status);
 
 ALWAYS_INLINE void copy_status(const estafet_status *status, ompi_status_public_t *into)
@@ -119,6 +120,10 @@ int add_comm(ompi_communicator_t *comm);
 int del_comm(ompi_communicator_t *comm);
 COLD int resolve_rank(ompi_communicator_t *comm, int rank);
 
+/* members.c */
+
+COLD int declare_members(ompi_communicator_t *comm);
+
 /* Whom an operation is with, and its envelope. */
 typedef struct {
     uint32_t peer;
@@ -128,11 +133,13 @@ typedef struct {
 /* What we keep of a communicator. */
 struct mca_pml_comm_t {
     uint32_t context;
+    /* The engine knows its members, which only a receive from MPI_ANY_SOURCE needs. */
+    bool is_declared;
     /* Each remote rank's peer plus one, or zero until it is first used. */
     uint32_t peers[];
 };
 
-ALWAYS_INLINE bool knows_peer(ompi_communicator_t *comm, int rank, uint32_t *peer)
+ALWAYS_INLINE bool cached_peer(ompi_communicator_t *comm, int rank, uint32_t *peer)
 {
     /* Acquire, with the release in resolve_rank. */
     *peer = __atomic_load_n(comm->c_pml_comm->peers + rank, __ATOMIC_ACQUIRE) - 1;
@@ -142,7 +149,7 @@ ALWAYS_INLINE bool knows_peer(ompi_communicator_t *comm, int rank, uint32_t *pee
 ALWAYS_INLINE int find_peer(ompi_communicator_t *comm, int rank, uint32_t *peer)
 {
     int error = OMPI_SUCCESS;
-    while (error == OMPI_SUCCESS && !knows_peer(comm, rank, peer)) error = resolve_rank(comm, rank);
+    while (error == OMPI_SUCCESS && !cached_peer(comm, rank, peer)) error = resolve_rank(comm, rank);
     return error;
 }
 
@@ -163,7 +170,9 @@ ALWAYS_INLINE int route_from(ompi_communicator_t *comm, int rank, int tag, route
     route->envelope = envelope_of(comm, rank, tag);
     if (tag == MPI_ANY_TAG) route->envelope.tag = ESTAFET_ANY_TAG;
     route->peer = ESTAFET_ANY_SOURCE;
-    return rank == MPI_ANY_SOURCE ? OMPI_SUCCESS : find_peer(comm, rank, &route->peer);
+    if (rank != MPI_ANY_SOURCE) return find_peer(comm, rank, &route->peer);
+    /* Relaxed: the declaration itself is under the engine's lock, and a second one does no harm. */
+    return __atomic_load_n(&comm->c_pml_comm->is_declared, __ATOMIC_RELAXED) ? OMPI_SUCCESS : declare_members(comm);
 }
 
 /* buffer.c */
@@ -187,24 +196,25 @@ ALWAYS_INLINE bool is_gapless(const ompi_datatype_t *type)
     return OPAL_LIKELY((type->super.flags & gapless) == gapless);
 }
 
-/* For data that lies in one piece. */
-ALWAYS_INLINE estafet_buffer flat_buffer(data_t data)
+/* For contiguous data. */
+ALWAYS_INLINE estafet_buffer contiguous_buffer(data_t data)
 {
     const opal_datatype_t *type = &data.type->super;
     return (estafet_buffer){(void *)((uintptr_t)data.base + type->true_lb), data.count * type->size, NULL};
 }
 
-/* Describes `data` in `buffer`, if it lies in one piece. */
-ALWAYS_INLINE bool lies_flat(data_t data, estafet_buffer *buffer)
+/* Describes `data` in `buffer`, if it is contiguous. */
+ALWAYS_INLINE bool is_contiguous(data_t data, estafet_buffer *buffer)
 {
-    *buffer = flat_buffer(data);
+    *buffer = contiguous_buffer(data);
     return is_gapless(data.type) || buffer->len == 0 ||
            (data.count == 1 && (data.type->super.flags & OPAL_DATATYPE_FLAG_CONTIGUOUS));
 }
 
 ALWAYS_INLINE int open_buffer(data_t data, direction_t direction, estafet_buffer *buffer)
 {
-    return lies_flat(data, buffer) ? OMPI_SUCCESS : open_converter(data.base, data.count, data.type, direction, buffer);
+    return is_contiguous(data, buffer) ? OMPI_SUCCESS
+                                       : open_converter(data.base, data.count, data.type, direction, buffer);
 }
 
 /* `code` is how its operation has ended. */
@@ -254,7 +264,7 @@ extern int32_t foreign_waits;
 /* Runs opal_progress. Returns true while the host has work that cannot wake a sleeping wait. */
 bool drive_host(void *unused);
 /* A message of a non-blocking collective has begun or ended. */
-void collective_has_moved(void);
+void note_collective_message(void);
 /* Whether a request or a module is that of libnbc, whose collectives advance only by our messages. */
 bool is_libnbc(const void *object);
 
@@ -282,7 +292,7 @@ ALWAYS_INLINE void drive_host_if_due(void)
 ALWAYS_INLINE void drive_host_before_start(int tag)
 {
     if (OPAL_LIKELY(tag >= MPI_ANY_TAG)) drive_host_if_due();
-    else if (is_collective_tag(tag)) collective_has_moved();
+    else if (is_collective_tag(tag)) note_collective_message();
 }
 
 #pragma GCC visibility pop

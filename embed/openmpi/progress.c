@@ -35,7 +35,7 @@ static void examine_collectives(void)
     STORE(collectives, by_messages ? BY_MESSAGES : OFFLOADED);
 }
 
-void collective_has_moved(void)
+void note_collective_message(void)
 {
     STORE(passes_due, PASSES_PER_ROUND);
     STORE(calls_until_progress, 0);

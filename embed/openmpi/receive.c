@@ -4,7 +4,7 @@
 /* Whether a receive names a peer that we know, and a tag, and has a plain buffer. */
 ALWAYS_INLINE bool is_plain(ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm, uint32_t *peer)
 {
-    return rank != MPI_ANY_SOURCE && tag != MPI_ANY_TAG && is_gapless(type) && knows_peer(comm, rank, peer);
+    return rank != MPI_ANY_SOURCE && tag != MPI_ANY_TAG && is_gapless(type) && cached_peer(comm, rank, peer);
 }
 
 static __attribute__((noinline)) int recv_any(void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
@@ -28,7 +28,7 @@ int pml_recv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
 {
     uint32_t peer;
     drive_host_if_due();
-    estafet_buffer buffer = flat_buffer((data_t){base, count, type});
+    estafet_buffer buffer = contiguous_buffer((data_t){base, count, type});
     intptr_t len = is_plain(type, rank, tag, comm, &peer)
                        ? estafet_recv_now(endpoint, peer, envelope_of(comm, rank, tag), buffer.data, buffer.len)
                        : -1;
@@ -41,8 +41,8 @@ static int post(request_t *request, data_t data, route_t route, mca_pml_base_sen
     (void)unused;
     int error = open_buffer(data, RECEIVING, &request->buffer);
     if (error == OMPI_SUCCESS)
-        handed_over(request, estafet_irecv(endpoint, route.peer, route.envelope, &request->buffer,
-                                           hand_over(request, route.envelope.tag)));
+        check_started(request, estafet_irecv(endpoint, route.peer, route.envelope, &request->buffer,
+                                             begin_operation(request, route.envelope.tag)));
     return error;
 }
 
@@ -54,7 +54,7 @@ static __attribute__((noinline)) int irecv_any(void *base, size_t count, ompi_da
     if (error != OMPI_SUCCESS) return error;
     request_t *request = new_request(comm);
     if (request == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
-    return launched(request, post(request, (data_t){base, count, type}, route, MCA_PML_BASE_SEND_STANDARD), out);
+    return return_request(request, post(request, (data_t){base, count, type}, route, MCA_PML_BASE_SEND_STANDARD), out);
 }
 
 /* This is irecv_any, less all that is rare. */
@@ -65,12 +65,12 @@ int pml_irecv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag
     drive_host_before_start(tag);
     if (!has_spare_request() || is_collective_tag(tag) || !is_plain(type, rank, tag, comm, &peer))
         return irecv_any(base, count, type, rank, tag, comm, out);
-    spare_requests->buffer = flat_buffer((data_t){base, count, type});
+    spare_requests->buffer = contiguous_buffer((data_t){base, count, type});
     request_t *request = reuse_request(comm);
     request->owners = 2;
     *out = &request->super;
-    handed_over(request,
-                estafet_irecv(endpoint, peer, envelope_of(comm, rank, tag), &request->buffer, &request->callback));
+    check_started(request,
+                  estafet_irecv(endpoint, peer, envelope_of(comm, rank, tag), &request->buffer, &request->callback));
     return OMPI_SUCCESS;
 }
 
@@ -83,8 +83,8 @@ int pml_irecv_init(void *base, size_t count, ompi_datatype_t *type, int rank, in
 }
 
 /* With a `message`, it is a matched probe. */
-static int look(int rank, int tag, ompi_communicator_t *comm, bool wait, int *found, ompi_message_t **message,
-                ompi_status_public_t *into)
+static int probe_message(int rank, int tag, ompi_communicator_t *comm, bool wait, int *found, ompi_message_t **message,
+                         ompi_status_public_t *into)
 {
     route_t route;
     estafet_status status = {0};
@@ -113,23 +113,23 @@ static int look(int rank, int tag, ompi_communicator_t *comm, bool wait, int *fo
 
 int pml_probe(int rank, int tag, ompi_communicator_t *comm, ompi_status_public_t *status)
 {
-    return look(rank, tag, comm, true, &(int){0}, NULL, status);
+    return probe_message(rank, tag, comm, true, &(int){0}, NULL, status);
 }
 
 int pml_iprobe(int rank, int tag, ompi_communicator_t *comm, int *found, ompi_status_public_t *status)
 {
-    return look(rank, tag, comm, false, found, NULL, status);
+    return probe_message(rank, tag, comm, false, found, NULL, status);
 }
 
 int pml_mprobe(int rank, int tag, ompi_communicator_t *comm, ompi_message_t **message, ompi_status_public_t *status)
 {
-    return look(rank, tag, comm, true, &(int){0}, message, status);
+    return probe_message(rank, tag, comm, true, &(int){0}, message, status);
 }
 
 int pml_improbe(int rank, int tag, ompi_communicator_t *comm, int *found, ompi_message_t **message,
                 ompi_status_public_t *status)
 {
-    return look(rank, tag, comm, false, found, message, status);
+    return probe_message(rank, tag, comm, false, found, message, status);
 }
 
 int pml_imrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t **message, ompi_request_t **out)
@@ -139,13 +139,13 @@ int pml_imrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t *
     if (request == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
     int error = open_buffer((data_t){base, count, type}, RECEIVING, &request->buffer);
     if (error == OMPI_SUCCESS) {
-        handed_over(request,
-                    estafet_imrecv(endpoint, (uintptr_t)(*message)->req_ptr, &request->buffer, hand_over(request, 0)));
+        check_started(request, estafet_imrecv(endpoint, (uintptr_t)(*message)->req_ptr, &request->buffer,
+                                              begin_operation(request, 0)));
         ompi_message_return(*message);
         *message = MPI_MESSAGE_NULL;
         OBJ_RELEASE(comm);
     }
-    return launched(request, error, out);
+    return return_request(request, error, out);
 }
 
 int pml_mrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t **message, ompi_status_public_t *status)

@@ -34,7 +34,7 @@ static __attribute__((noinline)) void destroy(request_t *request)
     OBJ_RELEASE(comm);
 }
 
-ALWAYS_INLINE void disown(request_t *request)
+ALWAYS_INLINE void release_request(request_t *request)
 {
     /* Acquire and release, with the other owner's. A sole owner has nobody to race with. */
     if (!opal_using_threads() ? --request->owners == 0
@@ -49,7 +49,7 @@ int free_request(ompi_request_t **handle)
     *handle = MPI_REQUEST_NULL;
     if (recycle(request)) return OMPI_SUCCESS;
     const bool is_active = !REQUEST_COMPLETE(request);
-    disown((request_t *)request);
+    release_request((request_t *)request);
     /* Only a poll runs the callbacks that release such requests, and this program may never wait. */
     if (is_active && __atomic_add_fetch(&freed_while_active, 1, __ATOMIC_RELAXED) % FREED_PER_POLL == 0)
         estafet_poll(endpoint);
@@ -88,11 +88,11 @@ static void request_ended(estafet_callback *callback, const estafet_status *stat
     if (request->is_collective) {
         request->is_collective = false;
         __atomic_sub_fetch(&collective_requests, 1, __ATOMIC_RELAXED);
-        collective_has_moved();
+        note_collective_message();
     }
     close_buffer(&request->buffer, status->code);
     complete(request, report(status, &request->super.req_status));
-    disown(request);
+    release_request(request);
 }
 
 /* What request_ended comes to in a program without threads, when nobody is to be told. */

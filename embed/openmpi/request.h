@@ -92,8 +92,8 @@ ALWAYS_INLINE bool recycle(ompi_request_t *handle)
     return true;
 }
 
-/* Makes the engine an owner of the request, and of its buffer. Pass what it answers to handed_over. */
-ALWAYS_INLINE estafet_callback *hand_over(request_t *request, int64_t tag)
+/* Makes the engine an owner of the request, and of its buffer. Pass the engine's result to check_started. */
+ALWAYS_INLINE estafet_callback *begin_operation(request_t *request, int64_t tag)
 {
     request->is_collective = is_collective_tag(tag);
     if (request->is_collective) __atomic_add_fetch(&collective_requests, 1, __ATOMIC_RELAXED);
@@ -104,13 +104,13 @@ ALWAYS_INLINE estafet_callback *hand_over(request_t *request, int64_t tag)
 }
 
 /* A request that the engine has refused ends here, with that error. */
-ALWAYS_INLINE void handed_over(request_t *request, estafet_code code)
+ALWAYS_INLINE void check_started(request_t *request, estafet_code code)
 {
     if (OPAL_UNLIKELY(code != ESTAFET_OK)) request->callback.run(&request->callback, &(estafet_status){.code = code});
 }
 
 /* Gives the caller the request, unless its launch has failed. */
-ALWAYS_INLINE int launched(request_t *request, int error, ompi_request_t **out)
+ALWAYS_INLINE int return_request(request_t *request, int error, ompi_request_t **out)
 {
     ompi_request_t *handle = &request->super;
     if (OPAL_LIKELY(error == OMPI_SUCCESS)) *out = handle;

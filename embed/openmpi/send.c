@@ -7,15 +7,24 @@
 ALWAYS_INLINE bool inject(data_t data, route_t route, mca_pml_base_send_mode_t mode)
 {
     estafet_buffer buffer;
-    return mode != MCA_PML_BASE_SEND_SYNCHRONOUS && lies_flat(data, &buffer) &&
+    return mode != MCA_PML_BASE_SEND_SYNCHRONOUS && is_contiguous(data, &buffer) &&
            estafet_inject(endpoint, route.peer, route.envelope, buffer.data, buffer.len);
 }
+
+/* Up to this length, a message leaves the attached buffer whether or not its receive has been posted. */
+#define LONGEST_SHORT_SEND (64 << 10)
+/* How long a buffered send waits for such messages to make room. It covers the making of a connection. */
+#define ROOM_TIMEOUT_MS 10000
 
 /* A message in the attached buffer, which has outlived its caller's request. */
 typedef struct {
     estafet_callback callback;
     void *copy;
+    bool is_short;
 } buffered_t;
+
+/* Counts of short buffered sends. Relaxed: they only decide whether to try an allocation again. */
+static uint32_t short_sends_started, short_sends_ended;
 
 static void buffered_send_ended(estafet_callback *callback, const estafet_status *status)
 {
@@ -25,7 +34,28 @@ static void buffered_send_ended(estafet_callback *callback, const estafet_status
         report(status, MPI_STATUS_IGNORE);
         if (buffered->copy) mca_pml_base_bsend_request_free(buffered->copy);
     }
+    __atomic_add_fetch(&short_sends_ended, buffered->is_short, __ATOMIC_RELAXED);
     free(buffered);
+}
+
+static bool short_send_has_ended(void *ended_before)
+{
+    return __atomic_load_n(&short_sends_ended, __ATOMIC_RELAXED) != *(uint32_t *)ended_before;
+}
+
+/* Many programs attach room for one message and send several, counting on short ones to leave at once. */
+static void *allocate_buffered(size_t len)
+{
+    /* A failed attempt makes progress, which may free room for the next. */
+    void *copy = mca_pml_base_bsend_request_alloc_buf(len);
+    while (copy == NULL) {
+        uint32_t ended = __atomic_load_n(&short_sends_ended, __ATOMIC_RELAXED);
+        copy = mca_pml_base_bsend_request_alloc_buf(len);
+        if (copy != NULL || ended == __atomic_load_n(&short_sends_started, __ATOMIC_RELAXED) ||
+            estafet_wait(endpoint, short_send_has_ended, &ended, ROOM_TIMEOUT_MS, 0) != ESTAFET_OK)
+            break;
+    }
+    return copy;
 }
 
 static int send_buffered(data_t data, route_t route)
@@ -34,10 +64,7 @@ static int send_buffered(data_t data, route_t route)
     int error = open_buffer(data, SENDING, &source);
     if (error != OMPI_SUCCESS) return error;
     buffered_t *buffered = malloc(sizeof *buffered);
-    void *copy = NULL;
-    /* A failed attempt makes progress, which may free room for a second. */
-    for (int attempt = 0; attempt < 2 && buffered && source.len > 0 && !copy; attempt++)
-        copy = mca_pml_base_bsend_request_alloc_buf(source.len);
+    void *copy = buffered && source.len > 0 ? allocate_buffered(source.len) : NULL;
     if (copy && source.convert) source.convert(source.data, copy, source.len);
     else if (copy) memcpy(copy, source.data, source.len);
     close_buffer(&source, ESTAFET_OK);
@@ -45,9 +72,13 @@ static int send_buffered(data_t data, route_t route)
         free(buffered);
         return MPI_ERR_BUFFER;
     }
-    *buffered = (buffered_t){{.run = buffered_send_ended}, copy};
+    *buffered = (buffered_t){{.run = buffered_send_ended}, copy, source.len <= LONGEST_SHORT_SEND};
+    __atomic_add_fetch(&short_sends_started, buffered->is_short, __ATOMIC_RELAXED);
     source = (estafet_buffer){.data = copy, .len = source.len};
-    return started(estafet_isend(endpoint, route.peer, route.envelope, &source, 0, &buffered->callback));
+    error = started(estafet_isend(endpoint, route.peer, route.envelope, &source, 0, &buffered->callback));
+    /* To the program this send is complete, so it must not stay staged in this process. */
+    estafet_flush(endpoint);
+    return error;
 }
 
 ALWAYS_INLINE uint32_t flags_of(mca_pml_base_send_mode_t mode)
@@ -86,16 +117,16 @@ static int launch(request_t *request, data_t data, route_t route, mca_pml_base_s
     if (error != OMPI_SUCCESS) return error;
     if (buffered) finish_request(request, MPI_SUCCESS);
     else
-        handed_over(request, estafet_isend(endpoint, route.peer, route.envelope, &request->buffer, flags_of(mode),
-                                           hand_over(request, route.envelope.tag)));
+        check_started(request, estafet_isend(endpoint, route.peer, route.envelope, &request->buffer, flags_of(mode),
+                                             begin_operation(request, route.envelope.tag)));
     return OMPI_SUCCESS;
 }
 
-static __attribute__((noinline)) int send_later(data_t data, route_t route, mca_pml_base_send_mode_t mode,
-                                                ompi_communicator_t *comm, ompi_request_t **out)
+static __attribute__((noinline)) int isend_with_request(data_t data, route_t route, mca_pml_base_send_mode_t mode,
+                                                        ompi_communicator_t *comm, ompi_request_t **out)
 {
     request_t *request = new_request(comm);
-    return request ? launched(request, launch(request, data, route, mode), out) : OMPI_ERR_OUT_OF_RESOURCE;
+    return request ? return_request(request, launch(request, data, route, mode), out) : OMPI_ERR_OUT_OF_RESOURCE;
 }
 
 int pml_isend(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag, mca_pml_base_send_mode_t mode,
@@ -106,12 +137,12 @@ int pml_isend(const void *base, size_t count, ompi_datatype_t *type, int rank, i
     if (error != OMPI_SUCCESS) return error;
     drive_host_before_start(tag);
     if (!inject((data_t){base, count, type}, route, mode))
-        return send_later((data_t){base, count, type}, route, mode, comm, out);
+        return isend_with_request((data_t){base, count, type}, route, mode, comm, out);
     *out = &ompi_request_empty;
     return OMPI_SUCCESS;
 }
 
-static int relaunch(request_t *request, data_t data, route_t route, mca_pml_base_send_mode_t mode)
+static int start_persistent_send(request_t *request, data_t data, route_t route, mca_pml_base_send_mode_t mode)
 {
     if (!inject(data, route, mode)) return launch(request, data, route, mode);
     finish_request(request, MPI_SUCCESS);
@@ -121,7 +152,7 @@ static int relaunch(request_t *request, data_t data, route_t route, mca_pml_base
 int pml_isend_init(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
                    mca_pml_base_send_mode_t mode, ompi_communicator_t *comm, ompi_request_t **out)
 {
-    persistent_t plan = {.launch = relaunch, .data = {base, count, type}, .mode = mode};
+    persistent_t plan = {.launch = start_persistent_send, .data = {base, count, type}, .mode = mode};
     int error = route_to(comm, rank, tag, &plan.route);
     return error == OMPI_SUCCESS ? new_persistent(comm, &plan, out) : error;
 }

@@ -35,7 +35,7 @@ ALWAYS_INLINE void await(bool (*done)(void *), span_t *span)
         if (origin == FOREIGN) __atomic_add_fetch(&foreign_waits, 1, __ATOMIC_RELAXED);
         /* MPI_Wait would turn an error that no request carries into a success. */
         if (estafet_wait(endpoint, done, span, -1, origin == OURS ? 0 : ESTAFET_WAIT_FOR_HOST) != ESTAFET_OK) {
-            complain("%s", estafet_last_error());
+            print_error("%s", estafet_last_error());
             ompi_mpi_abort(MPI_COMM_WORLD, MPI_ERR_OTHER);
         }
         if (origin == FOREIGN) __atomic_sub_fetch(&foreign_waits, 1, __ATOMIC_RELAXED);

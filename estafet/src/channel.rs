@@ -1,8 +1,7 @@
 //! Keeping apart the messages of the world, of each connection between jobs, and of Estafet itself.
 
+use estafet_engine::{Heading, Pattern, Scope, Tag};
 use serde::{Deserialize, Serialize};
-
-use crate::engine::{Heading, Pattern, Tag};
 
 /// The upper half of the engine's tags. That of a connection is chosen by the job that receives.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -10,8 +9,9 @@ pub(crate) struct Channel(u32);
 
 impl Channel {
     pub const WORLD: Self = Self(0);
-    /// For Estafet's own collectives, and for knocks.
+    /// For Estafet's own collectives.
     pub const JOB: Self = Self(1);
+    /// For requests to connect.
     pub const PORTS: Self = Self(2);
     pub const FIRST_FREE: Self = Self(4);
 
@@ -39,12 +39,12 @@ impl Channel {
         let (Tag(tag), ignored) = pattern.tag();
         let channel = Self((tag >> 32) as u32);
         let is_own = channel.0 == Self::PORTS.0 || channel.0 == channel.private().0;
-        let (tag, purpose) =
-            ((ignored == 0).then_some(i64::from(tag as u32)), is_own.then(|| "connecting jobs".into()));
-        Heading { communicator: pattern.context().0.into(), tag, purpose }
+        let tag = (ignored == 0).then_some(i64::from(tag as u32));
+        Heading { communicator: pattern.context().0.into(), tag, purpose: is_own.then(|| "connecting jobs".into()) }
     }
 
-    pub fn holds(self, Tag(tag): Tag) -> bool {
-        (tag >> 32) as u32 == self.0
+    /// Its messages, as the engine knows them.
+    pub fn scope(self) -> Scope {
+        Scope::TagPrefix(self.0)
     }
 }

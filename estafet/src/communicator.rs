@@ -6,19 +6,20 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use estafet_engine::api::{Result, Status};
+use estafet_engine::{Context, Envelope, JobId, MatchInfo, Mode, Pattern, Peer, PeerId, Rank};
 
+use crate::blocking::{Source, Target};
 use crate::channel::Channel;
-use crate::engine::{Context, Envelope, Label, Mode, Pattern, PeerId, Rank};
+use crate::endpoint::Endpoint;
 use crate::group::Group;
-use crate::lending::{Source, Target};
-use crate::world::Endpoint;
-use crate::{Pod, Request, Result, Status};
+use crate::request::Request;
 
 /// In place of a rank: a message from any rank will do.
 ///
-/// When a peer dies, and has a link to this rank or the launcher tells of it, such receives fail with its error,
-/// since it may have been their sender. If none is pending, the next one fails. Later ones wait as usual.
+/// When one of the ranks that a communicator names dies, such receives fail with its error, since it may have been
+/// their sender. If none is pending, the next one fails. Later ones wait as usual.
 pub const ANY_SOURCE: Option<usize> = None;
 /// In place of a tag: any tag will do.
 pub const ANY_TAG: Option<u32> = None;
@@ -43,8 +44,18 @@ impl fmt::Debug for Communicator {
 impl Communicator {
     pub(crate) fn new(endpoint: Arc<Endpoint>) -> Self {
         let place = endpoint.job().place();
-        let (group, rank) = (Arc::new(Group::new(&place.job, place.size, Vec::new())), Rank(place.rank as u32));
+        let group = Arc::new(Group::new(&place.job, place.size, Vec::new()));
+        let rank = Rank(place.rank as u32);
         Self { endpoint, group, rank, context: Context(0), inbound: Channel::WORLD, outbound: Channel::WORLD }
+    }
+
+    /// Has the deaths of other jobs' ranks leave its receives alone.
+    pub(crate) fn declare_group(&self) {
+        let job = JobId::of(&self.group.job);
+        let is_member = Box::new(move |peer: &Peer| peer.member().is_some_and(|member| member.job == job));
+        self.endpoint
+            .engine
+            .declare_group(self.inbound.scope(), estafet_engine::Group { is_member, watched: Vec::new() });
     }
 
     pub(crate) fn on(&self, channel: Channel) -> Self {
@@ -82,17 +93,18 @@ impl Communicator {
     /// Sends `data`, and returns when it can be reused. A long message waits for its receive.
     #[inline]
     pub fn send<T: Pod>(&self, to: usize, tag: u32, data: &[T]) -> Result<()> {
-        let ((peer, label), bytes) = (self.address(to, tag)?, cast_slice(data));
-        if self.endpoint.engine.inject(peer, label.envelope, bytes) {
+        let (peer, info) = self.address(to, tag)?;
+        let bytes = cast_slice(data);
+        if self.endpoint.engine.inject(peer, info, bytes) {
             return Ok(());
         }
-        self.endpoint.send(peer, label, Source::Bytes(bytes), Mode::Standard)
+        self.endpoint.send(peer, info, Source::Bytes(bytes), Mode::Standard)
     }
 
     /// Like [`send`](Self::send), and returns only when a receive has matched the message.
     pub fn ssend<T: Pod>(&self, to: usize, tag: u32, data: &[T]) -> Result<()> {
-        let (peer, label) = self.address(to, tag)?;
-        self.endpoint.send(peer, label, Source::Bytes(cast_slice(data)), Mode::Synchronous)
+        let (peer, info) = self.address(to, tag)?;
+        self.endpoint.send(peer, info, Source::Bytes(cast_slice(data)), Mode::Synchronous)
     }
 
     /// Sends `parts`, one after another, as one message.
@@ -113,8 +125,8 @@ impl Communicator {
     ///
     /// `pack` runs on any thread that uses Estafet, and must not use Estafet itself.
     pub fn send_packed(&self, to: usize, tag: u32, len: usize, mut pack: impl FnMut(&mut [u8]) + Send) -> Result<()> {
-        let (peer, label) = self.address(to, tag)?;
-        self.endpoint.send(peer, label, Source::Packer(len, &mut pack), Mode::Standard)
+        let (peer, info) = self.address(to, tag)?;
+        self.endpoint.send(peer, info, Source::Packer(len, &mut pack), Mode::Standard)
     }
 
     /// Receives a message into the start of `into`. `from` is a rank or [`ANY_SOURCE`], and `tag` a tag or [`ANY_TAG`].
@@ -164,14 +176,14 @@ impl Communicator {
 
     /// Starts a [`send`](Self::send).
     pub fn isend<T: Pod + Send>(&self, to: usize, tag: u32, data: Vec<T>) -> Result<Request<T>> {
-        let (peer, label) = self.address(to, tag)?;
-        Ok(Request::send(&self.endpoint, peer, label, data, Mode::Standard))
+        let (peer, info) = self.address(to, tag)?;
+        Ok(Request::send(&self.endpoint, peer, info, data, Mode::Standard))
     }
 
     /// Starts an [`ssend`](Self::ssend).
     pub fn issend<T: Pod + Send>(&self, to: usize, tag: u32, data: Vec<T>) -> Result<Request<T>> {
-        let (peer, label) = self.address(to, tag)?;
-        Ok(Request::send(&self.endpoint, peer, label, data, Mode::Synchronous))
+        let (peer, info) = self.address(to, tag)?;
+        Ok(Request::send(&self.endpoint, peer, info, data, Mode::Synchronous))
     }
 
     /// Starts a [`recv`](Self::recv) into the elements that `into` has. Its length does not change.
@@ -227,7 +239,7 @@ impl Communicator {
     }
 
     #[inline]
-    fn address(&self, to: usize, tag: u32) -> Result<(PeerId, Label)> {
+    fn address(&self, to: usize, tag: u32) -> Result<(PeerId, MatchInfo)> {
         let envelope = Envelope::new(self.context, self.rank, self.outbound.tag(tag));
         Ok((self.group.peer(&self.endpoint, to)?, envelope.into()))
     }
@@ -235,7 +247,8 @@ impl Communicator {
     #[inline]
     pub(crate) fn pattern(&self, from: Option<usize>, tag: Option<u32>) -> Result<(Option<PeerId>, Pattern)> {
         let peer = from.map(|rank| self.group.peer(&self.endpoint, rank)).transpose()?;
-        let (source, ignore) = (from.map(|rank| Rank(rank as u32)), if tag.is_some() { 0 } else { u32::MAX.into() });
+        let source = from.map(|rank| Rank(rank as u32));
+        let ignore = if tag.is_some() { 0 } else { u32::MAX.into() };
         Ok((peer, Pattern::ignoring(self.context, source, self.inbound.tag(tag.unwrap_or(0)), ignore)))
     }
 }

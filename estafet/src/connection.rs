@@ -2,12 +2,12 @@
 //!
 //! ```text
 //!   rank 0 that connects          rank 0 that accepts
-//!     its greeting, at the port ──►      synchronously, so that one which is too late can be taken back
-//!                               ◄──      its greeting, or why there is none
+//!     its JobInfo, at the port  ──►      synchronously, so that one which is too late can be taken back
+//!                               ◄──      its JobInfo, or why there is none
 //! ```
 //!
 //! Each then tells its own ranks. Jobs in one launcher's realm have that connect them, and ask it for addresses as
-//! they need them. Any others carry all their addresses in their greetings.
+//! they need them. Any others carry all their addresses in their `JobInfo`.
 
 mod tree;
 
@@ -16,22 +16,23 @@ use std::time::Instant;
 
 use estafet_bootstrap::Place;
 use estafet_btl::Token;
+use estafet_engine::api::{Error, Result};
+use estafet_engine::lock;
 use serde::{Deserialize, Serialize};
-use tree::{decode, encode, nonsense};
+use tree::{TAG, decode, encode, malformed};
 
 use crate::channel::Channel;
-use crate::engine::lock;
+use crate::communicator::{ANY_SOURCE, Communicator};
 use crate::group::Group;
-use crate::port::Details;
-use crate::{ANY_SOURCE, Communicator, Error, Port, Result, World, wait_all};
+use crate::port::{Details, Port};
+use crate::request::wait_all;
+use crate::world::World;
 
 const MOST_RANKS: usize = 1 << 24;
-/// The one tag of the messages between rank 0 and the rest, and between the two ranks 0.
-const TAG: u32 = 0;
 
 /// What a job tells the other of itself.
 #[derive(Serialize, Deserialize)]
-struct Greeting {
+struct JobInfo {
     job: String,
     size: usize,
     /// The realm, if the other job is in it too.
@@ -41,9 +42,6 @@ struct Greeting {
     /// That of rank 0, or with no realm those of all.
     addresses: Vec<Vec<u8>>,
 }
-
-/// A result that other ranks are told.
-type Told<T> = std::result::Result<T, String>;
 
 /// A [`Communicator`] whose operations name the ranks of another job.
 ///
@@ -59,7 +57,8 @@ impl World {
     /// Makes a port at which this job can accept others. Any one rank calls it.
     pub fn open_port(&self) -> Result<Port> {
         let [a, b, c, d, ..] = Token::random().map_err(Error::System)?.0;
-        let (job, number) = (self.endpoint.job(), u32::from_le_bytes([a, b, c, d]));
+        let number = u32::from_le_bytes([a, b, c, d]);
+        let job = self.endpoint.job();
         let address = self.endpoint.address_of(&job.place().job, 0)?;
         Ok(Port(Details { number, realm: job.launcher().realm(), address }))
     }
@@ -68,20 +67,25 @@ impl World {
     ///
     /// Every rank calls it. Only rank 0 needs the port, and the others may pass `None`.
     pub fn accept<'a>(&self, port: impl Into<Option<&'a Port>>) -> Result<Connection> {
-        self.meet(port.into(), Self::answer)
+        self.join_jobs(port.into(), Self::accept_connection)
     }
 
     /// Waits, for at most `bootstrap_timeout`, until the job at `port` [accepts](Self::accept).
     ///
     /// Every rank calls it. Only rank 0 needs the port, and the others may pass `None`.
     pub fn connect<'a>(&self, port: impl Into<Option<&'a Port>>) -> Result<Connection> {
-        self.meet(port.into(), Self::knock)
+        self.join_jobs(port.into(), Self::request_connection)
     }
 
-    fn meet(&self, port: Option<&Port>, lead: fn(&Self, &Details, Channel) -> Result<Greeting>) -> Result<Connection> {
+    fn join_jobs(
+        &self,
+        port: Option<&Port>,
+        lead: fn(&Self, &Details, Channel) -> Result<JobInfo>,
+    ) -> Result<Connection> {
         let mut next = lock(&self.next_channel);
-        let (channel, own) = (next.take(), self.on(Channel::JOB));
-        let theirs = own.share(|| {
+        let channel = next.take();
+        let own = self.on(Channel::JOB);
+        let theirs = own.broadcast(|| {
             let port = port.ok_or_else(|| Error::Connect("rank 0 has no port; give it the one to use".into()))?;
             lead(self, &port.0, channel)
         })?;
@@ -90,33 +94,38 @@ impl World {
             self.endpoint.job().connect(&theirs.job).map_err(|why| Error::Connect(why.to_string()))?;
         }
         let group = Group::new(&theirs.job, theirs.size, theirs.addresses);
-        Ok(Connection { across: self.to(group, channel, theirs.channel), own, is_in_realm })
+        let across = self.to(group, channel, theirs.channel);
+        across.declare_group();
+        // No launcher may report that job's deaths. When it is aborted, one link to it is enough to tell.
+        self.endpoint.engine.connect(across.group.peer(&self.endpoint, self.rank() % theirs.size)?);
+        Ok(Connection { across, own, is_in_realm })
     }
 
-    fn knock(&self, port: &Details, channel: Channel) -> Result<Greeting> {
-        let door = self.to(Group::new("", 1, vec![port.address.clone()]), channel.private(), Channel::PORTS);
-        let knock = [door.issend(0, port.number, encode(&Ok(self.greeting(channel, port.realm.as_deref())?)))?];
+    fn request_connection(&self, port: &Details, channel: Channel) -> Result<JobInfo> {
+        let at_port = self.to(Group::new("", 1, vec![port.address.clone()]), channel.private(), Channel::PORTS);
+        let request = [at_port.issend(0, port.number, encode(&Ok(self.job_info(channel, port.realm.as_deref())?)))?];
         let timeout = self.endpoint.job().timeout();
         let late = || {
             let advice = "make sure that it calls `accept` with this port, or raise bootstrap_timeout";
             Error::Connect(format!("the job at the port has not accepted in {timeout:?}; {advice}"))
         };
-        if wait_all(&knock, Some(Instant::now() + timeout)).is_err() {
-            // It may be accepting at this very moment, and then the knock stands.
-            knock[0].cancel();
-            wait_all(&knock, Some(Instant::now() + timeout)).map_err(|_| late())?;
+        if wait_all(&request, Some(Instant::now() + timeout)).is_err() {
+            // It may be accepting at this very moment, and then the request stands.
+            request[0].cancel();
+            wait_all(&request, Some(Instant::now() + timeout)).map_err(|_| late())?;
         }
-        let [knock] = knock;
-        knock.wait().map_err(|error| if matches!(error, Error::Cancelled) { late() } else { error })?;
-        decode::<Greeting>(door.mprobe(0, TAG)?)?.checked()
+        let [request] = request;
+        request.wait().map_err(|error| if matches!(error, Error::Cancelled) { late() } else { error })?;
+        decode::<JobInfo>(at_port.mprobe(0, TAG)?)?.checked()
     }
 
-    fn answer(&self, port: &Details, channel: Channel) -> Result<Greeting> {
-        let (door, timeout) = (self.on(Channel::PORTS), self.endpoint.job().timeout());
+    fn accept_connection(&self, port: &Details, channel: Channel) -> Result<JobInfo> {
+        let at_port = self.on(Channel::PORTS);
+        let timeout = self.endpoint.job().timeout();
         let deadline = Instant::now() + timeout;
         let theirs = loop {
-            match door.mprobe_until(ANY_SOURCE, Some(port.number), Some(deadline)).and_then(decode::<Greeting>) {
-                // The death of a job that has come earlier, or of one that was still knocking.
+            match at_port.mprobe_until(ANY_SOURCE, Some(port.number), Some(deadline)).and_then(decode::<JobInfo>) {
+                // The death of a job that has come earlier, or of one that was still asking to connect.
                 Err(Error::Peer(_) | Error::Cancelled) if Instant::now() < deadline => {}
                 Err(Error::TimedOut) => {
                     let advice = "make sure that one is given this port, or raise bootstrap_timeout";
@@ -126,40 +135,41 @@ impl World {
             }
         };
         let caller = self.to(Group::new("", 1, theirs.addresses[..1].into()), channel, theirs.channel.private());
-        let ours = self.greeting(channel, theirs.realm.as_deref()).map_err(|why| why.to_string());
+        let ours = self.job_info(channel, theirs.realm.as_deref()).map_err(|why| why.to_string());
         caller.send(0, TAG, &encode(&ours))?;
         ours.map(|_| theirs).map_err(Error::Connect)
     }
 
-    fn greeting(&self, channel: Channel, their_realm: Option<&str>) -> Result<Greeting> {
-        let (Place { job, size, .. }, launcher) = (self.endpoint.job().place(), self.endpoint.job().launcher());
-        let realm = launcher.realm().filter(|realm| Some(&realm[..]) == their_realm);
+    fn job_info(&self, channel: Channel, their_realm: Option<&str>) -> Result<JobInfo> {
+        let Place { job, size, .. } = self.endpoint.job().place();
+        let realm = self.endpoint.job().launcher().realm().filter(|realm| Some(&realm[..]) == their_realm);
         let ranks = 0..if realm.is_some() { 1 } else { *size };
         let addresses = ranks.map(|rank| self.endpoint.address_of(job, rank)).collect::<Result<_>>()?;
-        Ok(Greeting { job: job.clone(), size: *size, realm, channel, addresses })
+        Ok(JobInfo { job: job.clone(), size: *size, realm, channel, addresses })
     }
 }
 
-impl Greeting {
+impl JobInfo {
     fn checked(self) -> Result<Self> {
         let carried = if self.realm.is_some() { 1 } else { self.size };
         let is_sound = (1..=MOST_RANKS).contains(&self.size) && self.addresses.len() == carried;
-        if is_sound && self.channel.is_free() { Ok(self) } else { Err(nonsense()) }
+        if is_sound && self.channel.is_free() { Ok(self) } else { Err(malformed()) }
     }
 }
 
 impl Connection {
     /// Returns when every rank of both jobs has called it. Messages that nobody has received are dropped.
     pub fn disconnect(self) -> Result<()> {
-        let (roots, endpoint) = (self.across.privately(), &self.own.endpoint);
+        let roots = self.across.privately();
+        let endpoint = &self.own.endpoint;
         // A failure here is told to all by the next step, or is met again there.
         let gathered = self.own.gather();
-        self.own.share(|| {
+        self.own.broadcast(|| {
             gathered?;
             roots.send::<u8>(0, TAG, &[])?;
             roots.recv::<u8>(0, TAG, &mut []).map(drop)
         })?;
-        endpoint.engine.with(|pml| pml.discard_messages(|envelope| self.across.inbound.holds(envelope.tag())));
+        endpoint.engine.end_scope(self.across.inbound.scope());
         if self.is_in_realm {
             endpoint.job().disconnect(&self.across.group.job).map_err(|why| Error::Connect(why.to_string()))?;
         }

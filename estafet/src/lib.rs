@@ -27,31 +27,27 @@
 //!
 //! A panic in a callback aborts the process, since peers may be writing to buffers on the stack.
 
+mod blocking;
 mod channel;
 mod communicator;
 mod connection;
-#[doc(hidden)]
-pub mod engine;
-mod error;
+mod dropped;
+mod endpoint;
 mod group;
-mod lending;
-mod orphans;
 mod port;
 mod probe;
 mod request;
-mod status;
 pub mod transport;
 mod world;
 
 pub use bytemuck::Pod;
 pub use communicator::{ANY_SOURCE, ANY_TAG, Communicator};
 pub use connection::Connection;
-pub use error::{Error, PeerError, PeerErrorKind, Result};
-pub use estafet_pml::Counters;
+pub use estafet_engine::Counters;
+pub use estafet_engine::api::{Error, PeerError, PeerErrorKind, Result, Status};
 pub use port::Port;
 pub use probe::Message;
 pub use request::{Request, wait_all, wait_any, wait_some};
-pub use status::Status;
 pub use world::{Builder, World, init, init_with};
 
 /// For a host that starts the ranks itself: implement [`Launcher`](launch::Launcher), and give it to

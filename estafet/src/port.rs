@@ -4,16 +4,15 @@ use std::fmt;
 use std::str::FromStr;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
+use estafet_engine::api::Error;
 use serde::{Deserialize, Serialize};
-
-use crate::Error;
 
 /// It starts a port's text, and changes with its layout.
 const MARK: &str = "estafet1:";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Details {
-    /// The tag of a knock.
+    /// The tag of a request to connect.
     pub number: u32,
     pub realm: Option<String>,
     /// That of rank 0.

@@ -4,11 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::engine::{Claim, NoHost, ReceiveBuffer, Unpack};
-use crate::lending::Target;
-use crate::request::Callback;
-use crate::world::Endpoint;
-use crate::{Communicator, Pod, Result, Status};
+use bytemuck::Pod;
+use estafet_engine::api::{Result, Status};
+use estafet_engine::{Claim, NoHost, Probe, ReceiveBuffer, Unpack};
+
+use crate::blocking::Target;
+use crate::communicator::Communicator;
+use crate::dropped::Callback;
+use crate::endpoint::Endpoint;
 
 /// A message that a matched probe has set aside: no other receive can match it. Dropping it discards it.
 pub struct Message {
@@ -20,12 +23,12 @@ pub struct Message {
 impl Communicator {
     /// Waits for a message that [`recv`](Self::recv) would match, and leaves it there.
     pub fn probe(&self, from: impl Into<Option<usize>>, tag: impl Into<Option<u32>>) -> Result<Status> {
-        Ok(self.look(from.into(), tag.into(), true, None, false)?.expect("it has waited").status)
+        Ok(self.wait_for_message(self.probe_for(from.into(), tag.into(), false)?, None)?.status)
     }
 
     /// Like [`probe`](Self::probe), without waiting.
     pub fn iprobe(&self, from: impl Into<Option<usize>>, tag: impl Into<Option<u32>>) -> Result<Option<Status>> {
-        Ok(self.look(from.into(), tag.into(), false, None, false)?.map(|message| message.status))
+        Ok(self.look_for_message(self.probe_for(from.into(), tag.into(), false)?)?.map(|message| message.status))
     }
 
     /// Waits for a message and sets it aside, so that no other thread can take it.
@@ -48,27 +51,28 @@ impl Communicator {
         tag: Option<u32>,
         deadline: Option<Instant>,
     ) -> Result<Message> {
-        Ok(self.look(from, tag, true, deadline, true)?.expect("it has waited"))
+        self.wait_for_message(self.probe_for(from, tag, true)?, deadline)
     }
 
     /// Like [`mprobe`](Self::mprobe), without waiting.
     pub fn improbe(&self, from: impl Into<Option<usize>>, tag: impl Into<Option<u32>>) -> Result<Option<Message>> {
-        self.look(from.into(), tag.into(), false, None, true)
+        self.look_for_message(self.probe_for(from.into(), tag.into(), true)?)
     }
 
-    fn look(
-        &self,
-        from: Option<usize>,
-        tag: Option<u32>,
-        wait: bool,
-        deadline: Option<Instant>,
-        claim: bool,
-    ) -> Result<Option<Message>> {
-        let (endpoint, (peer, pattern)) = (&self.endpoint, self.pattern(from, tag)?);
-        let Some((status, claim)) = endpoint.engine.probe(&NoHost, peer, pattern, wait, deadline, claim)? else {
-            return Ok(None);
-        };
-        Ok(Some(Message { status: endpoint.check(status, 0)?, endpoint: Arc::clone(endpoint), claim }))
+    fn probe_for(&self, from: Option<usize>, tag: Option<u32>, claims: bool) -> Result<Probe> {
+        self.pattern(from, tag).map(|(from, pattern)| Probe { from, pattern, claims })
+    }
+
+    fn wait_for_message(&self, probe: Probe, deadline: Option<Instant>) -> Result<Message> {
+        self.message(self.endpoint.engine.probe(&NoHost, probe, deadline)?)
+    }
+
+    fn look_for_message(&self, probe: Probe) -> Result<Option<Message>> {
+        self.endpoint.engine.try_probe(&NoHost, probe).map(|found| self.message(found)).transpose()
+    }
+
+    fn message(&self, (status, claim): (estafet_engine::Status, Option<Claim>)) -> Result<Message> {
+        Ok(Message { status: self.endpoint.check(status, 0)?, endpoint: Arc::clone(&self.endpoint), claim })
     }
 }
 
@@ -84,17 +88,17 @@ impl Message {
     }
 }
 
-struct Nowhere;
+struct Discard;
 
-impl Unpack for Nowhere {
+impl Unpack for Discard {
     fn unpack(&mut self, _: &[u8]) {}
 }
 
 impl Drop for Message {
     fn drop(&mut self) {
         if let Some(claim) = self.claim.take().filter(|_| !self.endpoint.engine.is_forked()) {
-            let (buffer, ignore) = (ReceiveBuffer::Packed(0, Box::new(Nowhere)), Callback(Box::new(drop)));
-            self.endpoint.engine.with(|pml| pml.receive_claimed(claim, buffer, Some(ignore)));
+            let buffer = ReceiveBuffer::Packed(0, Box::new(Discard));
+            self.endpoint.engine.start_claimed(claim, buffer, Callback(Box::new(drop)), drop);
         }
     }
 }

@@ -6,33 +6,25 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::engine::{
-    self, Completion, Label, Mode, NoHost, Pattern, PeerId, Pml, ReceiveBuffer, Region, RegionMut, RequestId, Runnable,
-    SendBuffer, Transports,
+use bytemuck::Pod;
+use estafet_engine::api::{Result, Status};
+use estafet_engine::{
+    self as engine, MatchInfo, Mode, NoHost, Pattern, PeerId, ReceiveBuffer, Region, RegionMut, RequestId, Requests,
+    SendBuffer,
 };
-use crate::lending::without_unwinding;
-use crate::world::Endpoint;
-use crate::{Pod, Result, Status};
 
-pub(crate) struct Callback(pub Box<dyn FnOnce(engine::Status) + Send>);
-
-impl Completion for Callback {}
-
-impl Runnable for Callback {
-    fn run(self, status: engine::Status) {
-        without_unwinding(|| self.0(status));
-    }
-}
+use crate::dropped::Callback;
+use crate::endpoint::Endpoint;
 
 /// A vector that the engine may be using. It is freed only through `reclaim`, so losing it leaks it.
-struct Lent<T>(*mut T, usize, usize);
+struct InFlight<T>(*mut T, usize, usize);
 
-// SAFETY: it is a vector, and gives no access through a shared reference.
-unsafe impl<T: Send> Send for Lent<T> {}
-// SAFETY: as above.
-unsafe impl<T: Send> Sync for Lent<T> {}
+// SAFETY: it owns its elements as a vector does.
+unsafe impl<T: Send> Send for InFlight<T> {}
+// SAFETY: a shared reference gives no access to the elements.
+unsafe impl<T: Send> Sync for InFlight<T> {}
 
-impl<T> Lent<T> {
+impl<T> InFlight<T> {
     fn new(vector: Vec<T>) -> Self {
         let mut vector = ManuallyDrop::new(vector);
         Self(vector.as_mut_ptr(), vector.len(), vector.capacity())
@@ -57,63 +49,59 @@ pub struct Request<T: Pod + Send> {
     endpoint: Arc<Endpoint>,
     id: RequestId,
     /// There until the request is waited for or given a callback.
-    buffer: Option<Lent<T>>,
+    buffer: Option<InFlight<T>>,
     is_receive: bool,
 }
 
 impl<T: Pod + Send> Request<T> {
-    pub(crate) fn send(endpoint: &Arc<Endpoint>, to: PeerId, label: Label, data: Vec<T>, mode: Mode) -> Self {
-        let lent = Lent::new(data);
+    pub(crate) fn send(endpoint: &Arc<Endpoint>, to: PeerId, info: MatchInfo, data: Vec<T>, mode: Mode) -> Self {
+        let vector = InFlight::new(data);
         // SAFETY: the vector is left alone until the request has ended, and a `Pod` has no padding.
-        let buffer = SendBuffer::Contiguous(unsafe { Region::new(lent.0.cast(), lent.bytes()) });
-        let id = endpoint.engine.with(|pml| pml.send(to, label, buffer, mode, None));
-        Self { endpoint: Arc::clone(endpoint), id, buffer: Some(lent), is_receive: false }
+        let buffer = SendBuffer::Contiguous(unsafe { Region::new(vector.0.cast(), vector.bytes()) });
+        let id = endpoint.engine.start_send(to, info, buffer, mode, None, |id| id);
+        Self { endpoint: Arc::clone(endpoint), id, buffer: Some(vector), is_receive: false }
     }
 
     pub(crate) fn receive(endpoint: &Arc<Endpoint>, from: Option<PeerId>, pattern: Pattern, into: Vec<T>) -> Self {
-        let lent = Lent::new(into);
+        let vector = InFlight::new(into);
         // SAFETY: the vector is left alone until the request has ended, and any bytes make a `Pod`.
-        let buffer = ReceiveBuffer::Contiguous(unsafe { RegionMut::new(lent.0.cast(), lent.bytes()) });
-        let id = endpoint.engine.with(|pml| pml.receive(from, pattern, buffer, None));
-        Self { endpoint: Arc::clone(endpoint), id, buffer: Some(lent), is_receive: true }
+        let buffer = ReceiveBuffer::Contiguous(unsafe { RegionMut::new(vector.0.cast(), vector.bytes()) });
+        let id = endpoint.engine.start_receive(from, pattern, buffer, None, |id| id);
+        Self { endpoint: Arc::clone(endpoint), id, buffer: Some(vector), is_receive: true }
     }
 
     /// Waits until it has ended, and gives back its buffer. For a deadline, use [`wait_all`] first.
     pub fn wait(mut self) -> Result<(Vec<T>, Status)> {
         let id = self.id;
-        let status = self.endpoint.engine.wait(&NoHost, None, |pml| pml.take(id))?;
+        let status = self.endpoint.engine.wait(&NoHost, None, |requests| requests.take(id))?;
         finish(&self.endpoint, self.buffer.take().expect("a request ends once"), status)
     }
 
     /// Whether it has ended, so that [`wait`](Self::wait) returns at once. It moves messages, too.
     pub fn test(&self) -> bool {
         self.endpoint.engine.poll();
-        self.endpoint.engine.with(|pml| self.has_ended(pml))
+        self.endpoint.engine.with_requests(|requests| requests.has_ended(self.id))
     }
 
     /// Asks that it end with [`Error::Cancelled`](crate::Error::Cancelled). If it has been matched,
     /// or is a short standard send that has left, it ends as if this had not been called.
     pub fn cancel(&self) {
-        self.endpoint.engine.with(|pml| pml.cancel(self.id));
+        self.endpoint.engine.cancel(self.id);
     }
 
     /// Has `callback` run with what [`wait`](Self::wait) would return, on a thread that waits or
     /// calls [`progress`](crate::Communicator::progress). The callback may use Estafet, and may wait.
     pub fn on_completion(mut self, callback: impl FnOnce(Result<(Vec<T>, Status)>) + Send + 'static) {
-        let id = self.id;
-        let (endpoint, buffer) = (Arc::downgrade(&self.endpoint), self.buffer.take().expect("a request ends once"));
+        let endpoint = Arc::downgrade(&self.endpoint);
+        let buffer = self.buffer.take().expect("a request ends once");
         let run = move |status| callback(finish(&endpoint.upgrade().expect("somebody is polling it"), buffer, status));
-        self.endpoint.engine.with(|pml| pml.notify(id, Callback(Box::new(run))));
-    }
-
-    fn has_ended(&self, pml: &Pml<Transports, Callback>) -> bool {
-        pml.status(self.id).is_some()
+        self.endpoint.engine.notify(self.id, Callback(Box::new(run)));
     }
 }
 
-fn finish<T>(endpoint: &Endpoint, lent: Lent<T>, status: engine::Status) -> Result<(Vec<T>, Status)> {
-    let (capacity, buffer) = (lent.bytes(), lent.reclaim(&status));
-    Ok((buffer, endpoint.check(status, capacity)?))
+fn finish<T>(endpoint: &Endpoint, vector: InFlight<T>, status: engine::Status) -> Result<(Vec<T>, Status)> {
+    let capacity = vector.bytes();
+    Ok((vector.reclaim(&status), endpoint.check(status, capacity)?))
 }
 
 impl<T: Pod + Send> Drop for Request<T> {
@@ -122,7 +110,7 @@ impl<T: Pod + Send> Drop for Request<T> {
         if self.is_receive {
             self.cancel();
         }
-        self.endpoint.orphans.adopt(
+        self.endpoint.dropped.add(
             &self.endpoint.engine,
             self.id,
             Callback(Box::new(|status| drop(buffer.reclaim(&status)))),
@@ -140,14 +128,14 @@ impl<T: Pod + Send> fmt::Debug for Request<T> {
 fn wait_for<T: Pod + Send, R: Send>(
     requests: &[Request<T>],
     deadline: Option<Instant>,
-    mut done: impl FnMut(&Pml<Transports, Callback>) -> Option<R> + Send,
+    mut done: impl FnMut(&Requests<'_, Callback>) -> Option<R> + Send,
 ) -> Result<Option<R>> {
     let Some(Request { endpoint, .. }) = requests.first() else { return Ok(None) };
     assert!(
         requests.iter().all(|other| Arc::ptr_eq(endpoint, &other.endpoint)),
         "the requests belong to different worlds"
     );
-    Ok(Some(endpoint.engine.wait(&NoHost, deadline, |pml| done(pml))?))
+    Ok(Some(endpoint.engine.wait(&NoHost, deadline, |table| done(table))?))
 }
 
 /// Waits until one of `requests` has ended, and returns its index, or `None` if there are none.
@@ -155,13 +143,15 @@ fn wait_for<T: Pod + Send, R: Send>(
 /// # Panics
 /// If they do not all belong to one [`World`](crate::World). So do [`wait_some`] and [`wait_all`].
 pub fn wait_any<T: Pod + Send>(requests: &[Request<T>], deadline: Option<Instant>) -> Result<Option<usize>> {
-    wait_for(requests, deadline, |pml| requests.iter().position(|request| request.has_ended(pml)))
+    wait_for(requests, deadline, |table| requests.iter().position(|request| table.has_ended(request.id)))
 }
 
 /// Waits until one of `requests` has ended, and returns the indices of all that have.
 pub fn wait_some<T: Pod + Send>(requests: &[Request<T>], deadline: Option<Instant>) -> Result<Vec<usize>> {
-    let ended = |pml: &Pml<_, _>| (0..requests.len()).filter(|&at| requests[at].has_ended(pml)).collect::<Vec<_>>();
-    Ok(wait_for(requests, deadline, |pml| Some(ended(pml)).filter(|ended| !ended.is_empty()))?.unwrap_or_default())
+    let ended = |table: &Requests<'_, _>| {
+        (0..requests.len()).filter(|&at| table.has_ended(requests[at].id)).collect::<Vec<_>>()
+    };
+    Ok(wait_for(requests, deadline, |table| Some(ended(table)).filter(|ended| !ended.is_empty()))?.unwrap_or_default())
 }
 
 /// Waits until all of `requests` have ended. [`Request::wait`] then gives each one's result.
@@ -179,8 +169,8 @@ pub fn wait_some<T: Pod + Send>(requests: &[Request<T>], deadline: Option<Instan
 /// ```
 pub fn wait_all<T: Pod + Send>(requests: &[Request<T>], deadline: Option<Instant>) -> Result<()> {
     let mut ended = 0;
-    let all = |pml: &Pml<_, _>| {
-        ended += requests[ended..].iter().take_while(|request| request.has_ended(pml)).count();
+    let all = |table: &Requests<'_, _>| {
+        ended += requests[ended..].iter().take_while(|request| table.has_ended(request.id)).count();
         (ended == requests.len()).then_some(())
     };
     wait_for(requests, deadline, all).map(drop)

@@ -16,7 +16,7 @@ pub use estafet_btl::{
 pub use estafet_btl::{conformance::Pair, conformance_suite};
 pub use estafet_mca::{Param, Settings, Spec};
 
-pub use crate::engine::Component;
+pub use estafet_engine::Component;
 
 /// Opens `T` by itself, with these parameters, as one end of a `Pair`.
 ///

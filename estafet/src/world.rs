@@ -4,47 +4,13 @@ use std::ops::Deref;
 use std::sync::{Arc, Mutex};
 
 use estafet_bootstrap::Launcher;
+use estafet_engine::api::Result;
+use estafet_engine::{Addition, Component, Counters, Membership, NoHost, load_settings_with};
 use estafet_mca::{Assignment, Level, Sources};
 
 use crate::channel::Channel;
-use crate::engine::{self, Addition, Component, Membership, NoHost, Outcome, load_settings_with};
-use crate::orphans::Orphans;
-use crate::request::Callback;
-use crate::{Communicator, Counters, Result, Status};
-
-/// What the world, its communicators and its requests share.
-pub(crate) struct Endpoint {
-    membership: Membership<Callback>,
-    pub orphans: Orphans,
-}
-
-impl Deref for Endpoint {
-    type Target = Membership<Callback>;
-
-    #[inline(always)]
-    fn deref(&self) -> &Self::Target {
-        &self.membership
-    }
-}
-
-impl Drop for Endpoint {
-    fn drop(&mut self) {
-        if !self.engine.is_forked() {
-            self.orphans.reap(&self.engine, usize::MAX);
-        }
-    }
-}
-
-impl Endpoint {
-    /// The result of a request that had room for `capacity` bytes.
-    #[inline]
-    pub fn check(&self, status: engine::Status, capacity: usize) -> Result<Status> {
-        match status.outcome {
-            Outcome::Done => Ok(status.into()),
-            _ => self.engine.error(&status, capacity).map_or(Ok(status.into()), Err),
-        }
-    }
-}
+use crate::communicator::Communicator;
+use crate::endpoint::Endpoint;
 
 /// This process's membership of its job. It is the [`Communicator`] of context 0.
 ///
@@ -106,7 +72,8 @@ impl Builder {
         let settings = load_settings_with(&sources, &self.additions)?;
         let membership = Membership::open(&settings, self.launcher, Box::new(Channel::heading), &self.additions)?;
         membership.join(&NoHost)?;
-        let all = Communicator::new(Arc::new(Endpoint { membership, orphans: Orphans::default() }));
+        let all = Communicator::new(Arc::new(Endpoint::new(membership)));
+        all.declare_group();
         Ok(World { all, next_channel: Mutex::new(Channel::FIRST_FREE) })
     }
 }
@@ -114,7 +81,7 @@ impl Builder {
 impl World {
     /// What this rank has done so far.
     pub fn counters(&self) -> Counters {
-        self.endpoint.engine.with(|pml| pml.counters())
+        self.endpoint.engine.counters()
     }
 
     /// Leaves the job, once every send has been delivered or has failed. Receives that nothing has

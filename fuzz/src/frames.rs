@@ -4,7 +4,8 @@
 use std::io::{Read, Write};
 
 use estafet_btl::{Address, FailureKind, PeerId, Region, RegionMut, Token};
-use estafet_btl_tcp::TcpBtl;
+use estafet_btl_tcp::testing::with_link;
+use estafet_endpoint::Endpoint;
 use estafet_mca::{Assignment, Level, Settings, Sources};
 use estafet_pml::{Completion, Context, Envelope, Mode, Pattern, Pml, Rank, ReceiveBuffer, SendBuffer, Tag};
 
@@ -35,12 +36,14 @@ fn settings() -> Settings {
 /// Panics if `input` reaches outside a receive's buffer, or into one whose request has ended, or
 /// leaves a request pending. Returns how the peer was lost, and how many bytes it has changed.
 pub fn feed(input: &[u8]) -> (FailureKind, usize) {
-    let (settings, mut address) = (settings(), Address::new(Token([1; 16]), "the victim"));
-    let (transport, mut switchboard) = TcpBtl::open(&settings, &mut address, 2).unwrap();
-    let ((first, main), (second, extra)) = (socket_pair(), socket_pair());
-    let (mut pml, mut rails) = (Pml::<_, Never>::new(transport, &settings), [first, second]);
-    switchboard.adopt(Token([2; 16]).identity(), [main, extra]);
-    pml.poll();
+    let settings = settings();
+    let mut address = Address::new(Token([1; 16]), "the victim");
+    let [(first, main), (second, extra)] = [socket_pair(), socket_pair()];
+    let mut rails = [first, second];
+    let transport = with_link(&settings, &mut address, Token([2; 16]).identity(), [main, extra]).unwrap();
+    let mut endpoint = Endpoint::new(transport, None);
+    let mut pml = Pml::<Never>::new(&settings);
+    endpoint.poll(&mut pml);
 
     // Five parts, of which the second and the fourth are lent.
     let (mut memory, source) = (vec![UNTOUCHED; 5 * LEN], [7; LEN]);
@@ -48,17 +51,24 @@ pub fn feed(input: &[u8]) -> (FailureKind, usize) {
     let (whole, from) = unsafe { (RegionMut::new(memory.as_mut_ptr(), 5 * LEN), Region::new(source.as_ptr(), LEN)) };
     let parts = [1, 3].map(|part| whole.part(part * LEN..(part + 1) * LEN));
     let receives = parts.map(|into| {
-        pml.receive(Some(PEER), Pattern::new(Context(0), None, None), ReceiveBuffer::Contiguous(into), None)
+        pml.receive(
+            &mut endpoint,
+            Some(PEER),
+            Pattern::new(Context(0), None, None),
+            ReceiveBuffer::Contiguous(into),
+            None,
+        )
     });
-    let label = Envelope::new(Context(0), Rank(0), Tag(0)).into();
-    let sends =
-        [8, LEN].map(|len| pml.send(PEER, label, SendBuffer::Contiguous(from.part(0..len)), Mode::Synchronous, None));
+    let info = Envelope::new(Context(0), Rank(0), Tag(0)).into();
+    let sends = [8, LEN].map(|len| {
+        pml.send(&mut endpoint, PEER, info, SendBuffer::Contiguous(from.part(0..len)), Mode::Synchronous, None)
+    });
 
     let mut reclaimed = [false; 2];
     for (place, piece) in pieces(input) {
         let rail = &mut rails[usize::from(place % 2)];
         let _ = (rail.write(piece), rail.read(&mut [0; 4096]));
-        while place < 128 && pml.poll() {}
+        while place < 128 && endpoint.poll(&mut pml) {}
         for (n, receive) in receives.into_iter().enumerate() {
             if pml.status(receive).is_some() && !std::mem::replace(&mut reclaimed[n], true) {
                 parts[n].write(0, &[UNTOUCHED; LEN]);
@@ -66,10 +76,13 @@ pub fn feed(input: &[u8]) -> (FailureKind, usize) {
         }
     }
     drop(rails);
-    assert!((0..100_000).any(|_| !pml.poll() && pml.failure(PEER).is_some()), "the end of the link goes unnoticed");
+    assert!(
+        (0..100_000).any(|_| !endpoint.poll(&mut pml) && endpoint.peers()[PEER].failure().is_some()),
+        "the end of the link goes unnoticed"
+    );
     assert!(receives.into_iter().chain(sends).all(|request| pml.take(request).is_some()));
-    let kind = pml.failure(PEER).unwrap().kind;
-    drop(pml);
+    let kind = endpoint.peers()[PEER].failure().unwrap().kind;
+    drop((pml, endpoint));
     let changed: Vec<_> =
         memory.chunks(LEN).map(|part| part.iter().filter(|&&byte| byte != UNTOUCHED).count()).collect();
     assert!([true, reclaimed[0], true, reclaimed[1], true].iter().zip(&changed).all(|(closed, &n)| !closed || n == 0));
@@ -79,15 +92,15 @@ pub fn feed(input: &[u8]) -> (FailureKind, usize) {
 /// Credit, two offers, and then records whose words are those that matter here.
 pub fn sample(seed: u64) -> Vec<u8> {
     let (mut rng, mut input) = (fastrand::Rng::with_seed(seed), Vec::new());
-    let mut records = vec![(0, 10, vec![1000], 0), (0, 3, vec![5, 300, 0, 0], 0), (0, 3, vec![6, 400, 0, 0], 0)];
+    let mut records = vec![(0, 10, vec![1000], 0), (0, 5, vec![5, 300, 0, 0], 0), (0, 5, vec![6, 400, 0, 0], 0)];
     for _ in 0..rng.usize(..8) {
         let [a, b] = [(); 2].map(|()| rng.choice([0, 0, 1, 100, 200, 299, 300, 301, u64::MAX]).unwrap());
         let (request, len) = (REQUESTS[rng.usize(..4)], rng.choice([1, 100, 200, 300]).unwrap());
         records.push(match rng.u8(..8) {
             0..3 => (rng.u8(..2), 16, vec![rng.u64(1..3), a], len),
-            3 => (0, 5, vec![request, a], len),
-            4 => (0, 6, vec![request, a, b], 0),
-            5 => (0, 4, vec![request, 9, 0, a, b, 0, 1], 0),
+            3 => (0, 3, vec![request, a], len),
+            4 => (0, 8, vec![request, a, b], 0),
+            5 => (0, 7, vec![request, 9, 0, a, b, 0, 1], 0),
             6 => (0, 1, vec![0, 0], len),
             _ => (rng.u8(..2), rng.u8(17..19), Vec::new(), 0),
         });

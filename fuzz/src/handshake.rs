@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use estafet_btl::connection::{Action, Connections};
 use estafet_btl::{Address, Token};
-use estafet_btl_tcp::testing::{Said, line};
+use estafet_btl_tcp::testing::{Packet, handshake_socket};
 
 use crate::{append, pieces, socket_pair};
 
@@ -25,15 +25,15 @@ pub fn feed(input: &[u8]) -> usize {
     };
     let mut calls = [victim.accept(now), dialled].map(|call| {
         let (ours, theirs) = socket_pair();
-        (call, ours, Some(line(theirs)))
+        (call, ours, Some(handshake_socket(theirs)))
     });
     for (place, piece) in pieces(input) {
         let (call, ours, open) = &mut calls[usize::from(place % 2)];
         let _ = ours.write(piece);
-        while let Some(line) = open {
-            match line.hear() {
+        while let Some(socket) = open {
+            match socket.receive() {
                 Ok(None) => break,
-                Ok(Some(Said::Message(bytes))) => {
+                Ok(Some(Packet::Message(bytes))) => {
                     assert!(!victim.is_answer(*call, &bytes));
                     victim.heard(*call, &bytes, now);
                 }
@@ -60,7 +60,7 @@ pub fn sample(seed: u64) -> Vec<u8> {
             if let Action::Say(_, bytes) | Action::Offer(_, _, bytes) = action {
                 ends[1 - from].heard(call, &bytes, now);
                 if from == 0 {
-                    append(&mut input, first as u8, Said::Message(bytes).to_bytes(), &mut rng);
+                    append(&mut input, first as u8, Packet::Message(bytes).to_bytes(), &mut rng);
                 }
             }
         }

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::graph::{Graph, awaited};
 use crate::job::{Roster, Who};
-use crate::words::{list, subject, time};
+use crate::phrases::{list, subject, time};
 use crate::{Activity, Connection, Direction, LinkState, MOST_LISTED, Message, Operation, Report, Stage};
 
 /// Of each kind. The last that is shown counts the others.

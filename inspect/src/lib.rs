@@ -3,23 +3,22 @@
 //! | Module | Its job |
 //! |---|---|
 //! | `report` | What a rank says of itself. It has no field for a payload or a token. |
-//! | `door` | The socket at which a rank hands that to its own user, and the asking end |
+//! | `socket` | The socket at which a rank hands that to its own user, and the asking end |
 //! | `job` | Reports, sorted into jobs |
 //! | `graph`, `findings` | Who waits for whom, and what that adds up to |
-//! | `listing`, `words` | The same for people |
+//! | `listing`, `phrases` | The same for people |
 
-mod door;
 mod findings;
 mod graph;
 mod job;
 mod listing;
+mod phrases;
 mod report;
-mod words;
+mod socket;
 
 #[cfg(test)]
 mod tests;
 
-pub use door::{Door, ask_all};
 pub use findings::{Finding, FindingKind};
 pub use job::{Job, Survey};
 pub use listing::Detail;
@@ -27,3 +26,4 @@ pub use report::{
     Activity, Connection, Deferred, Direction, Heading, LinkState, MOST_LISTED, Message, Operation, Report, Stage,
     Totals,
 };
+pub use socket::{ReportSocket, ask_all};

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use crate::job::{Roster, Who};
-use crate::words::{bytes, count, list, time};
+use crate::phrases::{bytes, count, list, time};
 use crate::{Activity, Direction, Heading, Job, LinkState, Operation, Report, Stage};
 
 const MOST_GROUPS: usize = 6;

@@ -1,5 +1,6 @@
 //! Where a message's bytes come from, and where they go.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use estafet_btl::{Pack, Payload, Region, RegionMut};
@@ -18,9 +19,48 @@ pub enum SendBuffer {
     Packed(usize, Box<dyn Pack>),
 }
 
+/// The parts of a vectored buffer that have not been used up.
+struct Parts<R>(VecDeque<R>);
+
+impl Pack for Parts<Region> {
+    fn pack(&mut self, mut into: &mut [u8]) {
+        while let Some(part) = self.0.front_mut().filter(|_| !into.is_empty()) {
+            let (len, left) = (part.bytes().len().min(into.len()), part.bytes().len());
+            into.split_off_mut(..len).expect("it has that many").copy_from_slice(&part.bytes()[..len]);
+            *part = part.part(len..left);
+            self.0.pop_front_if(|_| len == left);
+        }
+    }
+}
+
+impl Unpack for Parts<RegionMut> {
+    fn unpack(&mut self, mut from: &[u8]) {
+        while let Some(part) = self.0.front_mut().filter(|_| !from.is_empty()) {
+            let (len, left) = (part.capacity().min(from.len()), part.capacity());
+            part.write(0, from.split_off(..len).expect("it has that many"));
+            *part = part.part(len..left);
+            self.0.pop_front_if(|_| len == left);
+        }
+    }
+}
+
 impl SendBuffer {
+    /// These parts, one after another.
+    pub fn vectored(parts: impl IntoIterator<Item = Region>) -> Self {
+        let parts = VecDeque::from_iter(parts);
+        Self::Packed(parts.iter().map(|part| part.bytes().len()).sum(), Box::new(Parts(parts)))
+    }
+
+    /// Whether reading it runs the caller's code.
     #[inline(always)]
-    pub(crate) fn len(&self) -> usize {
+    pub(crate) fn has_callback(&self) -> bool {
+        matches!(self, Self::Packed(..))
+    }
+
+    /// Its length in bytes.
+    #[inline(always)]
+    #[expect(clippy::len_without_is_empty, reason = "an empty message is no special case")]
+    pub fn len(&self) -> usize {
         match self {
             Self::Contiguous(region) => region.bytes().len(),
             Self::Packed(len, _) => *len,
@@ -52,6 +92,18 @@ pub enum ReceiveBuffer {
 }
 
 impl ReceiveBuffer {
+    /// These parts, one after another.
+    pub fn vectored(parts: impl IntoIterator<Item = RegionMut>) -> Self {
+        let parts = VecDeque::from_iter(parts);
+        Self::Packed(parts.iter().map(|part| part.capacity()).sum(), Box::new(Parts(parts)))
+    }
+
+    /// Whether writing it runs the caller's code.
+    #[inline(always)]
+    pub(crate) fn has_callback(&self) -> bool {
+        matches!(self, Self::Packed(..))
+    }
+
     #[inline(always)]
     pub(crate) fn capacity(&self) -> usize {
         match self {

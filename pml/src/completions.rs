@@ -1,20 +1,22 @@
 //! How requests tell of their end.
 
-use crate::Status;
+use estafet_btl::RegionMut;
+
+use crate::status::Status;
 
 /// What a request hands back when it ends, such as a callback. A poll queues it for its caller to run.
 pub trait Completion: Sized {
-    /// A short cut past that queue, for a completion that has only to record `status`. It runs in
-    /// the middle of a poll, though never in a visit, and must not call anything. `Err` declines.
+    /// A fast path past that queue, for a completion that has only to record `status`. It runs in the middle of a
+    /// poll, though never on the service thread, and must not call anything. `Err` declines.
     #[inline(always)]
     fn record(self, status: Status) -> Result<(), Self> {
         let _ = status;
         Err(self)
     }
 
-    /// Whether its receive stands ready for whatever may come, so that nobody waits for it. Reports leave it out.
-    fn is_standing(&self) -> bool {
-        false
+    /// For the completion of a [multi-receive](crate::Pml::receive_many): that of the message which goes to `part`.
+    fn for_part(&self, part: RegionMut) -> Self {
+        unreachable!("no multi-receive has been posted with it, so none has {part:?}")
     }
 }
 
@@ -33,10 +35,6 @@ impl<C> Completions<C> {
 
     pub fn len(&self) -> usize {
         self.entries.len() - self.next
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
     }
 
     #[inline(always)]

@@ -1,7 +1,7 @@
 //! What a message is matched by (MPI 4.1, section 3.2.3).
 
 /// Separates traffic, as a communicator does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Context(pub u32);
 
 /// The sender's number within a context.
@@ -58,14 +58,14 @@ impl Envelope {
 
 /// All that a sender attaches to a payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Label {
+pub struct MatchInfo {
     /// What receives are matched against.
     pub envelope: Envelope,
-    /// A word that is handed to the receiver and plays no part in matching.
+    /// Immediate data: a word that is handed to the receiver and plays no part in matching.
     pub data: Option<u64>,
 }
 
-impl Label {
+impl MatchInfo {
     /// As it arrives from `peer`.
     #[inline(always)]
     pub(crate) fn on_link(self, peer: estafet_btl::PeerId) -> Self {
@@ -75,7 +75,7 @@ impl Label {
     }
 }
 
-impl From<Envelope> for Label {
+impl From<Envelope> for MatchInfo {
     #[inline(always)]
     fn from(envelope: Envelope) -> Self {
         Self { envelope, data: None }

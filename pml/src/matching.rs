@@ -1,196 +1,287 @@
-//! The two queues of MPI's matching (MPI 4.1, section 3.5). In both, the oldest eligible entry wins.
-//!
-//! A search looks at the head, walks a short queue, and otherwise goes through hash indexes: one
-//! for each mask in use. Entries are indexed only when a search needs it, so traffic that matches
-//! in order never hashes. MPI has four masks. With more than eight, deep searches are linear.
+//! The receives that wait for a message, and the messages that wait for a receive.
 
-mod index;
-mod queue;
-#[cfg(test)]
-mod tests;
+use std::collections::HashMap;
 
-use crate::{Envelope, Pattern};
-use queue::Queue;
-pub use queue::Slot;
+use estafet_btl::{PeerId, RegionMut};
+use slab::Slab;
+use smallvec::SmallVec;
 
-/// Up to this many entries, a walk is quicker than keeping an index.
-const SHALLOW: usize = 8;
-/// So many receives are tried before any index, since traffic in order may pass a few that stand ready for rare messages.
-const FOREMOST: usize = 3;
+use crate::completions::Completion;
+use crate::envelope::{Envelope, MatchInfo, Pattern};
+use crate::queues::{Posted, Slot, Unexpected};
+use crate::status::{Outcome, RequestId, Status};
+use crate::wire::Offer;
 
-struct Receive<T> {
-    mask: Envelope,
-    /// Orders the candidates that different indexes offer.
-    serial: u64,
-    value: T,
+pub type Bytes = SmallVec<[u8; 16]>;
+
+/// A receive that is posted, or has just been matched.
+pub enum Receive<C> {
+    /// A contiguous buffer with a completion. Unless it meets a message in several frames, this is all there is of it.
+    Inline(RegionMut, C),
+    /// Any other, which has an entry among the requests.
+    Request(RequestId),
+    /// It stays posted, and gives each message an inline receive of its own.
+    Multi(Box<MultiReceive<C>>),
 }
 
-/// Receives that wait for a message. Each is in the index of its own mask.
-pub struct Posted<T> {
-    queue: Queue<Receive<T>>,
-    serial: u64,
+/// A buffer that takes one message after another.
+pub struct MultiReceive<C> {
+    /// What is left of it.
+    pub rest: RegionMut,
+    /// It is used up when less than this is left.
+    pub least_room: usize,
+    pub completion: C,
 }
 
-impl<T> Default for Posted<T> {
-    fn default() -> Self {
-        Self { queue: Queue::default(), serial: 0 }
+impl<C: Completion> MultiReceive<C> {
+    /// Each message starts at a multiple of this from the start of the buffer.
+    const ALIGNMENT: usize = 8;
+
+    /// The receive for the next message, of `len` bytes, and whether that is the last.
+    pub fn next(&mut self, len: usize) -> (RegionMut, C, bool) {
+        let room = self.rest.capacity();
+        let part = self.rest.part(0..len.min(room));
+        self.rest = self.rest.part(len.next_multiple_of(Self::ALIGNMENT).min(room)..room);
+        (part, self.completion.for_part(part), self.rest.capacity() < self.least_room.max(1))
     }
 }
 
-impl<T> Posted<T> {
-    /// Whether no receive waits.
-    #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.queue.head().is_none()
+pub struct PostedReceive<C> {
+    /// The peer behind its source, if it names one.
+    pub from: Option<PeerId>,
+    pub receive: Receive<C>,
+}
+
+/// A message that came before its receive.
+pub struct Message {
+    pub peer: PeerId,
+    pub info: MatchInfo,
+    pub body: Body,
+}
+
+pub enum Body {
+    /// The payload, and the send to acknowledge if it is synchronous.
+    Eager(Bytes, Option<RequestId>),
+    Offered(Offer),
+}
+
+impl Message {
+    /// The request of a sender that waits for an answer.
+    pub fn send(&self) -> Option<RequestId> {
+        match self.body {
+            Body::Eager(_, send) => send,
+            Body::Offered(offer) => Some(offer.send),
+        }
     }
 
-    /// How many do.
     pub fn len(&self) -> usize {
-        self.queue.len()
+        match &self.body {
+            Body::Eager(payload, _) => payload.len(),
+            Body::Offered(offer) => offer.len,
+        }
+    }
+}
+
+/// An entry of the unexpected queue, which also holds its envelope. Together they fill a cache line.
+enum Stored {
+    /// A standard eager message without immediate data.
+    Compact(PeerId, Bytes),
+    Boxed(Box<Message>),
+}
+
+/// A message that a matched probe has set aside, for [`Pml::receive_claimed`](crate::Pml::receive_claimed).
+#[derive(Debug)]
+pub struct Claim(pub usize);
+
+pub struct Matching<C> {
+    posted: Posted<PostedReceive<C>>,
+    unexpected: Unexpected<Stored>,
+    /// Where in `unexpected` the messages are that their senders can still cancel.
+    cancellable: HashMap<(PeerId, RequestId), Slot>,
+    claimed: Slab<Message>,
+    /// How many messages have ever been unexpected.
+    stored: u64,
+    /// No more receives will be posted, so a message without one is declined.
+    pub is_closing: bool,
+}
+
+impl<C: Completion> Matching<C> {
+    pub fn new() -> Self {
+        Self {
+            posted: Posted::default(),
+            unexpected: Unexpected::default(),
+            cancellable: HashMap::new(),
+            claimed: Slab::new(),
+            stored: 0,
+            is_closing: false,
+        }
     }
 
-    /// What the receive at `slot` accepts.
-    pub fn pattern(&self, slot: Slot) -> Pattern {
-        let (bits, receive) = self.queue.get(slot);
-        Pattern { bits, mask: receive.mask }
-    }
-
-    /// Adds the youngest receive.
     #[inline(always)]
-    pub fn push(&mut self, pattern: Pattern, value: T) -> Slot {
-        self.serial += 1;
-        self.queue.push(pattern.bits, Receive { mask: pattern.mask, serial: self.serial, value })
+    pub fn posted(&self) -> &Posted<PostedReceive<C>> {
+        &self.posted
     }
 
-    /// Takes out the receive that `push` put at `slot`.
     #[inline(always)]
-    pub fn remove(&mut self, slot: Slot) -> T {
-        self.queue.remove(slot).value
+    pub fn post_inline(&mut self, from: Option<PeerId>, pattern: Pattern, into: RegionMut, completion: C) -> RequestId {
+        let slot = self.posted.push(pattern, PostedReceive { from, receive: Receive::Inline(into, completion) });
+        RequestId::inline(slot.0, self.posted.newest_serial())
     }
 
-    /// The receive at `slot`.
     #[inline(always)]
-    pub fn get(&self, slot: Slot) -> &T {
-        &self.queue.get(slot).1.value
+    pub fn post_request(&mut self, from: Option<PeerId>, pattern: Pattern, id: RequestId) -> Slot {
+        self.posted.push(pattern, PostedReceive { from, receive: Receive::Request(id) })
     }
 
-    /// The number of the receive at `slot`, if there is one. No two receives get the same.
-    pub fn serial(&self, slot: Slot) -> Option<u64> {
-        self.queue.contains(slot).then(|| self.queue.get(slot).1.serial)
+    pub fn post_multi(&mut self, from: Option<PeerId>, pattern: Pattern, multi: MultiReceive<C>) {
+        self.posted.push(pattern, PostedReceive { from, receive: Receive::Multi(Box::new(multi)) });
     }
 
-    /// The number of the last receive to be added.
-    #[inline(always)]
-    pub fn newest_serial(&self) -> u64 {
-        self.serial
-    }
-
-    /// Where the receives are, oldest first.
-    pub fn slots(&self) -> impl Iterator<Item = Slot> {
-        self.queue.slots()
-    }
-
-    /// A short cut: may take out the very first receive, if that accepts `envelope` and is `wanted`.
-    #[inline(always)]
-    pub fn take_first_if(&mut self, envelope: Envelope, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
-        let first = self.queue.pop_if(|bits, receive| envelope.masked(receive.mask) == bits && wanted(&receive.value));
-        first.map(|receive| receive.value)
+    /// The name of the receive at `slot`, if there is one.
+    pub fn id_at(&self, slot: Slot) -> Option<RequestId> {
+        let serial = self.posted.serial(slot)?;
+        match self.posted.get(slot).receive {
+            Receive::Inline(..) | Receive::Multi(_) => Some(RequestId::inline(slot.0, serial)),
+            Receive::Request(id) => Some(id),
+        }
     }
 
     /// Where the oldest receive is that accepts `envelope`.
     #[inline(always)]
-    pub fn find(&mut self, envelope: Envelope) -> Option<Slot> {
-        let head = self.queue.head()?;
-        if self.accepts(head, envelope) { Some(head) } else { (self.queue.len() > 1).then(|| self.search(envelope))? }
+    pub fn find_receive(&mut self, envelope: Envelope) -> Option<Slot> {
+        self.posted.find(envelope)
     }
 
+    /// Matches the receive at `slot` with a message of `len` bytes. What it returns is no [`Receive::Multi`].
     #[inline(always)]
-    fn accepts(&self, slot: Slot, envelope: Envelope) -> bool {
-        let (bits, receive) = self.queue.get(slot);
-        envelope.masked(receive.mask) == bits
+    pub fn match_receive(&mut self, slot: Slot, len: usize) -> Receive<C> {
+        match self.posted.get(slot).receive {
+            Receive::Multi(_) => self.match_multi(slot, len),
+            _ => self.remove_receive(slot),
+        }
     }
 
     #[inline(never)]
-    fn search(&mut self, envelope: Envelope) -> Option<Slot> {
-        if let Some(slot) = self.queue.slots().take(FOREMOST).skip(1).find(|&slot| self.accepts(slot, envelope)) {
-            Some(slot)
-        } else if self.queue.len() > SHALLOW && self.queue.index_each_under(|receive| receive.mask) {
-            let serial = |slot| self.queue.get(slot).1.serial;
-            self.queue.first_in_every_index(envelope).reduce(|a, b| if serial(a) < serial(b) { a } else { b })
-        } else {
-            self.queue.slots().find(|&slot| self.accepts(slot, envelope))
+    fn match_multi(&mut self, slot: Slot, len: usize) -> Receive<C> {
+        let Receive::Multi(multi) = &mut self.posted.get_mut(slot).receive else { unreachable!("it is one") };
+        let (part, completion, is_last) = multi.next(len);
+        if is_last {
+            self.posted.remove(slot);
+        }
+        Receive::Inline(part, completion)
+    }
+
+    #[inline(always)]
+    pub fn remove_receive(&mut self, slot: Slot) -> Receive<C> {
+        self.posted.remove(slot).receive
+    }
+
+    /// A fast path: takes the very first receive, if it accepts `envelope`, is inline and has room for `len` bytes.
+    #[inline(always)]
+    pub fn take_first_inline(&mut self, envelope: Envelope, len: usize) -> Option<(RegionMut, C)> {
+        let fits = |it: &PostedReceive<C>| matches!(it.receive, Receive::Inline(into, _) if len <= into.capacity());
+        match self.posted.take_first_if(envelope, fits)?.receive {
+            Receive::Inline(into, completion) => Some((into, completion)),
+            _ => unreachable!("it fits"),
         }
     }
-}
 
-/// Messages that wait for a receive. Each is in the index of every mask that has been searched by.
-pub struct Unexpected<T> {
-    queue: Queue<T>,
-}
-
-impl<T> Default for Unexpected<T> {
-    fn default() -> Self {
-        Self { queue: Queue::default() }
+    /// Keeps a message for a later receive. Returns false if its sender has used that request before.
+    pub fn store(&mut self, message: Message) -> bool {
+        let Message { peer, info, .. } = message;
+        let send = message.send();
+        if let (None, None, Body::Eager(..)) = (info.data, send, &message.body) {
+            let Body::Eager(payload, _) = message.body else { unreachable!("it is eager") };
+            self.store_compact(peer, info.envelope, payload);
+            return true;
+        }
+        self.stored += 1;
+        let slot = self.unexpected.push(info.envelope, Stored::Boxed(Box::new(message)));
+        send.is_none_or(|send| self.cancellable.insert((peer, send), slot).is_none())
     }
-}
 
-impl<T> Unexpected<T> {
-    /// Whether no message waits.
     #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.queue.head().is_none()
-    }
-
-    /// How many do.
-    pub fn len(&self) -> usize {
-        self.queue.len()
-    }
-
-    /// Adds the youngest message.
-    #[inline(always)]
-    pub fn push(&mut self, envelope: Envelope, value: T) -> Slot {
-        self.queue.push(envelope, value)
-    }
-
-    /// The message at `slot`.
-    #[inline(always)]
-    pub fn get(&self, slot: Slot) -> (Envelope, &T) {
-        self.queue.get(slot)
-    }
-
-    /// Takes out the message at `slot`.
-    #[inline(always)]
-    pub fn remove(&mut self, slot: Slot) -> T {
-        self.queue.remove(slot)
-    }
-
-    /// Drops the message at `slot` where it lies.
-    #[inline(always)]
-    pub fn discard(&mut self, slot: Slot) {
-        *self.queue.unlink(slot) = None;
-    }
-
-    /// Where the messages are, oldest first.
-    pub fn slots(&self) -> impl Iterator<Item = Slot> {
-        self.queue.slots()
+    pub fn store_compact(&mut self, peer: PeerId, envelope: Envelope, payload: Bytes) {
+        self.stored += 1;
+        self.unexpected.push(envelope, Stored::Compact(peer, payload));
     }
 
     /// Where the oldest message is that `pattern` accepts.
     #[inline(always)]
-    pub fn find(&mut self, pattern: &Pattern) -> Option<Slot> {
-        let head = self.queue.head()?;
-        if pattern.matches(self.queue.get(head).0) { Some(head) } else { self.search(pattern.bits, pattern.mask) }
+    pub fn find_message(&mut self, pattern: &Pattern) -> Option<Slot> {
+        self.unexpected.find(pattern)
     }
 
-    #[inline(never)]
-    fn search(&mut self, bits: Envelope, mask: Envelope) -> Option<Slot> {
-        let pattern = Pattern { bits, mask };
-        if self.queue.len() > SHALLOW
-            && let Some(index) = self.queue.index_all_under(pattern.mask)
-        {
-            self.queue.first_in(index, pattern.bits)
-        } else {
-            self.queue.slots().find(|&slot| pattern.matches(self.queue.get(slot).0))
+    pub fn take_message(&mut self, slot: Slot) -> Message {
+        let (envelope, _) = self.unexpected.get(slot);
+        match self.unexpected.remove(slot) {
+            Stored::Compact(peer, payload) => Message { peer, info: envelope.into(), body: Body::Eager(payload, None) },
+            Stored::Boxed(message) => {
+                if let Some(send) = message.send() {
+                    self.cancellable.remove(&(message.peer, send));
+                }
+                *message
+            }
         }
+    }
+
+    /// A fast path: if the message at `slot` is a standard eager one, shows it to `take` where it lies, and drops it.
+    #[inline(always)]
+    pub fn take_compact<R>(&mut self, slot: Slot, take: impl FnOnce(PeerId, Envelope, &[u8]) -> R) -> Option<R> {
+        let (envelope, Stored::Compact(peer, payload)) = self.unexpected.get(slot) else { return None };
+        let result = take(*peer, envelope, payload);
+        self.unexpected.discard(slot);
+        Some(result)
+    }
+
+    /// The sender of the message at `slot`, and what a probe learns of it.
+    pub fn describe(&self, slot: Slot) -> (PeerId, Status) {
+        let (peer, info, len) = match self.unexpected.get(slot) {
+            (envelope, Stored::Compact(peer, payload)) => (*peer, envelope.into(), payload.len()),
+            (_, Stored::Boxed(message)) => (message.peer, message.info, message.len()),
+        };
+        (peer, Status { info, len, outcome: Outcome::Done })
+    }
+
+    /// Where the messages are, oldest first.
+    pub fn messages(&self) -> impl Iterator<Item = Slot> {
+        self.unexpected.slots()
+    }
+
+    /// How many there are now, and how many there have been.
+    pub fn message_counts(&self) -> (usize, u64) {
+        (self.unexpected.len(), self.stored)
+    }
+
+    /// Where the message of this `send` is, if that can still be cancelled.
+    pub fn find_cancellable(&self, peer: PeerId, send: RequestId) -> Option<Slot> {
+        self.cancellable.get(&(peer, send)).copied()
+    }
+
+    /// From now on it cannot.
+    pub fn forbid_cancel(&mut self, peer: PeerId, send: RequestId) {
+        self.cancellable.remove(&(peer, send));
+    }
+
+    pub fn claim(&mut self, slot: Slot) -> Claim {
+        let message = self.take_message(slot);
+        Claim(self.claimed.insert(message))
+    }
+
+    pub fn take_claimed(&mut self, claim: Claim) -> Option<Message> {
+        self.claimed.try_remove(claim.0)
+    }
+
+    /// Takes every message, claimed or not.
+    pub fn take_all_messages(&mut self) -> Vec<Message> {
+        let mut messages = Vec::from_iter(self.claimed.drain());
+        for slot in Vec::from_iter(self.messages()) {
+            messages.push(self.take_message(slot));
+        }
+        messages
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.posted.is_empty() && self.unexpected.is_empty() && self.claimed.is_empty() && self.cancellable.is_empty()
     }
 }

@@ -15,7 +15,7 @@ pub(crate) static PEER_CREDIT: Param<usize> = Param::number(
     "4m",
     0..=1 << 40,
     "How many bytes of unexpected messages this rank holds for one peer. Beyond that, the peer's \
-     sends wait for their receives.",
+     sends wait for their receives, unless this rank is itself blocked.",
 );
 
 pub(crate) static TOTAL_CREDIT: Param<usize> = Param::number(
@@ -26,5 +26,13 @@ pub(crate) static TOTAL_CREDIT: Param<usize> = Param::number(
      never less than 128k.",
 );
 
+pub(crate) static UNEXPECTED_LIMIT: Param<usize> = Param::number(
+    "pml_unexpected_limit",
+    "1g",
+    0..=1 << 46,
+    "How many more bytes of unexpected messages this rank takes, from all peers together, while it is itself blocked. \
+     It keeps programs that count on buffering from deadlock.",
+);
+
 /// Every parameter of this layer.
-pub static ALL: &[&Spec] = &[&RENDEZVOUS.spec, &PEER_CREDIT.spec, &TOTAL_CREDIT.spec];
+pub static ALL: &[&Spec] = &[&RENDEZVOUS.spec, &PEER_CREDIT.spec, &TOTAL_CREDIT.spec, &UNEXPECTED_LIMIT.spec];

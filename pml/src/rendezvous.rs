@@ -5,7 +5,7 @@
 //! ```text
 //!   sender                           receiver
 //!     RNDV {length, key?}       ──►    matched: split the message
-//!                               ◄──    ACK {range, key?}       the sender moves this range (see `windows`)
+//!                               ◄──    ACK {range, key?}       the sender moves this range (see `pipeline`)
 //!     PUT, then FIN {range}     ──►      … with a key,
 //!     FRAG + payload, …         ──►      … without one, or when PUT is refused
 //!                               ◄──    GET                     the receiver moves the other
@@ -13,228 +13,364 @@
 //!                               ◄──    ACK {range}               … or asks, when GET is refused
 //! ```
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use estafet_btl::{Flow, Frame, Full, PeerId, Rdma, RemoteKey, Split, Started, Transport};
+use estafet_btl::{Exposed, Flow, Frame, Full, Payload, PeerId, Rdma, RegionMut, Split, Transport};
+use estafet_endpoint::{Endpoint, Peers, SendControl};
 use estafet_mca::Settings;
 
-use crate::outbox::Chore;
+use crate::completions::Completion;
 use crate::params::RENDEZVOUS;
-use crate::receive::Receiving;
-use crate::send::Stage;
-use crate::unexpected::{Arrival, Body};
-use crate::windows::Windows;
-use crate::wire::{Ack, Header, Offer};
-use crate::{Completion, Core, Label, Outcome, Pml, RequestId};
+use crate::pipeline::Pipeline;
+use crate::requests::Requests;
+use crate::status::{Outcome, RequestId};
+use crate::transfer::{Sending, Stage};
+use crate::wire::{self, Ack, Control, Offer};
+
+const CONTIGUOUS: &str = "RDMA is planned for contiguous buffers";
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Method {
+enum Method {
     Copy,
     Put,
     Get,
 }
 
-impl Method {
-    pub fn forced(settings: &Settings) -> Option<Self> {
-        match settings.get(&RENDEZVOUS) {
-            "copy" => Some(Self::Copy),
-            "put" => Some(Self::Put),
-            "get" => Some(Self::Get),
+/// What has been sent this way.
+#[derive(Clone, Copy, Default)]
+pub struct Totals {
+    pub sends: u64,
+    pub copy_bytes: u64,
+    pub put_bytes: u64,
+    pub get_bytes: u64,
+}
+
+pub struct Rendezvous {
+    forced: Option<Method>,
+    /// By peer: the receive that its current `FRAG` is for, and the range that is still to come.
+    partial: BTreeMap<PeerId, (RequestId, Range<usize>)>,
+    totals: Totals,
+}
+
+impl Rendezvous {
+    pub fn new(settings: &Settings) -> Self {
+        let forced = match settings.get(&RENDEZVOUS) {
+            "copy" => Some(Method::Copy),
+            "put" => Some(Method::Put),
+            "get" => Some(Method::Get),
             _ => None,
-        }
-    }
-}
-
-/// A range of a matched message that this end has to move. It is never empty.
-pub struct Transfer {
-    send: RequestId,
-    receive: RequestId,
-    range: Range<usize>,
-    way: Way,
-}
-
-/// The keys are to the start of the peer's buffer.
-#[derive(Clone, Copy)]
-enum Way {
-    Copy,
-    Put(RemoteKey),
-    Get(RemoteKey),
-}
-
-impl<C: Completion> Core<C> {
-    /// Takes in a `Rendezvous` header.
-    pub(crate) fn offered(&mut self, peer: PeerId, label: Label, offer: Offer) {
-        let Some(id) = self.posted.find(label.envelope).map(|slot| self.unpost(slot)) else {
-            return self.keep(Arrival { peer, label, body: Body::Offered(offer) });
         };
-        // Until it is answered, no frame can add to it or end it.
-        self.requests.promote(id, |buffer| Receiving { fetching: 1, ..Receiving::new(peer, label, offer.len, buffer) });
-        self.chores.push_back(Chore::Answer(peer, id, offer));
+        Self { forced, partial: BTreeMap::new(), totals: Totals::default() }
     }
 
-    /// Takes in an `Ack`. `None` if it does not fit the send.
-    pub(crate) fn acked(&mut self, peer: PeerId, Ack { send, receive, settled, start, end, key }: Ack) -> Option<()> {
-        let sending = self.requests.sending(peer, send).filter(|sending| sending.stage != Stage::Queued)?;
-        let (len, packed) = (end.checked_sub(start)?, sending.buffer.region().is_none());
-        // A packer serves its bytes in order.
-        let in_order = !packed || len == 0 || start == sending.asked_through;
-        (in_order && end <= sending.buffer.len()).then_some(())?;
-        sending.unasked = sending.unasked.checked_sub(settled + len)?;
-        (sending.moving, sending.stage) = (sending.moving + len, Stage::Matched);
-        if len > 0 {
-            sending.asked_through = end;
-            let way = key.filter(|_| !packed).map_or(Way::Copy, |key| Way::Put(key.at(start.wrapping_neg())));
-            self.backlog(peer).transfers.push_back(Transfer { send, receive, range: start..end, way });
+    pub fn totals(&self) -> Totals {
+        self.totals
+    }
+
+    /// Sends the envelope. Only a message that `is_long`, and so can never go eagerly, is registered for GET.
+    pub fn offer(
+        &mut self,
+        endpoint: &mut Endpoint<impl Transport>,
+        id: RequestId,
+        sending: &mut Sending,
+        is_long: bool,
+    ) -> Result<(), Full> {
+        let Sending { peer, info, is_starved, .. } = *sending;
+        let len = sending.buffer.len();
+        if let Some(region) = sending.buffer.region().filter(|_| is_long && sending.key.is_none())
+            && self.forced.map_or_else(|| endpoint.is_worth_offering(peer, len), |method| method == Method::Get)
+        {
+            sending.key = endpoint.register(peer, Exposed::Readable(region));
         }
-        self.sent(peer, send, 0);
-        Some(())
+        let offer = Offer { send: id, len, key: sending.key, is_starved };
+        endpoint.send(peer, &Control::Offer(info, offer).encode(), Payload::NONE)?;
+        sending.stage = Stage::Offered;
+        self.totals.sends += 1;
+        Ok(())
     }
 
-    /// Takes in the start of a `Fragment`. `None` if it does not fit the receive.
-    pub(crate) fn fragment(&mut self, peer: PeerId, id: RequestId, offset: usize, frame: Frame<'_>) -> Option<Flow> {
-        let (receiving, len) = (self.requests.receiving(peer, id)?, frame.payload.len() + frame.rest);
-        let in_order = receiving.buffer.region().is_some() || offset + receiving.expected == receiving.wanted();
-        let fits = offset + len <= receiving.wanted() && receiving.windows.admit(offset, len, receiving.expected);
-        (in_order && fits).then_some(())?;
-        self.count_in_window(peer, id, offset, len);
-        Some(self.fill(peer, id, offset..offset + len, frame.payload))
-    }
-
-    /// Takes in a `Fin`. `None` if it does not fit the receive.
-    pub(crate) fn finned(&mut self, peer: PeerId, id: RequestId, offset: usize, bytes: usize) -> Option<()> {
-        let receiving = self.requests.receiving(peer, id).filter(|receiving| receiving.windows.is_open_at(offset))?;
-        receiving.windows.admit(offset, bytes, receiving.expected).then_some(())?;
-        receiving.expected -= bytes;
-        self.count_in_window(peer, id, offset, bytes);
-        self.settle_receive(peer, id);
-        Some(())
-    }
-
-    /// Counts `len` bytes of a matched send as gone, and ends it if they add up.
-    fn sent(&mut self, peer: PeerId, id: RequestId, len: usize) {
-        let sending = self.requests.sending(peer, id).expect("a send outlives its transfers");
-        sending.moving -= len;
-        if sending.moving == 0 && sending.unasked == 0 {
-            self.finish_send(peer, id, Outcome::Done);
-        }
-    }
-
-    /// Books the end of an operation that was pending.
-    pub(crate) fn rdma_ended(&mut self, ticket: usize, succeeded: bool) {
-        let (peer, transfer) = self.in_flight.remove(ticket);
-        let len = transfer.range.len();
-        self.moved(peer, transfer, len, succeeded);
-    }
-
-    /// Books an attempt to move the first `len` bytes of `transfer`, and queues what is left of it.
-    fn moved(&mut self, peer: PeerId, mut transfer: Transfer, len: usize, succeeded: bool) {
-        let Transfer { send, receive, range: Range { start, end }, way } = transfer;
-        match (way, succeeded) {
-            (Way::Copy, _) => {
-                self.counters.copy_bytes += len as u64;
-                self.sent(peer, send, len);
-            }
-            (Way::Put(_), true) => {
-                self.counters.put_bytes += len as u64;
-                self.defer(peer, Header::Fin { receive, offset: start, bytes: len });
-                self.sent(peer, send, len);
-            }
-            (Way::Get(_), true) => {
-                self.counters.get_bytes += len as u64;
-                self.defer(peer, Header::Ack(Ack::settling(send, len)));
-                self.fetcher(peer, receive).fetching -= len;
-                self.settle_receive(peer, receive);
-            }
-            (Way::Put(_), false) => transfer.way = Way::Copy,
-            (Way::Get(_), false) => {
-                let receiving = self.fetcher(peer, receive);
-                receiving.fetching -= end - start;
-                receiving.expected += end - start;
-                return self.defer(peer, Header::Ack(Ack { send, receive, settled: 0, start, end, key: None }));
-            }
-        }
-        transfer.range.start += if succeeded { len } else { 0 };
-        if !transfer.range.is_empty() {
-            self.backlog(peer).transfers.push_front(transfer);
-        }
-    }
-
-    fn fetcher(&mut self, peer: PeerId, id: RequestId) -> &mut Receiving {
-        self.requests.receiving(peer, id).expect("a receive outlives its transfers")
-    }
-}
-
-impl<T: Transport, C: Completion> Pml<T, C> {
-    /// Decides how a matched offer is to move, unless the peer has been lost meanwhile.
-    pub(crate) fn answer(&mut self, peer: PeerId, receive: RequestId, offer: Offer) {
-        let Some(receiving) = self.core.requests.receiving(peer, receive) else { return };
-        let (wanted, region) = (receiving.wanted(), receiving.buffer.region());
-        let split = match self.core.forced {
+    /// Decides how the message of a receive that has just been matched is to move.
+    pub fn answer<C: Completion>(
+        &mut self,
+        requests: &mut Requests<C>,
+        endpoint: &mut Endpoint<impl Transport>,
+        peer: PeerId,
+        receive: RequestId,
+        offer: Offer,
+    ) {
+        let receiving = requests.receiving(peer, receive).expect("it has just been matched");
+        let wanted = receiving.wanted();
+        let region = receiving.buffer.region();
+        let split = match self.forced {
             _ if region.is_none() => Split::default(),
             Some(Method::Get) => Split::new(wanted, false),
             Some(method) => Split::new(0, method == Method::Put),
-            None => self.transport.split(peer, wanted),
+            None => endpoint.split(peer, wanted),
         };
         let get = offer.key.filter(|_| split.get > 0);
         let end = if get.is_some() { wanted - split.get } else { wanted };
-        (receiving.expected, receiving.fetching, receiving.is_timed) = (end, wanted - end, split.is_timed);
-        let ack = Ack { send: offer.send, receive, settled: offer.len - wanted, start: 0, end, key: None };
+        receiving.send = offer.send;
+        receiving.expected = end;
+        receiving.fetching = wanted - end;
+        receiving.is_timed = split.is_timed;
+
+        let mut ack = Ack { send: offer.send, receive, settled: offer.len - wanted, start: 0, end, key: None };
         if split.put && end > 0 {
-            receiving.windows = Windows::new(ack);
-            self.ask(peer, receive);
-        // The ack that follows a GET tells of the match as well.
-        } else if get.is_none() || end > 0 || ack.settled > 0 {
-            self.core.defer(peer, Header::Ack(ack));
+            receiving.pipeline = Pipeline::new(0..end);
+            ack.end = 0;
+        }
+        // Any later `ACK` tells of the match as well.
+        if ack.end > 0 || ack.settled > 0 || wanted == 0 {
+            endpoint.send_control(peer, Control::Ack(ack).encode());
         }
         if let Some(key) = get {
-            let transfer = Transfer { send: offer.send, receive, range: end..wanted, way: Way::Get(key) };
-            self.core.backlog(peer).transfers.push_back(transfer);
+            let into = region.expect(CONTIGUOUS).part(end..wanted);
+            endpoint.queue_rdma(peer, wire::op(wire::ACK, receive), end, Rdma::Get(into, key.at(end)));
         }
-        self.core.settle_receive(peer, receive);
+        Self::advance_receive(requests, endpoint, peer, receive);
     }
 
-    /// Moves the next piece of the oldest transfer to or from `peer`, and returns its length.
-    pub(crate) fn advance(&mut self, peer: PeerId) -> Option<usize> {
-        let detail = self.core.peers[peer.index()].detail();
-        let transfer = detail.backlog.transfers.pop_front()?;
-        let most = if matches!(transfer.way, Way::Copy) { detail.limits.fragment } else { detail.limits.rdma };
-        let len = transfer.range.len().min(most);
-        match self.start(peer, &transfer, transfer.range.start..transfer.range.start + len) {
-            Started::Done => self.core.moved(peer, transfer, len, true),
-            Started::Refused => self.core.moved(peer, transfer, len, false),
-            Started::Pending => {
-                // The next piece is registered and started while this one is on its way.
-                let Range { start, end } = transfer.range;
-                self.core.in_flight.insert((peer, Transfer { range: start..start + len, ..transfer }));
-                if start + len < end {
-                    self.core.backlog(peer).transfers.push_front(Transfer { range: start + len..end, ..transfer });
+    /// Closes the chunks that are full, asks for more, and ends the receive if its bytes add up.
+    pub fn advance_receive<C: Completion>(
+        requests: &mut Requests<C>,
+        endpoint: &mut Endpoint<impl Transport>,
+        peer: PeerId,
+        receive: RequestId,
+    ) {
+        let Some(receiving) = requests.receiving(peer, receive) else { return };
+        receiving.pipeline.close(false, |key| endpoint.deregister(peer, key));
+        while endpoint.peers()[peer].is_up()
+            && let Some(range) = receiving.pipeline.next_range(endpoint.peers()[peer].limits().rdma)
+        {
+            let region = receiving.buffer.region().expect(CONTIGUOUS).part(range.clone());
+            let key = endpoint.register(peer, Exposed::Writable(region));
+            let ack = Ack { send: receiving.send, receive, settled: 0, start: range.start, end: range.end, key };
+            // The first bytes are on their way while the next chunk is registered.
+            endpoint.send_control(peer, Control::Ack(ack).encode());
+            receiving.pipeline.open(range, key);
+        }
+        if receiving.expected == 0 && receiving.fetching == 0 {
+            if receiving.is_timed {
+                endpoint.arrived(peer, receiving.wanted());
+            }
+            let status = receiving.status;
+            requests.complete(receive, status);
+        }
+    }
+
+    /// Takes in an `ACK`. `None` if it does not fit the send.
+    pub fn on_ack<C: Completion>(
+        requests: &mut Requests<C>,
+        endpoint: &mut Endpoint<impl Transport>,
+        peer: PeerId,
+        Ack { send, receive, settled, start, end, key }: Ack,
+    ) -> Option<()> {
+        let sending = requests.sending(peer, send)?;
+        matches!(sending.stage, Stage::Offered | Stage::Cancelling | Stage::Matched).then_some(())?;
+        let len = end.checked_sub(start)?;
+        let region = sending.buffer.region();
+        // A packer serves its bytes in order.
+        let is_in_order = region.is_some() || len == 0 || start == sending.asked_through;
+        (is_in_order && end <= sending.buffer.len()).then_some(())?;
+        sending.unasked = sending.unasked.checked_sub(settled + len)?;
+        sending.moving += len;
+        sending.stage = Stage::Matched;
+        if len > 0 {
+            sending.receive = Some(receive);
+            sending.asked_through = end;
+            match region.zip(key) {
+                Some((from, key)) => {
+                    endpoint.queue_rdma(peer, wire::op(wire::FIN, send), start, Rdma::Put(from.part(start..end), key));
                 }
-            }
-            Started::Full => {
-                self.core.backlog(peer).transfers.push_front(transfer);
-                return None;
+                None => endpoint.queue_fragments(peer, wire::op(wire::FRAG, send), start..end),
             }
         }
-        Some(len)
+        Self::count_sent(requests, endpoint, peer, send, 0);
+        Some(())
     }
 
-    fn start(&mut self, peer: PeerId, transfer: &Transfer, piece: Range<usize>) -> Started {
-        const CONTIGUOUS: &str = "RDMA is planned for contiguous buffers";
-        let (offset, ticket) = (piece.start, self.core.in_flight.vacant_key());
-        if let Way::Get(key) = transfer.way {
-            let into = self.core.fetcher(peer, transfer.receive).buffer.region().expect(CONTIGUOUS);
-            return self.transport.rdma(peer, Rdma::Get(into.part(piece), key.at(offset)), ticket);
+    /// Sends the start of `range` in a `FRAG`, and returns how much that is.
+    pub fn send_fragment<C: Completion>(
+        &mut self,
+        requests: &mut Requests<C>,
+        endpoint: &mut Endpoint<impl Transport>,
+        peer: PeerId,
+        send: RequestId,
+        range: Range<usize>,
+    ) -> Result<usize, Full> {
+        let is_async = requests.is_async;
+        let sending = requests.sending(peer, send).expect("a send outlives its transfers");
+        if is_async && sending.buffer.has_callback() {
+            return Err(Full);
         }
-        let buffer =
-            &mut self.core.requests.sending(peer, transfer.send).expect("a send outlives its transfers").buffer;
-        if let Way::Put(key) = transfer.way {
-            let from = buffer.region().expect(CONTIGUOUS);
-            return self.transport.rdma(peer, Rdma::Put(from.part(piece), key.at(offset)), ticket);
+        let len = range.len().min(endpoint.peers()[peer].limits().fragment);
+        let header = wire::encode_fragment(sending.receive.expect("it has asked"), range.start);
+        endpoint.send(peer, &header, sending.buffer.payload(range.start..range.start + len))?;
+        self.totals.copy_bytes += len as u64;
+        Self::count_sent(requests, endpoint, peer, send, len);
+        Ok(len)
+    }
+
+    /// A PUT of `range` has ended. If it has not `moved` the bytes, they are copied.
+    pub fn on_put<C: Completion>(
+        &mut self,
+        requests: &mut Requests<C>,
+        endpoint: &mut Endpoint<impl Transport>,
+        peer: PeerId,
+        send: RequestId,
+        range: Range<usize>,
+        moved: bool,
+    ) {
+        if !moved {
+            return endpoint.queue_fragments(peer, wire::op(wire::FRAG, send), range);
         }
-        let header = Header::Fragment { receive: transfer.receive, offset }.encode();
-        match self.transport.send(peer, header.kind, header.bytes(), buffer.payload(piece)) {
-            Ok(()) => Started::Done,
-            Err(Full) => Started::Full,
+        let receive = requests.sending(peer, send).and_then(|it| it.receive).expect("a send outlives its transfers");
+        endpoint.send_control(peer, Control::Fin { receive, offset: range.start, bytes: range.len() }.encode());
+        self.totals.put_bytes += range.len() as u64;
+        Self::count_sent(requests, endpoint, peer, send, range.len());
+    }
+
+    /// A GET of `range` has ended. If it has not `moved` the bytes, the sender is asked for them.
+    pub fn on_get<C: Completion>(
+        &mut self,
+        requests: &mut Requests<C>,
+        endpoint: &mut Endpoint<impl Transport>,
+        peer: PeerId,
+        receive: RequestId,
+        range: Range<usize>,
+        moved: bool,
+    ) {
+        let receiving = requests.receiving(peer, receive).expect("a receive outlives its transfers");
+        receiving.fetching -= range.len();
+        let ack = if moved {
+            self.totals.get_bytes += range.len() as u64;
+            Ack::settling(receiving.send, range.len())
+        } else {
+            receiving.expected += range.len();
+            Ack { send: receiving.send, receive, settled: 0, start: range.start, end: range.end, key: None }
+        };
+        endpoint.send_control(peer, Control::Ack(ack).encode());
+        Self::advance_receive(requests, endpoint, peer, receive);
+    }
+
+    /// Counts `len` bytes of a matched send as gone, and ends it if they add up.
+    fn count_sent<C: Completion>(
+        requests: &mut Requests<C>,
+        endpoint: &mut Endpoint<impl Transport>,
+        peer: PeerId,
+        send: RequestId,
+        len: usize,
+    ) {
+        let sending = requests.sending(peer, send).expect("a send outlives its transfers");
+        sending.moving -= len;
+        if sending.moving > 0 || sending.unasked > 0 {
+            return;
         }
+        if sending.receive.is_none() {
+            // The peer has read all of it, so no frame of ours is outstanding.
+            return Self::end_send(requests, endpoint, peer, send, Outcome::Done);
+        }
+        if let Some(key) = sending.key.take() {
+            endpoint.deregister(peer, key);
+        }
+        requests.complete_when_sent(endpoint, peer, send);
+    }
+
+    /// Ends any send, and its registration if it has one.
+    pub fn end_send<C: Completion>(
+        requests: &mut Requests<C>,
+        endpoint: &mut Endpoint<impl Transport>,
+        peer: PeerId,
+        send: RequestId,
+        outcome: Outcome,
+    ) {
+        if let Some(key) = requests.sending(peer, send).and_then(|sending| sending.key.take()) {
+            endpoint.deregister(peer, key);
+        }
+        requests.complete_send(peer, send, outcome);
+    }
+
+    /// Takes in a `FIN`. `None` if it does not fit the receive.
+    pub fn on_fin<C: Completion>(
+        requests: &mut Requests<C>,
+        endpoint: &mut Endpoint<impl Transport>,
+        peer: PeerId,
+        receive: RequestId,
+        range: Range<usize>,
+    ) -> Option<()> {
+        let receiving = requests.receiving(peer, receive).filter(|it| it.pipeline.is_registered_at(range.start))?;
+        receiving.pipeline.announce(range.start, range.len(), receiving.expected)?;
+        receiving.expected -= range.len();
+        Self::advance_receive(requests, endpoint, peer, receive);
+        Some(())
+    }
+
+    /// Takes in the start of a `FRAG`. `None` if it does not fit the receive.
+    pub fn on_fragment<C: Completion>(
+        &mut self,
+        requests: &mut Requests<C>,
+        peers: &mut Peers,
+        peer: PeerId,
+        frame: Frame<'_>,
+    ) -> Option<Flow> {
+        let (receive, offset) = wire::decode_fragment(frame.header)?;
+        let is_async = requests.is_async;
+        let receiving = requests.receiving(peer, receive)?;
+        if is_async && receiving.buffer.has_callback() {
+            return Some(Flow::Leave);
+        }
+        let len = frame.payload.len() + frame.rest;
+        // An unpacker takes its bytes in order.
+        let is_in_order = receiving.buffer.region().is_some() || offset + receiving.expected == receiving.wanted();
+        (is_in_order && len > 0 && offset + len <= receiving.wanted()).then_some(())?;
+        if receiving.pipeline.announce(offset, len, receiving.expected)? {
+            peers.defer(peer, wire::op(wire::FRAG, receive));
+        }
+        self.partial.insert(peer, (receive, offset..offset + len));
+        Some(self.on_more(requests, peers, peer, frame.payload))
+    }
+
+    /// Takes in the next bytes of `peer`'s current `FRAG`.
+    pub fn on_more<C: Completion>(
+        &mut self,
+        requests: &mut Requests<C>,
+        peers: &mut Peers,
+        peer: PeerId,
+        bytes: &[u8],
+    ) -> Flow {
+        let (receive, range) = &self.partial[&peer];
+        let is_async = requests.is_async;
+        let receiving = requests.receiving(peer, *receive).expect("a receive outlives its frames");
+        if is_async && receiving.buffer.has_callback() {
+            return Flow::Leave;
+        }
+        receiving.buffer.write(range.start, bytes);
+        self.on_landed(requests, peers, peer, bytes.len())
+    }
+
+    /// Where those bytes belong, if that is a contiguous buffer.
+    pub fn landing<C: Completion>(&self, requests: &mut Requests<C>, peer: PeerId) -> Option<RegionMut> {
+        let (receive, range) = &self.partial[&peer];
+        requests.receiving(peer, *receive)?.landing(range)
+    }
+
+    /// `len` of them are in the buffer.
+    pub fn on_landed<C: Completion>(
+        &mut self,
+        requests: &mut Requests<C>,
+        peers: &mut Peers,
+        peer: PeerId,
+        len: usize,
+    ) -> Flow {
+        let (receive, range) = self.partial.get_mut(&peer).expect("a frame has begun");
+        let receiving = requests.receiving(peer, *receive).expect("a receive outlives its frames");
+        range.start += len;
+        receiving.expected -= len;
+        if receiving.expected > 0 {
+            return Flow::Continue;
+        }
+        peers.defer(peer, wire::op(wire::FRAG, *receive));
+        Flow::Stop
     }
 }

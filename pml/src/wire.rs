@@ -6,45 +6,56 @@
 //! | `SHORT` | context and source, 32-bit tag | the message |
 //! | `EAGER` | context and source, tag, \[data\] | the message |
 //! | `SYNC` | send, context and source, tag, \[data\] | the message |
-//! | `RNDV` | send, length, context and source, tag, \[data\], \[address, key\] | |
-//! | `ACK` | send, receive, settled, start, end, \[address, key\] | |
 //! | `FRAG` | receive, offset | part of the message |
+//! | `PULLED` | send | the message |
+//! | `RNDV`, `STARVED` | send, length, context and source, tag, \[data\], \[address, key\] | |
+//! | `ACK` | send, receive, settled, start, end, \[address, key\] | |
 //! | `FIN` | receive, offset, bytes | |
-//! | `CANCEL`, `CANCELLED`, `DECLINED` | send | |
+//! | `SIGNAL` | `CANCEL`, `CANCELLED`, `DECLINED` or `PULL`, send | |
 //! | `CREDIT` | bytes | |
 
-use estafet_btl::{MAX_HEADER, RemoteKey};
+use estafet_btl::RemoteKey;
+use estafet_endpoint::{Header, HeaderReader, Op};
 
-use crate::{Envelope, Label, Rank, RequestId};
+use crate::envelope::{Envelope, MatchInfo, Rank};
+use crate::status::RequestId;
 
 pub const SHORT: u8 = 0;
 pub const EAGER: u8 = 1;
 const SYNC: u8 = 2;
-const RNDV: u8 = 3;
-const ACK: u8 = 4;
-const FRAG: u8 = 5;
-const FIN: u8 = 6;
-const CANCEL: u8 = 7;
-const CANCELLED: u8 = 8;
-const DECLINED: u8 = 9;
+pub const FRAG: u8 = 3;
+pub const PULLED: u8 = 4;
+/// The kinds below this have a payload.
+pub const DATA_KINDS: u8 = 5;
+const RNDV: u8 = 5;
+const STARVED: u8 = 6;
+pub const ACK: u8 = 7;
+pub const FIN: u8 = 8;
+const SIGNAL: u8 = 9;
 const CREDIT: u8 = 10;
+pub const KINDS: u8 = 11;
 
+const CANCEL: u64 = 0;
+const CANCELLED: u64 = 1;
+const DECLINED: u64 = 2;
+const PULL: u64 = 3;
+
+/// Far above any eager limit.
+const LONGEST_STARVED: usize = 1 << 32;
 const SHORT_LEN: usize = 12;
 const WORD: usize = size_of::<u64>();
 
+/// A request as the endpoint's backlog knows it. Its kind is that of the frame which the operation leads to.
+#[inline(always)]
+pub fn op(kind: u8, id: RequestId) -> Op {
+    Op { kind, id: id.to_bits() }
+}
+
+/// A frame without payload.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Header {
-    /// A whole message. If `send` is given, the sender waits for an `Ack` when it is matched.
-    Eager {
-        label: Label,
-        send: Option<RequestId>,
-    },
-    Rendezvous(Label, Offer),
+pub enum Control {
+    Offer(MatchInfo, Offer),
     Ack(Ack),
-    Fragment {
-        receive: RequestId,
-        offset: usize,
-    },
     /// The sender has PUT this many bytes at this offset.
     Fin {
         receive: RequestId,
@@ -53,18 +64,22 @@ pub enum Header {
     },
     Cancel(RequestId),
     Cancelled(RequestId),
-    /// The receiver is closing, and will never match this send.
+    /// The receiver will never match this send.
     Declined(RequestId),
+    /// The receiver has room for the payload of this starved send.
+    Pull(RequestId),
     Credit(usize),
 }
 
-/// A payload that stays with its sender until it is matched.
+/// A payload that stays with its sender for now.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Offer {
     pub send: RequestId,
     pub len: usize,
     /// For GET.
     pub key: Option<RemoteKey>,
+    /// It would have been eager if there had been credit.
+    pub is_starved: bool,
 }
 
 /// "Send me `start..end`, and never mind `settled` other bytes: I have read them, or have no room."
@@ -86,14 +101,13 @@ impl Ack {
     }
 }
 
-/// The `SHORT` header, if `label` fits one. It leaves 48 bytes of a cache line for the payload.
+/// The `SHORT` header, if `info` fits one. It leaves 48 bytes of a cache line for the payload.
 #[inline(always)]
-pub fn encode_short(label: Label) -> Option<[u8; SHORT_LEN]> {
-    let tag = i32::try_from(label.envelope.tag().0)
-        .ok()
-        .filter(|_| label.data.is_none() && label.envelope.source() != Rank::OF_LINK)?;
+pub fn encode_short(info: MatchInfo) -> Option<[u8; SHORT_LEN]> {
+    let fits = info.data.is_none() && info.envelope.source() != Rank::OF_LINK;
+    let tag = i32::try_from(info.envelope.tag().0).ok().filter(|_| fits)?;
     let mut bytes = [0; SHORT_LEN];
-    bytes[..WORD].copy_from_slice(&label.envelope.origin.to_le_bytes());
+    bytes[..WORD].copy_from_slice(&info.envelope.origin.to_le_bytes());
     bytes[WORD..].copy_from_slice(&tag.to_le_bytes());
     Some(bytes)
 }
@@ -107,130 +121,98 @@ pub fn decode_short(kind: u8, header: &[u8]) -> Option<Envelope> {
 
 /// The `EAGER` header, whose last word is left out if there is no data.
 #[inline(always)]
-pub fn encode_eager(Label { envelope, data }: Label) -> [[u8; WORD]; 3] {
+pub fn encode_eager(MatchInfo { envelope, data }: MatchInfo) -> [[u8; WORD]; 3] {
     [envelope.origin, envelope.tag, data.unwrap_or(0)].map(u64::to_le_bytes)
 }
 
+/// The header of any eager message. If `send` is given, the sender waits for an `ACK`.
+#[inline]
+pub fn encode_any_eager(info: MatchInfo, send: Option<RequestId>) -> Header {
+    match (send, encode_short(info)) {
+        (None, Some(short)) => Header::new(SHORT, &[]).with_bytes(&short),
+        (None, None) => with_info(Header::new(EAGER, &[]), info),
+        (Some(send), _) => with_info(Header::new(SYNC, &[send.to_bits()]), info),
+    }
+}
+
 #[inline(always)]
-pub fn decode_eager(kind: u8, header: &[u8]) -> Option<Label> {
-    let (origin, tag, data) = match (kind, header.as_chunks()) {
-        (EAGER, (&[origin, tag], [])) => (origin, tag, None),
-        (EAGER, (&[origin, tag, data], [])) => (origin, tag, Some(u64::from_le_bytes(data))),
-        _ => return None,
-    };
-    Some(Label { envelope: Envelope { origin: u64::from_le_bytes(origin), tag: u64::from_le_bytes(tag) }, data })
+pub fn decode_any_eager(kind: u8, header: &[u8]) -> Option<(MatchInfo, Option<RequestId>)> {
+    if kind == SHORT {
+        return Some((decode_short(kind, header)?.into(), None));
+    }
+    let mut reader = HeaderReader(header);
+    let send = if kind == SYNC { Some(read_request(&mut reader)?) } else { None };
+    let info = read_info(&mut reader)?;
+    reader.0.is_empty().then_some((info, send))
 }
 
-/// A header's bytes.
-pub struct Encoded {
-    pub kind: u8,
-    len: usize,
-    bytes: [u8; MAX_HEADER],
+pub fn encode_fragment(receive: RequestId, offset: usize) -> Header {
+    Header::new(FRAG, &[receive.to_bits(), offset as u64])
 }
 
-impl Encoded {
-    fn new(kind: u8, words: &[u64]) -> Self {
-        Self { kind, len: 0, bytes: [0; MAX_HEADER] }.words(words)
-    }
-
-    pub fn bytes(&self) -> &[u8] {
-        &self.bytes[..self.len]
-    }
-
-    fn raw(mut self, bytes: &[u8]) -> Self {
-        self.bytes[self.len..][..bytes.len()].copy_from_slice(bytes);
-        self.len += bytes.len();
-        self
-    }
-
-    fn words(self, words: &[u64]) -> Self {
-        words.iter().fold(self, |encoded, word| encoded.raw(&word.to_le_bytes()))
-    }
-
-    fn label(self, Label { envelope, data }: Label) -> Self {
-        self.words(&[envelope.origin, envelope.tag]).words(data.as_slice())
-    }
-
-    fn key(self, key: Option<RemoteKey>) -> Self {
-        key.into_iter().fold(self, |encoded, key| encoded.words(&[key.address, key.key]))
-    }
+pub fn decode_fragment(header: &[u8]) -> Option<(RequestId, usize)> {
+    let mut reader = HeaderReader(header);
+    Some((read_request(&mut reader)?, reader.size()?)).filter(|_| reader.0.is_empty())
 }
 
-struct Reader<'a>(&'a [u8]);
-
-impl Reader<'_> {
-    fn word(&mut self) -> Option<u64> {
-        let (word, rest) = self.0.split_first_chunk()?;
-        self.0 = rest;
-        Some(u64::from_le_bytes(*word))
-    }
-
-    /// No buffer is longer than `isize::MAX`, so the sum of two sizes cannot overflow.
-    fn size(&mut self) -> Option<usize> {
-        isize::try_from(self.word()?).ok().map(isize::cast_unsigned)
-    }
-
-    fn request(&mut self) -> Option<RequestId> {
-        self.word().map(RequestId::from_bits)
-    }
-
-    fn label(&mut self) -> Option<Label> {
-        let envelope = Envelope { origin: self.word()?, tag: self.word()? };
-        // A key is two words, so an odd number of them starts with the data.
-        Some(Label { envelope, data: if self.0.len() / WORD % 2 == 1 { self.word() } else { None } })
-    }
-
-    fn key(&mut self) -> Option<RemoteKey> {
-        (self.0.len() == 2 * WORD).then_some(())?;
-        Some(RemoteKey { address: self.word()?, key: self.word()? })
-    }
+#[inline]
+fn with_info(header: Header, MatchInfo { envelope, data }: MatchInfo) -> Header {
+    header.with_words(&[envelope.origin, envelope.tag]).with_words(data.as_slice())
 }
 
-impl Header {
-    pub fn encode(&self) -> Encoded {
+#[inline(always)]
+fn read_info(reader: &mut HeaderReader<'_>) -> Option<MatchInfo> {
+    let envelope = Envelope { origin: reader.word()?, tag: reader.word()? };
+    // A key is two words, so an odd number of them starts with the data.
+    Some(MatchInfo { envelope, data: if reader.words_left() % 2 == 1 { reader.word() } else { None } })
+}
+
+#[inline(always)]
+fn read_request(reader: &mut HeaderReader<'_>) -> Option<RequestId> {
+    reader.word().map(RequestId::from_bits)
+}
+
+impl Control {
+    pub fn encode(&self) -> Header {
+        let signal = |which, send: RequestId| Header::new(SIGNAL, &[which, send.to_bits()]);
         match *self {
-            Self::Eager { label, send: None } => match encode_short(label) {
-                Some(short) => Encoded::new(SHORT, &[]).raw(&short),
-                None => Encoded::new(EAGER, &[]).label(label),
-            },
-            Self::Eager { label, send: Some(send) } => Encoded::new(SYNC, &[send.to_bits()]).label(label),
-            Self::Rendezvous(label, Offer { send, len, key }) => {
-                Encoded::new(RNDV, &[send.to_bits(), len as u64]).label(label).key(key)
+            Self::Offer(info, Offer { send, len, key, is_starved }) => {
+                let kind = if is_starved { STARVED } else { RNDV };
+                with_info(Header::new(kind, &[send.to_bits(), len as u64]), info).with_key(key)
             }
             Self::Ack(Ack { send, receive, settled, start, end, key }) => {
-                Encoded::new(ACK, &[send.to_bits(), receive.to_bits(), settled as u64, start as u64, end as u64])
-                    .key(key)
+                Header::new(ACK, &[send.to_bits(), receive.to_bits(), settled as u64, start as u64, end as u64])
+                    .with_key(key)
             }
-            Self::Fragment { receive, offset } => Encoded::new(FRAG, &[receive.to_bits(), offset as u64]),
-            Self::Fin { receive, offset, bytes } => {
-                Encoded::new(FIN, &[receive.to_bits(), offset as u64, bytes as u64])
-            }
-            Self::Cancel(send) => Encoded::new(CANCEL, &[send.to_bits()]),
-            Self::Cancelled(send) => Encoded::new(CANCELLED, &[send.to_bits()]),
-            Self::Declined(send) => Encoded::new(DECLINED, &[send.to_bits()]),
-            Self::Credit(bytes) => Encoded::new(CREDIT, &[bytes as u64]),
+            Self::Fin { receive, offset, bytes } => Header::new(FIN, &[receive.to_bits(), offset as u64, bytes as u64]),
+            Self::Cancel(send) => signal(CANCEL, send),
+            Self::Cancelled(send) => signal(CANCELLED, send),
+            Self::Declined(send) => signal(DECLINED, send),
+            Self::Pull(send) => signal(PULL, send),
+            Self::Credit(bytes) => Header::new(CREDIT, &[bytes as u64]),
         }
     }
 
     pub fn decode(kind: u8, header: &[u8]) -> Option<Self> {
-        let mut r = Reader(header);
+        let r = &mut HeaderReader(header);
         let decoded = match kind {
-            SHORT => return Some(Self::Eager { label: decode_short(kind, header)?.into(), send: None }),
-            EAGER => return Some(Self::Eager { label: decode_eager(kind, header)?, send: None }),
-            SYNC => Self::Eager { send: Some(r.request()?), label: r.label()? },
-            RNDV => {
-                let (send, len) = (r.request()?, r.size()?);
-                Self::Rendezvous(r.label()?, Offer { send, len, key: r.key() })
+            RNDV | STARVED => {
+                let send = read_request(r)?;
+                let len = r.size().filter(|&len| kind == RNDV || len <= LONGEST_STARVED)?;
+                Self::Offer(read_info(r)?, Offer { send, len, key: r.key(), is_starved: kind == STARVED })
             }
             ACK => {
-                let (send, receive) = (r.request()?, r.request()?);
+                let [send, receive] = [read_request(r)?, read_request(r)?];
                 Self::Ack(Ack { send, receive, settled: r.size()?, start: r.size()?, end: r.size()?, key: r.key() })
             }
-            FRAG => Self::Fragment { receive: r.request()?, offset: r.size()? },
-            FIN => Self::Fin { receive: r.request()?, offset: r.size()?, bytes: r.size()? },
-            CANCEL => Self::Cancel(r.request()?),
-            CANCELLED => Self::Cancelled(r.request()?),
-            DECLINED => Self::Declined(r.request()?),
+            FIN => Self::Fin { receive: read_request(r)?, offset: r.size()?, bytes: r.size()? },
+            SIGNAL => match r.word()? {
+                CANCEL => Self::Cancel(read_request(r)?),
+                CANCELLED => Self::Cancelled(read_request(r)?),
+                DECLINED => Self::Declined(read_request(r)?),
+                PULL => Self::Pull(read_request(r)?),
+                _ => return None,
+            },
             CREDIT => Self::Credit(r.size()?),
             _ => return None,
         };
@@ -240,20 +222,29 @@ impl Header {
 
 #[cfg(test)]
 mod tests {
+    use estafet_btl::MAX_HEADER;
+
     use super::*;
 
     #[test]
     fn any_bytes_are_refused_or_mean_one_thing() {
-        let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), [false; CREDIT as usize + 1]);
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut accepted = [false; KINDS as usize];
         for _ in 0..100_000 {
-            let (kind, mut bytes) = (rng.u8(..16), vec![0; rng.usize(..=MAX_HEADER)]);
-            rng.fill(&mut bytes);
-            if let Some(header) = Header::decode(kind, &bytes) {
-                let again = header.encode();
-                assert_eq!((again.kind, again.bytes()), (kind, &bytes[..]));
+            let kind = rng.u8(..16);
+            let words = [(); 7].map(|()| if rng.bool() { rng.u64(..5) } else { rng.u64(..) }.to_le_bytes());
+            let bytes = &words.as_flattened()[..rng.usize(..=MAX_HEADER)];
+            let again = match kind {
+                SHORT | SYNC => decode_any_eager(kind, bytes).map(|(info, send)| encode_any_eager(info, send)),
+                EAGER => decode_any_eager(kind, bytes).map(|(info, _)| with_info(Header::new(EAGER, &[]), info)),
+                FRAG => decode_fragment(bytes).map(|(receive, offset)| encode_fragment(receive, offset)),
+                _ => Control::decode(kind, bytes).as_ref().map(Control::encode),
+            };
+            if let Some(again) = again {
+                assert_eq!((again.kind(), again.bytes()), (kind, bytes));
                 accepted[kind as usize] = true;
             }
         }
-        assert!(accepted.iter().all(|&seen| seen));
+        assert!((0..KINDS).all(|kind| accepted[kind as usize] || kind == PULLED));
     }
 }

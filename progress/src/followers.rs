@@ -1,47 +1,33 @@
 //! The waiters that sleep while another thread polls.
 //!
 //! A follower lends its condition to the list, and whoever holds the engine's lock evaluates it.
-//! A follower leaves only under that lock, so nobody can touch its stack afterwards. Its bell is
-//! shared, and may be rung late.
+//! A follower leaves only under that lock, so nobody can touch its stack afterwards. Its signal is
+//! reference-counted, so it may be raised late.
 #![expect(unsafe_code)]
 
 use std::ptr::NonNull;
-use std::sync::PoisonError;
 use std::time::Instant;
 
-use crate::primitive::{Arc, Condvar, Mutex};
+use crate::primitive::{Arc, Signal};
+use crate::unwind::AbortOnUnwind;
 
 /// What a thread waits for. Once it has returned true it is not called again.
 pub(crate) type Condition<'a, S> = dyn FnMut(&mut S) -> bool + Send + 'a;
 
-/// What one follower sleeps on.
-#[derive(Clone)]
-pub(crate) struct Bell(Arc<(Mutex<bool>, Condvar)>);
-
-impl Bell {
-    pub fn ring(&self) {
-        *self.0.0.lock().unwrap_or_else(PoisonError::into_inner) = true;
-        self.0.1.notify_one();
-    }
-
-    fn sleep(&self, deadline: Option<Instant>) {
-        let (rung, changed) = &*self.0;
-        let mut rung = rung.lock().unwrap_or_else(PoisonError::into_inner);
-        while !*rung {
-            rung = match deadline.map(|deadline| deadline.checked_duration_since(Instant::now())) {
-                None => changed.wait(rung).unwrap_or_else(PoisonError::into_inner),
-                Some(Some(left)) => changed.wait_timeout(rung, left).unwrap_or_else(PoisonError::into_inner).0,
-                Some(None) => return,
-            };
-        }
-    }
+#[derive(PartialEq)]
+pub(crate) enum Woken {
+    /// Somebody has found its condition true.
+    Satisfied,
+    /// A signal handler has run.
+    Interrupted,
+    Otherwise,
 }
 
 struct Follower<S> {
     condition: NonNull<Condition<'static, S>>,
-    bell: Bell,
-    /// It has been woken to poll, and has not looked yet.
-    summoned: bool,
+    signal: Arc<Signal>,
+    /// It has been woken to poll, and has not run yet.
+    promoted: bool,
 }
 
 // SAFETY: the condition is `Send`, and is called only by the thread that has the list.
@@ -61,42 +47,46 @@ impl<S> Followers<S> {
     }
 
     /// Joins the list that `list` finds behind `guard`, unlocks, sleeps, and locks again with
-    /// `relock`. Returns the new guard, and whether someone found the condition true.
+    /// `relock`. Returns the new guard, and why the sleep has ended.
     pub fn follow<G>(
         mut guard: G,
         list: impl Fn(&mut G) -> &mut Self,
         relock: impl FnOnce() -> G,
         condition: &mut Condition<'_, S>,
         deadline: Option<Instant>,
-    ) -> (G, bool) {
-        let bell = Bell(Arc::new((Mutex::new(false), Condvar::new())));
-        let no_unwinding = crate::AbortOnUnwind::new();
+    ) -> (G, Woken) {
+        let signal = Arc::new(Signal::new());
+        let no_unwinding = AbortOnUnwind::new();
         // SAFETY: only the lifetime changes. The entry is gone before this function returns.
         let condition = unsafe {
             std::mem::transmute::<NonNull<Condition<'_, S>>, NonNull<Condition<'static, S>>>(condition.into())
         };
-        list(&mut guard).0.push(Follower { condition, bell: bell.clone(), summoned: false });
+        list(&mut guard).0.push(Follower { condition, signal: signal.clone(), promoted: false });
         drop(guard);
-        bell.sleep(deadline);
+        let is_interrupted = signal.sleep(deadline);
         let mut guard = relock();
         let followers = &mut list(&mut guard).0;
         let before = followers.len();
-        followers.retain(|follower| !Arc::ptr_eq(&follower.bell.0, &bell.0));
-        let satisfied = followers.len() == before;
+        followers.retain(|follower| !Arc::ptr_eq(&follower.signal, &signal));
+        let woken = match followers.len() == before {
+            true => Woken::Satisfied,
+            false if is_interrupted => Woken::Interrupted,
+            false => Woken::Otherwise,
+        };
         no_unwinding.defuse();
-        (guard, satisfied)
+        (guard, woken)
     }
 
-    /// Removes the followers whose conditions hold and, if nobody polls, summons one of the rest.
-    /// Returns the bells to ring once the lock is released.
-    pub fn review(&mut self, source: &mut S, needs_poller: bool) -> Vec<Bell> {
+    /// Removes the followers whose conditions hold and, if nobody polls, promotes one of the rest.
+    /// Returns the signals to raise once the lock is released.
+    pub fn take_ready(&mut self, source: &mut S, needs_poller: bool) -> Vec<Arc<Signal>> {
         // SAFETY: the owner of a listed condition is inside `follow`, and does not touch it.
         let holds = |follower: &mut Follower<S>| unsafe { follower.condition.as_mut()(source) };
-        let mut bells: Vec<_> = self.0.extract_if(.., holds).map(|follower| follower.bell).collect();
-        if let Some(next) = self.0.first_mut().filter(|next| needs_poller && !next.summoned) {
-            next.summoned = true;
-            bells.push(next.bell.clone());
+        let mut signals: Vec<_> = self.0.extract_if(.., holds).map(|follower| follower.signal).collect();
+        if let Some(next) = self.0.first_mut().filter(|next| needs_poller && !next.promoted) {
+            next.promoted = true;
+            signals.push(next.signal.clone());
         }
-        bells
+        signals
     }
 }

@@ -8,6 +8,10 @@ pub trait Host {
     fn is_awaited(&self) -> bool {
         false
     }
+    /// Whether this wait ends when a signal interrupts its sleep.
+    fn is_interruptible(&self) -> bool {
+        false
+    }
     /// Drives it once. Returns true while it has work that cannot wake us.
     fn progress(&self) -> bool;
 }

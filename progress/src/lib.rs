@@ -1,37 +1,35 @@
 //! Polling, waiting and sleeping. Nothing here knows what a message is.
 //!
-//! [`Progress`] owns an engine's state behind a [`BiasedLock`] and runs the single-poller
-//! wait-sync over it. An idle poller sleeps in a [`Sleeper`]; how soon depends on the [`Crowd`].
-//! The [`Service`] thread does what must go on while the program computes, and a
-//! [`Background`] thread, if the user wants one, moves transfers along then too.
+//! [`Progress`] owns an engine's state behind a [`BiasedLock`], and runs the single-poller wait-sync over it. An idle
+//! poller spins, yields and then sleeps in a [`Sleeper`], as the [`WaitPolicy`] says. The [`ServiceThread`] runs
+//! listeners and deadlines, and with [`AsyncProgress`] it polls the engine while the program is outside the library.
 
-mod crowd;
+mod async_progress;
+mod event_loop;
 mod followers;
 mod host;
+mod idle;
+mod local_ranks;
 mod lock;
-mod pace;
+mod notice;
 pub mod params;
 mod primitive;
 mod service;
 mod sleeper;
+mod timer;
 mod unwind;
 mod wait;
 
 #[cfg(test)]
 mod model;
 
-pub use crowd::Crowd;
+pub use async_progress::{AsyncPollable, AsyncProgress};
 pub use host::{Host, NoHost};
+pub use idle::WaitPolicy;
+pub use local_ranks::LocalRanks;
 pub use lock::BiasedLock;
-pub use pace::Policy;
-pub use service::{Attended, Duty, Service, TICK};
+pub use notice::notice;
+pub use service::{ServiceTask, ServiceThread, TICK, TaskResult};
 pub use sleeper::{Sleep, Sleeper, Waker};
 pub use unwind::AbortOnUnwind;
-pub use wait::{Armed, Background, Progress, Source, WaitError};
-
-/// Tells the user of trouble that is not an error yet. A healthy run never calls this.
-pub fn notice(who: &str, what: impl std::fmt::Display) {
-    use std::io::Write;
-    // One write, so that lines from several ranks do not mix. With no stderr there is nobody to tell.
-    let _ = std::io::stderr().write_all(format!("estafet: {who}: {what}\n").as_bytes());
-}
+pub use wait::{Armed, Pollable, Progress, WaitError};

@@ -1,11 +1,11 @@
 //! A mutex that one thread at a time may enter with plain stores.
 //!
-//! It is Dekker's algorithm with an asymmetric fence. The favoured thread raises its flag and
-//! checks that it is still favoured. Anyone else takes the ordinary mutex, withdraws the favour,
-//! pays for both sides' fences with `membarrier`, and waits for the flag to drop.
+//! It is Dekker's algorithm with an asymmetric fence. The thread that has the *bias* raises its flag and checks that it
+//! still has the bias. Any other thread takes the ordinary mutex, revokes the bias, pays for both sides' fences with
+//! `membarrier`, and waits for the flag to drop.
 //!
-//! Each thread that has ever been favoured keeps a seat with a flag of its own. One flag would
-//! not do: a thread that was preempted half-way in could clear it under its successor.
+//! Each thread that has ever had the bias keeps a slot with a flag of its own. With one flag for all, a thread that was
+//! preempted half-way in could clear the flag of its successor.
 #![expect(unsafe_code)]
 
 use std::cell::Cell;
@@ -18,7 +18,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use estafet_sys::Sanitizer;
 
 use crate::primitive::{
-    AtomicBool, AtomicUsize, Mutex, MutexGuard, SEATS, STREAK_FOR_BIAS, UnsafeCell, back_off, enable_heavy_fence,
+    AtomicBool, AtomicUsize, Mutex, MutexGuard, SLOTS, STREAK_FOR_BIAS, UnsafeCell, back_off, enable_heavy_fence,
     heavy_fence, light_fence, thread_id,
 };
 
@@ -26,40 +26,43 @@ const NOBODY: usize = 0;
 
 /// A mutex whose usual owner pays for no atomic read-modify-write and no fence.
 pub struct BiasedLock<T> {
-    /// `thread * SEATS + seat`, or `NOBODY`. Written only under `ledger`.
-    favour: AtomicUsize,
-    /// Per seat: its thread is inside, or about to look at `favour` again.
-    inside: [AtomicBool; SEATS],
-    /// The thread that holds `ledger`. A thread compares it only with itself, so it is relaxed.
+    /// `thread * SLOTS + slot`, or `NOBODY`. Written only under `mutex`.
+    bias: AtomicUsize,
+    /// For each slot: its thread is inside, or is about to read `bias` again.
+    inside: [AtomicBool; SLOTS],
+    /// The thread that holds `mutex`. Relaxed: a thread compares it only with itself.
     holder: AtomicUsize,
-    /// The guard of `ledger` while it is held. Kept here, it leaves [`Guard`] small enough for registers. That of
-    /// a forgotten `Guard` is never dropped, since the lock may have moved.
-    held: ManuallyDrop<UnsafeCell<Option<MutexGuard<'static, Ledger>>>>,
-    ledger: Mutex<Ledger>,
-    /// It is told of the mutex, and nobody is favoured.
+    /// The guard of `mutex` while it is held. Kept here, it leaves [`Guard`] small enough for registers. That of a
+    /// forgotten `Guard` is never dropped, since the lock may have moved.
+    held: ManuallyDrop<UnsafeCell<Option<MutexGuard<'static, BiasState>>>>,
+    mutex: Mutex<BiasState>,
+    /// With ThreadSanitizer nobody gets the bias, and it is told of the mutex.
     sanitizer: Option<&'static Sanitizer>,
     value: UnsafeCell<T>,
 }
 
-struct Ledger {
-    may_favour: bool,
-    /// The thread that each seat belongs to, for good.
-    seats: Vec<usize>,
+/// What decides who gets the bias next.
+struct BiasState {
+    is_enabled: bool,
+    /// The thread that each slot belongs to, for good.
+    slots: Vec<usize>,
     last_thread: usize,
+    /// How often in a row that thread has taken the mutex.
     streak: u32,
-    /// What `favour` becomes when the mutex is released.
-    next_favour: usize,
-    /// The favour that an observer has put aside, and whether anybody but a visitor has come since.
+    /// What `bias` becomes when the mutex is released.
+    next_bias: usize,
+    /// The bias that `observe` has suspended.
     suspended: usize,
-    was_taken: bool,
+    /// A thread has taken the lock in the ordinary way since the last `observe`.
+    was_used: bool,
 }
 
 /// Why a thread takes the mutex.
 #[derive(Clone, Copy)]
-enum Errand<'a> {
+enum Purpose<'a> {
     Use,
-    Visit,
-    /// It wants to know `was_taken`.
+    KeepBias,
+    /// It wants to know `was_used`.
     Observe(&'a Cell<bool>),
 }
 
@@ -69,137 +72,144 @@ unsafe impl<T: Send> Sync for BiasedLock<T> {}
 unsafe impl<T: Send> Send for BiasedLock<T> {}
 
 impl<T> BiasedLock<T> {
-    /// Favours the calling thread, if the kernel offers `membarrier`.
+    /// Gives the calling thread the bias, if the kernel offers `membarrier`.
     pub fn new(value: T) -> Self {
-        let (sanitizer, me) = (Sanitizer::get(), thread_id());
-        let may_favour = sanitizer.is_none() && enable_heavy_fence();
+        let sanitizer = Sanitizer::get();
+        let is_enabled = sanitizer.is_none() && enable_heavy_fence();
+        let me = thread_id();
         Self {
             sanitizer,
-            favour: AtomicUsize::new(if may_favour { me * SEATS } else { NOBODY }),
+            bias: AtomicUsize::new(if is_enabled { me * SLOTS } else { NOBODY }),
             inside: std::array::from_fn(|_| AtomicBool::new(false)),
             holder: AtomicUsize::new(NOBODY),
             held: ManuallyDrop::new(UnsafeCell::new(None)),
-            ledger: Mutex::new(Ledger {
-                may_favour,
-                seats: vec![me],
+            mutex: Mutex::new(BiasState {
+                is_enabled,
+                slots: vec![me],
                 last_thread: me,
                 streak: 0,
-                next_favour: NOBODY,
+                next_bias: NOBODY,
                 suspended: NOBODY,
-                was_taken: true,
+                was_used: true,
             }),
             value: UnsafeCell::new(value),
         }
     }
 
-    /// Takes the lock. A thread that takes it many times in a row becomes the favoured one.
+    /// Takes the lock. A thread that takes it many times in a row gets the bias.
     ///
     /// # Panics
     /// If this thread holds it already.
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
-        self.lock_if_favoured().unwrap_or_else(|| self.lock_mutex(Errand::Use))
+        self.lock_if_biased().unwrap_or_else(|| self.lock_mutex(Purpose::Use))
     }
 
-    /// Takes the lock if that needs only plain stores.
+    /// Takes the lock if this thread has the bias, so that plain stores are enough.
     #[inline(always)]
-    pub fn lock_if_favoured(&self) -> Option<Guard<'_, T>> {
-        let favour = self.favour.load(Relaxed);
-        let inside = &self.inside[favour % SEATS];
-        if favour / SEATS == thread_id() && !inside.load(Relaxed) {
+    pub fn lock_if_biased(&self) -> Option<Guard<'_, T>> {
+        // Relaxed: it is read again below.
+        let bias = self.bias.load(Relaxed);
+        let inside = &self.inside[bias % SLOTS];
+        if bias / SLOTS == thread_id() && !inside.load(Relaxed) {
             inside.store(true, Relaxed);
-            // With `heavy_fence` in `withdraw`: we see the withdrawal, or it sees our flag.
+            // With `heavy_fence` in `revoke`: we see the revocation, or it sees our flag.
             light_fence();
-            // Acquire, with the Release in `unlock_mutex`: a visitor may have come and gone.
-            if self.favour.load(Acquire) == favour {
-                return Some(Guard { lock: self, seat: Some(inside), not_send: PhantomData });
+            // Acquire, with the Release in `unlock_mutex`: another thread may have come and gone.
+            if self.bias.load(Acquire) == bias {
+                return Some(Guard { lock: self, flag: Some(inside), not_send: PhantomData });
             }
-            // Release, with the Acquire in `withdraw`.
+            // Release, with the Acquire in `revoke`.
             inside.store(false, Release);
         }
         std::hint::cold_path();
         None
     }
 
-    /// Takes the lock for a rare visit, and afterwards leaves the favour where it was.
-    pub fn visit(&self) -> Guard<'_, T> {
-        self.lock_mutex(Errand::Visit)
+    /// Takes the lock for a thread that seldom does, and afterwards gives the bias back to its owner.
+    pub fn lock_keeping_bias(&self) -> Guard<'_, T> {
+        self.lock_mutex(Purpose::KeepBias)
     }
 
-    /// Visits, and says whether anybody has used the lock since the last such visit. To learn that without a cost
-    /// to each use, it leaves nobody favoured until the next.
+    /// Takes the lock, and says whether any thread has called [`lock`](Self::lock) since the last such call. To learn
+    /// that at no cost to the fast path, it suspends the bias until the next use.
     pub fn observe(&self) -> (Guard<'_, T>, bool) {
-        let was_taken = Cell::new(false);
-        (self.lock_mutex(Errand::Observe(&was_taken)), was_taken.get())
+        let was_used = Cell::new(false);
+        (self.lock_mutex(Purpose::Observe(&was_used)), was_used.get())
     }
 
     #[cold]
-    fn lock_mutex(&self, errand: Errand<'_>) -> Guard<'_, T> {
-        let (me, favour) = (thread_id(), self.favour.load(Relaxed));
-        let seated = favour / SEATS == me && self.inside[favour % SEATS].load(Relaxed);
-        assert!(!seated && self.holder.load(Relaxed) != me, "a pack or unpack callback called back into Estafet");
+    fn lock_mutex(&self, purpose: Purpose<'_>) -> Guard<'_, T> {
+        let me = thread_id();
+        let bias = self.bias.load(Relaxed);
+        let is_inside = bias / SLOTS == me && self.inside[bias % SLOTS].load(Relaxed);
+        assert!(!is_inside && self.holder.load(Relaxed) != me, "a pack or unpack callback called back into Estafet");
 
-        let mut ledger = self.ledger.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.mutex.lock().unwrap_or_else(PoisonError::into_inner);
         self.sanitizer.inspect(|sanitizer| sanitizer.acquired(self));
         self.holder.store(me, Relaxed);
-        let favour = self.favour.load(Relaxed);
-        if favour != NOBODY {
-            self.withdraw(favour, &mut ledger);
+        let bias = self.bias.load(Relaxed);
+        if bias != NOBODY {
+            self.revoke(bias, &mut state);
         }
-        let next = match errand {
-            Errand::Visit => favour,
-            Errand::Use => {
+        let next = match purpose {
+            Purpose::KeepBias => bias,
+            Purpose::Use => {
                 // At most one of the two is somebody's.
-                let favour = favour | std::mem::replace(&mut ledger.suspended, NOBODY);
-                ledger.was_taken = true;
-                if favour / SEATS == me { favour } else { ledger.count(me) }
+                let bias = bias | std::mem::replace(&mut state.suspended, NOBODY);
+                state.was_used = true;
+                if bias / SLOTS == me { bias } else { state.count_use(me) }
             }
-            Errand::Observe(was_taken) => {
-                was_taken.set(std::mem::take(&mut ledger.was_taken));
-                ledger.suspended |= favour;
+            Purpose::Observe(was_used) => {
+                was_used.set(std::mem::take(&mut state.was_used));
+                state.suspended |= bias;
                 NOBODY
             }
         };
-        ledger.next_favour = if ledger.may_favour { next } else { NOBODY };
-        // SAFETY: we hold the mutex, which guards `held`. The `Guard` takes the borrow out again.
-        self.held.with_mut(|held| unsafe { held.cast::<Option<MutexGuard<'_, Ledger>>>().write(Some(ledger)) });
-        Guard { lock: self, seat: None, not_send: PhantomData }
+        state.next_bias = if state.is_enabled { next } else { NOBODY };
+        // SAFETY: we hold the mutex, which guards `held`. `Guard::drop` takes the borrow out before the lock can move.
+        self.held.with_mut(|held| unsafe { held.cast::<Option<MutexGuard<'_, BiasState>>>().write(Some(state)) });
+        Guard { lock: self, flag: None, not_send: PhantomData }
     }
 
-    fn withdraw(&self, favour: usize, ledger: &mut Ledger) {
-        self.favour.store(NOBODY, Relaxed);
-        if favour / SEATS == thread_id() {
+    fn revoke(&self, bias: usize, state: &mut BiasState) {
+        self.bias.store(NOBODY, Relaxed);
+        if bias / SLOTS == thread_id() {
             return;
         }
-        ledger.may_favour &= heavy_fence();
+        state.is_enabled &= heavy_fence();
+        let mut attempt = 0;
         // Acquire, with the Release in `Guard::drop`.
-        (0..).take_while(|_| self.inside[favour % SEATS].load(Acquire)).for_each(back_off);
+        while self.inside[bias % SLOTS].load(Acquire) {
+            back_off(attempt);
+            attempt += 1;
+        }
     }
 
     #[cold]
     fn unlock_mutex(&self) {
         // SAFETY: we hold the mutex, which guards `held`.
-        let ledger = self.held.with_mut(|held| unsafe { (*held).take() });
+        let state = self.held.with_mut(|held| unsafe { (*held).take() });
         self.holder.store(NOBODY, Relaxed);
         self.sanitizer.inspect(|sanitizer| sanitizer.releasing(self));
-        // Release, with the Acquire in `lock`.
-        self.favour.store(ledger.as_ref().map_or(NOBODY, |ledger| ledger.next_favour), Release);
+        // Release, with the Acquire in `lock_if_biased`.
+        self.bias.store(state.as_ref().map_or(NOBODY, |state| state.next_bias), Release);
     }
 }
 
-impl Ledger {
-    /// Counts an acquisition by `thread`, and returns the favour that it has earned, if any.
-    fn count(&mut self, thread: usize) -> usize {
+impl BiasState {
+    /// Counts an acquisition by `thread`, and returns the bias that it has earned, if any.
+    fn count_use(&mut self, thread: usize) -> usize {
         self.streak = if self.last_thread == thread { self.streak + 1 } else { 1 };
         self.last_thread = thread;
         if self.streak < STREAK_FOR_BIAS {
             return NOBODY;
         }
         self.streak = 0;
-        if !self.seats.contains(&thread) && self.seats.len() < SEATS {
-            self.seats.push(thread);
+        if !self.slots.contains(&thread) && self.slots.len() < SLOTS {
+            self.slots.push(thread);
         }
-        self.seats.iter().position(|&seated| seated == thread).map_or(NOBODY, |seat| thread * SEATS + seat)
+        self.slots.iter().position(|&owner| owner == thread).map_or(NOBODY, |slot| thread * SLOTS + slot)
     }
 }
 
@@ -207,7 +217,7 @@ impl Ledger {
 pub struct Guard<'a, T> {
     lock: &'a BiasedLock<T>,
     /// The flag that we raised, unless we took the mutex.
-    seat: Option<&'a AtomicBool>,
+    flag: Option<&'a AtomicBool>,
     not_send: PhantomData<*mut T>,
 }
 
@@ -232,8 +242,8 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        match self.seat {
-            // Release, with the Acquire in `withdraw`.
+        match self.flag {
+            // Release, with the Acquire in `revoke`.
             Some(inside) => inside.store(false, Release),
             None => self.lock.unlock_mutex(),
         }

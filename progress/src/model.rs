@@ -1,7 +1,6 @@
 //! The real lock and wait-sync under loom. No sleep here has a time limit, so a lost wake-up shows
 //! as a deadlock.
 
-use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -11,13 +10,8 @@ use loom::sync::{Condvar, Mutex};
 use loom::thread;
 use std::sync::Arc;
 
-use crate::{Armed, BiasedLock, NoHost, Policy, Progress, Sleep, Source, WaitError};
-
-thread_local! {
-    /// Whether the modelled kernel has `membarrier`. The lock is checked with it; the wait-sync,
-    /// which needs only mutual exclusion, is checked without, to keep the search small.
-    pub static BIASED: Cell<bool> = const { Cell::new(false) };
-}
+use crate::primitive::HAS_MEMBARRIER;
+use crate::{Armed, BiasedLock, NoHost, Pollable, Progress, Sleep, WaitError, WaitPolicy};
 
 fn check(preemptions: usize, scenario: impl Fn() + Send + Sync + 'static) {
     let mut model = loom::model::Builder::new();
@@ -27,20 +21,20 @@ fn check(preemptions: usize, scenario: impl Fn() + Send + Sync + 'static) {
 }
 
 #[test]
-fn the_lock_excludes_visitors_and_rivals_while_the_favour_moves() {
-    BIASED.set(true);
-    for visiting in [true, false] {
+fn the_lock_excludes_other_threads_while_the_bias_moves() {
+    HAS_MEMBARRIER.set(true);
+    for keeps_bias in [true, false] {
         check(3, move || {
             let lock = Arc::new(BiasedLock::new(0));
             let other = Arc::clone(&lock);
-            let rival = thread::spawn(move || {
+            let contender = thread::spawn(move || {
                 for _ in 0..3 {
-                    *(if visiting { other.visit() } else { other.lock() }) += 1;
+                    *(if keeps_bias { other.lock_keeping_bias() } else { other.lock() }) += 1;
                 }
             });
             *lock.lock() += 1;
             *lock.lock() += 1;
-            rival.join().unwrap();
+            contender.join().unwrap();
             assert_eq!(*lock.lock(), 5);
         });
     }
@@ -48,7 +42,7 @@ fn the_lock_excludes_visitors_and_rivals_while_the_favour_moves() {
 
 type Callback = Box<dyn FnOnce() + Send>;
 
-/// The world outside the engine: arrivals, and the kernel's side of a sleep.
+/// The world outside the engine: arcontenders, and the kernel's side of a sleep.
 #[derive(Default)]
 struct Wire {
     state: Mutex<WireState>,
@@ -72,11 +66,12 @@ impl Wire {
 }
 
 impl Sleep for Arc<Wire> {
-    fn sleep(&self, _timeout: Option<Duration>) {
+    fn sleep(&self, _timeout: Option<Duration>) -> bool {
         let mut wire = self.state.lock().unwrap();
         while !std::mem::take(&mut wire.signalled) {
             wire = self.changed.wait(wire).unwrap();
         }
+        false
     }
 
     fn wake(&self) {
@@ -90,7 +85,7 @@ struct Engine {
     completions: VecDeque<Callback>,
 }
 
-impl Source for Engine {
+impl Pollable for Engine {
     type Completion = Callback;
 
     fn poll(&mut self) -> bool {
@@ -135,7 +130,8 @@ impl Rig {
         let wire = Arc::new(Wire::default());
         let engine = Engine { wire: Arc::clone(&wire), completions: VecDeque::new() };
         let (spin_time, yield_time) = (Duration::ZERO, Duration::MAX);
-        let policy = Policy { spin_time, nested_waits, yield_when_idle: Some(true), yields, yield_time };
+        let policy =
+            WaitPolicy { background: false, spin_time, nested_waits, yield_when_idle: Some(true), yields, yield_time };
         let progress = Arc::new(Progress::new(engine, Arc::clone(&wire), policy));
         Self { progress, wire, done: Arc::new(std::array::from_fn(|_| AtomicBool::new(false))) }
     }

@@ -25,11 +25,11 @@ pub(crate) static YIELD_WHEN_IDLE: Param<Option<bool>> = Param::switch(
      outnumber their CPUs. With `false` it never yields or sleeps.",
 );
 
-/// Whether an engine has a [`Background`](crate::Background) thread.
-pub static BACKGROUND: Param<bool> = Param::flag(
+pub(crate) static BACKGROUND: Param<bool> = Param::flag(
     "progress_background",
     "false",
-    "Whether a thread moves pending transfers along while the program computes. It uses the rank's own CPUs.",
+    "Whether Estafet's thread takes over pending transfers as soon as the program computes, and not only after a few \
+     milliseconds. It uses the rank's own CPUs.",
 );
 
 /// Every parameter of this layer.

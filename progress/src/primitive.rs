@@ -7,22 +7,46 @@ pub(crate) use model::*;
 pub(crate) use real::*;
 
 #[cfg(not(test))]
-#[expect(unsafe_code)]
 mod real {
     pub use std::sync::atomic::{AtomicBool, AtomicUsize};
-    pub use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+    pub use std::sync::{Arc, Mutex, MutexGuard};
     pub use std::thread::yield_now;
 
-    use std::sync::atomic::{Ordering, compiler_fence};
-    use std::time::Duration;
+    pub use estafet_sys::arch::thread_id;
 
-    use rustix::thread::{MembarrierCommand, membarrier};
+    use std::sync::atomic::{AtomicU32, Ordering, compiler_fence};
+    use std::time::{Duration, Instant};
+
+    use rustix::thread::{MembarrierCommand, futex, membarrier};
+
+    use crate::sleeper::timespec;
+
+    /// What one thread sleeps on until another raises it. Relaxed: the sleeper takes a lock before it reads anything.
+    pub struct Signal(AtomicU32);
+
+    impl Signal {
+        pub fn new() -> Self {
+            Self(AtomicU32::new(0))
+        }
+
+        pub fn raise(&self) {
+            self.0.store(1, Ordering::Relaxed);
+            // It fails only for a bad argument.
+            let _ = futex::wake(&self.0, futex::Flags::PRIVATE, 1);
+        }
+
+        /// It may return early. Says whether that is because a signal handler has run.
+        pub fn sleep(&self, deadline: Option<Instant>) -> bool {
+            let left = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
+            futex::wait(&self.0, futex::Flags::PRIVATE, 0, Some(&timespec(left))) == Err(rustix::io::Errno::INTR)
+        }
+    }
 
     /// Acquisitions in a row that earn a thread the bias. They take some fifty times as long as
     /// the `membarrier` that takes it away again.
     pub const STREAK_FOR_BIAS: u32 = 4096;
     /// How many threads can ever hold a lock's bias. A power of two.
-    pub const SEATS: usize = 64;
+    pub const SLOTS: usize = 64;
 
     pub struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
 
@@ -34,24 +58,6 @@ mod real {
         #[inline(always)]
         pub fn with_mut<R>(&self, f: impl FnOnce(*mut T) -> R) -> R {
             f(self.0.get())
-        }
-    }
-
-    /// A user-space address that no other live thread has. Rust's thread-locals would cost a call
-    /// into the dynamic linker from a plug-in.
-    #[inline(always)]
-    pub fn thread_id() -> usize {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: the x86-64 ABI keeps the thread's control block address at fs:0.
-        unsafe {
-            let id;
-            std::arch::asm!("mov {}, fs:0", out(reg) id, options(pure, nomem, nostack, preserves_flags));
-            id
-        }
-        #[cfg(not(target_arch = "x86_64"))]
-        // SAFETY: `pthread_self` has no preconditions.
-        unsafe {
-            libc::pthread_self() as usize
         }
     }
 
@@ -91,8 +97,35 @@ mod model {
 
     use std::sync::atomic::Ordering;
 
+    pub struct Signal(Mutex<bool>, Condvar);
+
+    impl Signal {
+        pub fn new() -> Self {
+            Self(Mutex::new(false), Condvar::new())
+        }
+
+        pub fn raise(&self) {
+            *self.0.lock().unwrap() = true;
+            self.1.notify_one();
+        }
+
+        pub fn sleep(&self, _deadline: Option<std::time::Instant>) -> bool {
+            let mut is_raised = self.0.lock().unwrap();
+            while !*is_raised {
+                is_raised = self.1.wait(is_raised).unwrap();
+            }
+            false
+        }
+    }
+
+    thread_local! {
+        /// Whether the modelled kernel has `membarrier`. The lock is checked with it. The wait-sync needs only mutual
+        /// exclusion, and is checked without, to keep the search small.
+        pub static HAS_MEMBARRIER: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+    }
+
     pub const STREAK_FOR_BIAS: u32 = 2;
-    pub const SEATS: usize = 4;
+    pub const SLOTS: usize = 4;
 
     pub fn thread_id() -> usize {
         loom::thread_local!(static ANCHOR: Box<u8> = Box::new(0));
@@ -100,7 +133,7 @@ mod model {
     }
 
     pub fn enable_heavy_fence() -> bool {
-        crate::model::BIASED.get()
+        HAS_MEMBARRIER.get()
     }
 
     pub fn light_fence() {

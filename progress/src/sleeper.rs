@@ -9,8 +9,8 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd, p
 
 /// How a poller sleeps. A `wake` that comes first ends the next `sleep` at once.
 pub trait Sleep {
-    /// Returns on an event, after `timeout`, or for no reason.
-    fn sleep(&self, timeout: Option<Duration>);
+    /// Returns on an event, after `timeout`, or for no reason. Says whether a signal handler has run.
+    fn sleep(&self, timeout: Option<Duration>) -> bool;
     /// Ends the sleep, from any thread.
     fn wake(&self);
 }
@@ -31,11 +31,10 @@ impl Waker {
         // It fails only when the counter is full, after 2^64 calls.
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
-}
 
-impl From<OwnedFd> for Waker {
-    fn from(eventfd: OwnedFd) -> Self {
-        Self(eventfd)
+    /// Makes it unreadable again, and says whether it had been woken.
+    pub fn reset(&self) -> bool {
+        rustix::io::read(&self.0, &mut [0; 8]).is_ok()
     }
 }
 
@@ -71,14 +70,16 @@ impl AsFd for Sleeper {
 }
 
 impl Sleep for Sleeper {
-    // The only error that these calls can give is EINTR, and that is one more early return.
-    fn sleep(&self, mut timeout: Option<Duration>) {
+    // The only error that these calls can give is EINTR.
+    fn sleep(&self, mut timeout: Option<Duration>) -> bool {
         if let Some(short) = timeout.filter(|timeout| !timeout.is_zero() && timeout.as_millis() == 0) {
             // `epoll_wait` counts in milliseconds.
-            let _ = poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], Some(&timespec(short)));
+            if poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], Some(&timespec(short))).is_err() {
+                return true;
+            }
             timeout = Some(Duration::ZERO);
         }
-        let _ = epoll::wait(&self.epoll, &mut [MaybeUninit::uninit(); 16], timeout.map(timespec).as_ref());
+        epoll::wait(&self.epoll, &mut [MaybeUninit::uninit(); 16], timeout.map(timespec).as_ref()).is_err()
     }
 
     fn wake(&self) {

@@ -1,11 +1,11 @@
-//! Stretches of code that must not unwind.
+//! Code that must not unwind.
 
 /// Aborts if a panic unwinds past it: for frames that others hold pointers into.
 #[must_use]
 pub struct AbortOnUnwind(());
 
 impl AbortOnUnwind {
-    /// Starts the stretch that must not unwind.
+    /// Starts the section that must not unwind.
     #[inline(always)]
     #[expect(clippy::new_without_default, reason = "a default that aborts would be a trap")]
     pub fn new() -> Self {

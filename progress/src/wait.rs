@@ -1,48 +1,52 @@
-//! The single-poller wait-sync.
+//! The single-poller wait-sync, in the leader/followers pattern.
 //!
 //! ```text
-//!            role vacant            condition holds
-//!   wait ──┬────────────► poller ──────────────────► leave, and summon a follower
-//!          │ role is mine   ▲ polls, runs callbacks, evaluates the followers' conditions
+//!            nobody polls            condition holds
+//!   wait ──┬────────────► poller ──────────────────► leave, and promote a follower
+//!          │ this thread    ▲ polls, runs callbacks, evaluates the followers' conditions
+//!          │ polls already  │
 //!          ├────────────────┘ (a callback waits: the same thread goes on polling)
-//!          └────────────► follower: sleeps until satisfied or summoned
+//!          └────────────► follower: sleeps until its condition holds or it is promoted
 //! ```
 //!
-//! A wait is a condition on the engine's state, so one, any, some and all are the same code. The
-//! role, the followers and the poller's sleep are all recorded under the engine's lock, and
-//! conditions are evaluated under it. That leaves no window for a lost wake-up, and a single
-//! thread pays for no atomics.
+//! A wait is a condition on the engine's state, so waits for one, any, some and all are the same code. Who polls, who
+//! follows and who sleeps are all recorded under the engine's lock, and conditions are evaluated under it. That leaves
+//! no window for a lost wake-up, and a single thread pays for no atomics.
 //!
-//! A poller that yields its CPU to other waiters leaves the role vacant meanwhile, so that the
-//! thread that runs next can poll for itself.
-
-mod background;
-mod foreign;
+//! A poller that yields its CPU to other waiters gives up polling meanwhile, so that the thread that runs next can poll
+//! for itself.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-pub use background::Background;
-
-use crate::followers::{Bell, Followers};
+use crate::followers::{Followers, Woken};
+use crate::host::Host;
+use crate::idle::{Backoff, Step, WaitPolicy};
 use crate::lock::{BiasedLock, Guard};
-use crate::pace::{Pace, Policy, Step};
 use crate::primitive::{thread_id, yield_now};
 use crate::sleeper::{Sleep, Sleeper};
-use crate::{AbortOnUnwind, Host};
+use crate::timer::Timer;
+use crate::unwind::AbortOnUnwind;
 
 /// Outlasts any store that was still buffered in a sender when we asked to be woken.
-const BRIEF_NAP: Duration = Duration::from_micros(500);
+pub(crate) const BRIEF_SLEEP: Duration = Duration::from_micros(500);
 /// The longest sleep inside a host, whose own events do not wake us.
-const HOSTED_NAP: Duration = Duration::from_millis(10);
+const SLEEP_INSIDE_HOST: Duration = Duration::from_millis(10);
 /// Idle polls between calls into a host that has nothing to do. A power of two.
 const POLLS_PER_HOST_CALL: u32 = 16;
-/// Callbacks may queue more of their kind without end, and the waits must be looked at all the same.
-const COMPLETIONS_PER_TURN: usize = 256;
-const VACANT: usize = 0;
+/// Callbacks may queue more of their kind without end, and the conditions must be evaluated all the same.
+const COMPLETIONS_PER_POLL: usize = 256;
+/// The service thread takes over pending operations when the program has not polled for this long.
+const ASYNC_DELAY: Duration = Duration::from_millis(4);
+/// The same with `progress_background`.
+const BACKGROUND_DELAY: Duration = Duration::from_micros(50);
+const LONGEST_ASYNC_DELAY: Duration = Duration::from_millis(100);
+pub(crate) const NOBODY: usize = 0;
 
 /// The state that a [`Progress`] drives. Every method runs under the lock, except `complete`.
-pub trait Source {
+pub trait Pollable {
     /// A callback with its result.
     type Completion;
 
@@ -56,6 +60,14 @@ pub trait Source {
     fn arm(&mut self) -> Armed;
     /// Undoes `arm`, whatever that returned.
     fn disarm(&mut self);
+
+    /// Says that a thread has begun to poll without pause, or has stopped.
+    fn set_waiting(&mut self, _waiting: bool) {}
+
+    /// Whether a peer may come to wait for this end to be polled.
+    fn has_pending(&self) -> bool {
+        false
+    }
 }
 
 /// How well one may sleep. Of several answers, the least counts.
@@ -63,7 +75,7 @@ pub trait Source {
 pub enum Armed {
     /// There is work already.
     Busy,
-    /// An event at this very instant may not wake the sleeper: look again soon.
+    /// An event at this very instant may not wake the sleeper: poll again soon.
     Briefly,
     /// Every event wakes the sleeper.
     Soundly,
@@ -75,6 +87,9 @@ pub enum WaitError {
     /// The deadline passed.
     #[error("the deadline passed")]
     TimedOut,
+    /// A signal has come, and the host has asked for waits to end then.
+    #[error("a signal has interrupted the wait")]
+    Interrupted,
     /// Callbacks have nested more waits than allowed.
     #[error(
         "a completion callback waited inside a wait, deeper than progress_nested_waits = {0} allows; \
@@ -83,135 +98,133 @@ pub enum WaitError {
     TooDeep(usize),
 }
 
-/// Who has armed the source and sleeps in the kernel, or is about to, and has not been woken.
+/// Who has armed the engine and sleeps in the kernel, or is about to, and has not been woken.
 #[derive(Clone, Copy, PartialEq)]
-enum Asleep {
+pub(crate) enum Asleep {
     Nobody,
     Poller,
-    StandIn,
-    /// A runtime's own event loop.
-    Foreign,
+    ServiceThread,
+    /// The program's own event loop.
+    EventLoop,
 }
 
-struct State<S> {
-    source: S,
-    /// The polling thread, or `VACANT`.
-    poller: usize,
+pub(crate) struct State<S> {
+    pub engine: S,
+    /// The polling thread, or `NOBODY`.
+    pub poller: usize,
     /// How many waits that thread is inside.
     depth: usize,
-    asleep: Asleep,
-    /// What those two sleep on, if they are there.
-    stand_in: Option<Arc<Sleeper>>,
-    foreign: Option<Arc<Sleeper>>,
-    /// The pollers that have stepped aside.
-    aside: usize,
-    polite: bool,
+    pub asleep: Asleep,
+    /// What the program's event loop sleeps on, if it has one.
+    pub event_loop: Option<Arc<Sleeper>>,
+    /// The pollers that have given up polling for the length of a yield.
+    yielding: usize,
+    yields_when_idle: bool,
     /// Counts polls that did something, by any thread.
-    events: u64,
+    pub events: u64,
     followers: Followers<S>,
+    /// The service thread is going to check whether the program still polls.
+    pub is_watched: bool,
+    /// The time between two of those checks.
+    pub async_delay: Duration,
 }
 
-type Locked<'a, S> = Guard<'a, State<S>>;
+pub(crate) type Locked<'a, S> = Guard<'a, State<S>>;
 
 /// An engine's state, and the means for any number of threads to use it and wait on it.
 pub struct Progress<S, Z = Sleeper> {
-    state: BiasedLock<State<S>>,
-    sleeper: Z,
-    policy: Policy,
+    pub(crate) state: BiasedLock<State<S>>,
+    pub(crate) sleeper: Z,
+    policy: WaitPolicy,
+    /// There is none without [`AsyncProgress`](crate::AsyncProgress).
+    pub(crate) timer: Option<Timer>,
+    /// The program has polled since the last check. Relaxed: a wrong reading costs only time.
+    pub(crate) was_polled: AtomicBool,
 }
 
-impl<S: Source, Z: Sleep> Progress<S, Z> {
-    /// `sleeper` must watch the descriptors that `source` arms.
-    pub fn new(source: S, sleeper: Z, policy: Policy) -> Self {
-        let (polite, followers) = (policy.is_polite(false), Followers::new());
-        let (asleep, stand_in, foreign) = (Asleep::Nobody, None, None);
+impl<S: Pollable, Z: Sleep> Progress<S, Z> {
+    /// `sleeper` must watch the descriptors that `engine` arms.
+    pub fn new(engine: S, sleeper: Z, policy: WaitPolicy) -> Self {
         let state = State {
-            source,
-            poller: VACANT,
+            engine,
+            poller: NOBODY,
             depth: 0,
-            asleep,
-            stand_in,
-            foreign,
-            aside: 0,
-            polite,
+            asleep: Asleep::Nobody,
+            event_loop: None,
+            yielding: 0,
+            yields_when_idle: policy.yield_when_idle.unwrap_or(false),
             events: 0,
-            followers,
+            followers: Followers::new(),
+            is_watched: false,
+            async_delay: ASYNC_DELAY,
         };
-        Self { state: BiasedLock::new(state), sleeper, policy }
+        Self { state: BiasedLock::new(state), sleeper, policy, timer: None, was_polled: AtomicBool::new(false) }
     }
 
-    /// Says whether the local ranks outnumber their CPUs. Returns whether waits now yield at once.
-    pub fn set_crowded(&self, crowded: bool) -> bool {
-        let polite = self.policy.is_polite(crowded);
-        self.state.lock().polite = polite;
-        polite
+    /// Says how many local ranks share each CPU. Returns whether an idle poller now yields at once.
+    pub fn set_ranks_per_cpu(&self, ranks: f64) -> bool {
+        let mut state = self.state.lock();
+        state.yields_when_idle = self.policy.yield_when_idle.unwrap_or(ranks > 1.0);
+        // The service threads of all ranks on a CPU together wake no more often than one rank's would.
+        state.async_delay = ASYNC_DELAY.mul_f64(ranks.max(1.0)).min(LONGEST_ASYNC_DELAY);
+        state.yields_when_idle
     }
 
-    /// Runs `f` under the lock, then wakes a sleeping poller to see what changed.
+    /// Runs `f` under the lock, then wakes a sleeping poller to see what has changed.
     #[inline(always)]
     pub fn with<R>(&self, f: impl FnOnce(&mut S) -> R) -> R {
         let mut state = self.state.lock();
-        let result = f(&mut state.source);
-        self.rouse(&mut state);
+        let result = f(&mut state.engine);
+        self.wake_sleeper(&mut state);
+        self.watch_pending(&mut state);
         result
     }
 
-    /// Like [`with`](Self::with), unless that would take more than plain stores. A fast path that
-    /// tries this first keeps the rest out of its own code.
+    /// Like [`with`](Self::with), unless that would take more than plain stores, for an `f` that leaves nothing
+    /// pending. A fast path that tries this first keeps the rest out of its own code.
     #[inline(always)]
     pub fn try_with<R>(&self, f: impl FnOnce(&mut S) -> Option<R>) -> Option<R> {
-        let mut state = self.state.lock_if_favoured()?;
-        if state.asleep == Asleep::Nobody { f(&mut state.source) } else { None }
+        let mut state = self.state.lock_if_biased()?;
+        if state.asleep == Asleep::Nobody { f(&mut state.engine) } else { None }
     }
 
-    /// Like [`with`](Self::with), to start an operation that the caller must then wait for: it
-    /// fails now if that wait would.
+    /// Like [`try_with`](Self::try_with), for an `f` that may leave an operation pending.
     #[inline(always)]
-    pub fn before_wait<R>(&self, f: impl FnOnce(&mut S) -> R) -> Result<R, WaitError> {
-        let mut state = self.state.lock();
-        if state.poller == thread_id() {
-            self.check_depth(&state)?;
-        }
-        let result = f(&mut state.source);
-        self.rouse(&mut state);
-        Ok(result)
+    pub fn try_start<R>(&self, f: impl FnOnce(&mut S) -> Option<R>) -> Option<R> {
+        let mut state = self.state.lock_if_biased()?;
+        if state.asleep == Asleep::Nobody && state.is_watched { f(&mut state.engine) } else { None }
     }
 
     /// Like [`try_with`](Self::try_with), when no thread waits. `f` is told whether it may spin for a moment.
     #[inline(always)]
     pub fn try_alone<R>(&self, f: impl FnOnce(&mut S, bool) -> Option<R>) -> Option<R> {
         let mut state =
-            self.state.lock_if_favoured().filter(|state| state.poller == VACANT && state.asleep == Asleep::Nobody)?;
-        let may_spin = !state.polite;
-        f(&mut state.source, may_spin)
+            self.state.lock_if_biased().filter(|state| state.poller == NOBODY && state.asleep == Asleep::Nobody)?;
+        let may_spin = !state.yields_when_idle;
+        f(&mut state.engine, may_spin)
     }
 
-    /// Like [`with`](Self::with), for the service thread. `f` says whether it changed anything.
-    pub fn visit(&self, f: impl FnOnce(&mut S) -> bool) {
-        let mut state = self.state.visit();
-        if f(&mut state.source) {
-            self.rouse(&mut state);
+    /// Like [`with`](Self::with), for the service thread. `f` says whether it has changed anything.
+    pub fn with_from_service(&self, f: impl FnOnce(&mut S) -> bool) {
+        let mut state = self.state.lock_keeping_bias();
+        if f(&mut state.engine) {
+            self.wake_sleeper(&mut state);
         }
     }
 
-    /// Lets `f` look, and tells it whether the program is in a wait, or has called since the last look.
+    /// Lets `f` read the state, and tells it whether the program is in a wait, or has called since the last such call.
     pub fn observe<R>(&self, f: impl FnOnce(&S, bool) -> R) -> R {
-        let (state, was_taken) = self.state.observe();
-        f(&state.source, was_taken || state.poller != VACANT || state.asleep == Asleep::Foreign)
+        let (state, was_used) = self.state.observe();
+        f(&state.engine, was_used || state.poller != NOBODY || state.asleep == Asleep::EventLoop)
     }
 
     /// Polls once and runs the completions, from any thread. Says whether anything happened.
     #[inline]
     pub fn poll(&self) -> bool {
-        self.poll_with(S::complete)
-    }
-
-    /// The same, with `complete` in place of the source's own.
-    #[inline(always)]
-    pub fn poll_with(&self, complete: impl Fn(S::Completion)) -> bool {
-        let (mut state, active) = self.turn(self.state.lock(), complete);
-        if active {
-            self.rouse(&mut state);
+        let (mut state, active) = self.poll_and_complete(self.state.lock());
+        if active || state.asleep == Asleep::ServiceThread {
+            self.wake_sleeper(&mut state);
+            self.watch_pending(&mut state);
             self.unlock(state);
         }
         active
@@ -223,26 +236,57 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
         &self,
         host: &impl Host,
         deadline: Option<Instant>,
-        mut done: impl FnMut(&mut S) -> bool + Send,
+        done: impl FnMut(&mut S) -> bool + Send,
+    ) -> Result<(), WaitError> {
+        self.wait_locked(self.state.lock(), host, deadline, done)
+    }
+
+    /// Runs `start`, and waits until `done` returns true for its result. With an error, `start` has not run.
+    #[inline(always)]
+    pub fn start_and_wait<R: Copy + Send>(
+        &self,
+        host: &impl Host,
+        start: impl FnOnce(&mut S) -> R,
+        mut done: impl FnMut(&mut S, R) -> bool + Send,
     ) -> Result<(), WaitError> {
         let mut state = self.state.lock();
+        if state.poller == thread_id() {
+            self.check_depth(&state)?;
+        }
+        // A peer that hears of the operation may look at once whether we wait.
+        state.engine.set_waiting(true);
+        let started = start(&mut state.engine);
+        self.wake_sleeper(&mut state);
+        self.wait_locked(state, host, None, move |engine| done(engine, started))
+    }
+
+    #[inline]
+    fn wait_locked<'a>(
+        &'a self,
+        mut state: Locked<'a, S>,
+        host: &impl Host,
+        deadline: Option<Instant>,
+        mut done: impl FnMut(&mut S) -> bool + Send,
+    ) -> Result<(), WaitError> {
         let result = loop {
-            if done(&mut state.source) {
+            if done(&mut state.engine) {
                 break Ok(());
             }
-            if state.poller == VACANT || state.poller == thread_id() {
+            if state.poller == NOBODY || state.poller == thread_id() {
                 self.check_depth(&state)?;
-                // A callback that unwound would leave the role taken for ever.
+                // A callback that unwound would leave this thread recorded as the poller for ever.
                 let no_unwinding = AbortOnUnwind::new();
-                (state.poller, state.depth) = (thread_id(), state.depth + 1);
-                self.rouse(&mut state);
+                state.poller = thread_id();
+                state.depth += 1;
+                state.engine.set_waiting(true);
+                self.wake_sleeper(&mut state);
                 let result;
-                (state, result) = self.lead(state, host, Pace::new(deadline), &mut done);
+                (state, result) = self.lead(state, host, Backoff::new(deadline), &mut done);
                 no_unwinding.defuse();
                 let Some(result) = result else { continue };
                 state.depth -= 1;
                 if state.depth == 0 {
-                    state.poller = VACANT;
+                    state.poller = NOBODY;
                 }
                 break result;
             }
@@ -250,15 +294,21 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
                 break Err(WaitError::TimedOut);
             }
             // Our host may have work for the poller now.
-            self.rouse(&mut state);
-            let satisfied;
-            (state, satisfied) =
+            self.wake_sleeper(&mut state);
+            let woken;
+            (state, woken) =
                 Followers::follow(state, |state| &mut state.followers, || self.state.lock(), &mut done, deadline);
-            if satisfied {
-                break Ok(());
+            match woken {
+                Woken::Satisfied => break Ok(()),
+                Woken::Interrupted if host.is_interruptible() => break Err(WaitError::Interrupted),
+                _ => {}
             }
         };
-        // The role is left vacant, not assigned: a running thread can take it sooner than the summoned one.
+        if state.poller == NOBODY {
+            state.engine.set_waiting(false);
+            self.watch_pending(&mut state);
+        }
+        // The next poller is not assigned: a thread that is running can take over sooner than the promoted one.
         self.unlock(state);
         result
     }
@@ -276,112 +326,150 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
         Ok(())
     }
 
-    /// Polls until the wait ends, or, with `None`, until another thread has taken the role.
+    /// Polls until the wait ends, or, with `None`, until another thread has become the poller.
     #[inline]
     fn lead<'a>(
         &'a self,
         mut state: Locked<'a, S>,
         host: &impl Host,
-        mut pace: Pace,
+        mut backoff: Backoff,
         done: &mut impl FnMut(&mut S) -> bool,
     ) -> (Locked<'a, S>, Option<Result<(), WaitError>>) {
-        let (mut seen, mut host_busy) = (state.events, false);
+        let mut seen = state.events;
+        let mut host_busy = false;
         loop {
-            (state, _) = self.turn(state, S::complete);
-            if done(&mut state.source) {
+            (state, _) = self.poll_and_complete(state);
+            if done(&mut state.engine) {
                 return (state, Some(Ok(())));
             }
             let active = std::mem::replace(&mut seen, state.events) != state.events;
-            let (polite, threads) = (state.polite, !state.followers.is_empty() || state.aside > 0);
+            let yields = state.yields_when_idle;
+            let other_waiters = !state.followers.is_empty() || state.yielding > 0;
             // A busy host's events are hidden from us, so it gets a whole CPU if nobody else wants that.
-            let step = pace.step(&self.policy, active || (host_busy && !polite && !threads), polite, threads);
-            if step == Step::GiveUp {
+            let keeps_cpu = active || (host_busy && !yields && !other_waiters);
+            let step = backoff.step(&self.policy, keeps_cpu, yields, other_waiters);
+            if step == Step::TimeOut {
                 return (state, Some(Err(WaitError::TimedOut)));
             }
-            let steps_aside = step == Step::Yield && threads && state.depth == 1;
-            if steps_aside {
-                state = self.step_aside(state);
+            let hands_over = step == Step::Yield && other_waiters && state.depth == 1;
+            if hands_over {
+                state = self.yield_to_waiters(state);
                 if state.poller != thread_id() {
                     return (state, None);
                 }
             }
             self.unlock(state);
             // The host may yield too, but it polls us first. So every yield is followed by a poll.
-            if (step == Step::Yield && !steps_aside) || (step == Step::Sleep && host_busy) {
+            if (step == Step::Yield && !hands_over) || (step == Step::Sleep && host_busy) {
                 yield_now();
             }
-            let due = host.is_awaited() || pace.polls.is_multiple_of(POLLS_PER_HOST_CALL);
+            let due = host.is_awaited() || backoff.polls.is_multiple_of(POLLS_PER_HOST_CALL);
             if due || active || host_busy || step != Step::Spin {
                 host_busy = host.progress();
             }
             state = self.state.lock();
-            if done(&mut state.source) {
+            if done(&mut state.engine) {
                 return (state, Some(Ok(())));
             }
             if step == Step::Sleep && !host_busy && state.events == seen {
-                state = self.nap(state, host.is_present().then_some(HOSTED_NAP), pace.deadline);
+                let is_interrupted;
+                (state, is_interrupted) =
+                    self.sleep(state, host.is_present().then_some(SLEEP_INSIDE_HOST), backoff.deadline);
+                if is_interrupted && host.is_interruptible() {
+                    return (state, Some(Err(WaitError::Interrupted)));
+                }
             }
         }
     }
 
-    /// Yields with the role vacant, and takes it again unless another thread has. Nobody is summoned: we are back soon.
+    /// Yields with nobody polling, and polls again unless another thread does. No follower is promoted, since we are
+    /// back soon.
     #[cold]
-    fn step_aside<'a>(&'a self, mut state: Locked<'a, S>) -> Locked<'a, S> {
-        (state.poller, state.depth, state.aside) = (VACANT, 0, state.aside + 1);
-        Self::review_followers(state, false);
+    fn yield_to_waiters<'a>(&'a self, mut state: Locked<'a, S>) -> Locked<'a, S> {
+        state.poller = NOBODY;
+        state.depth = 0;
+        state.yielding += 1;
+        Self::wake_followers(state, false);
         yield_now();
         state = self.state.lock();
-        state.aside -= 1;
-        if state.poller == VACANT {
-            (state.poller, state.depth) = (thread_id(), 1);
-            self.rouse(&mut state);
+        state.yielding -= 1;
+        if state.poller == NOBODY {
+            state.poller = thread_id();
+            state.depth = 1;
+            state.engine.set_waiting(true);
+            self.wake_sleeper(&mut state);
         }
         state
     }
 
-    /// Polls, and runs completions one at a time with the lock released. Those not yet run stay
-    /// queued, where a wait inside a callback can reach them.
+    /// Polls, and runs completions one at a time with the lock released. Those not yet run stay queued, where a wait
+    /// inside a callback can reach them.
     #[inline(always)]
-    fn turn<'a>(&'a self, mut state: Locked<'a, S>, complete: impl Fn(S::Completion)) -> (Locked<'a, S>, bool) {
-        let mut active = state.source.poll();
-        for _ in 0..COMPLETIONS_PER_TURN {
-            let Some(completion) = state.source.pop_completion() else { break };
+    fn poll_and_complete<'a>(&'a self, mut state: Locked<'a, S>) -> (Locked<'a, S>, bool) {
+        self.was_polled.store(true, Relaxed);
+        let mut active = state.engine.poll();
+        for _ in 0..COMPLETIONS_PER_POLL {
+            let Some(completion) = state.engine.pop_completion() else { break };
             drop(state);
-            complete(completion);
+            S::complete(completion);
             state = self.state.lock();
-            // The next callback may wait for the poller to do something about this one.
-            self.rouse(&mut state);
+            // The next callback may wait for the poller to act on what this one has done.
+            self.wake_sleeper(&mut state);
             active = true;
         }
         state.events += u64::from(active);
         (state, active)
     }
 
+    /// Also says whether a signal has ended the sleep.
     #[cold]
-    fn nap<'a>(
+    fn sleep<'a>(
         &'a self,
         mut state: Locked<'a, S>,
         limit: Option<Duration>,
         deadline: Option<Instant>,
-    ) -> Locked<'a, S> {
-        let armed = state.source.arm();
+    ) -> (Locked<'a, S>, bool) {
+        let mut is_interrupted = false;
+        let armed = state.engine.arm();
         if armed == Armed::Busy {
             state.events += 1;
         } else {
             state.asleep = Asleep::Poller;
             self.unlock(state);
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            let brief = (armed == Armed::Briefly).then_some(BRIEF_NAP);
-            self.sleeper.sleep([limit, left, brief].into_iter().flatten().min());
+            let brief = (armed == Armed::Briefly).then_some(BRIEF_SLEEP);
+            is_interrupted = self.sleeper.sleep([limit, left, brief].into_iter().flatten().min());
             state = self.state.lock();
             state.asleep = Asleep::Nobody;
         }
-        state.source.disarm();
-        state
+        state.engine.disarm();
+        (state, is_interrupted)
+    }
+
+    /// Has the service thread take over whatever is pending, if the program stops polling.
+    #[inline(always)]
+    fn watch_pending(&self, state: &mut State<S>) {
+        if !state.is_watched && state.engine.has_pending() {
+            self.start_timer(state);
+        }
+    }
+
+    #[cold]
+    fn start_timer(&self, state: &mut State<S>) {
+        state.is_watched = true;
+        self.was_polled.store(false, Relaxed);
+        if let Some(timer) = &self.timer {
+            timer.start(self.first_async_delay(state.async_delay));
+        }
+    }
+
+    /// The time from the start of an operation to the service thread's first check.
+    pub(crate) fn first_async_delay(&self, usual: Duration) -> Duration {
+        if self.policy.background { BACKGROUND_DELAY } else { usual }
     }
 
     #[inline(always)]
-    fn rouse(&self, state: &mut State<S>) {
+    pub(crate) fn wake_sleeper(&self, state: &mut State<S>) {
         if state.asleep != Asleep::Nobody {
             self.wake(state);
         }
@@ -393,26 +481,30 @@ impl<S: Source, Z: Sleep> Progress<S, Z> {
         if asleep == Asleep::Poller {
             return self.sleeper.wake();
         }
-        // Here and now, since a poller may have armed it anew by the time that the sleeper runs.
-        state.source.disarm();
-        let sleeper = if asleep == Asleep::Foreign { &state.foreign } else { &state.stand_in };
-        sleeper.iter().for_each(|sleeper| sleeper.wake());
+        // The others cannot disarm for themselves: a poller may have armed the engine anew by the time that they run.
+        state.engine.disarm();
+        // The service thread is left asleep. It finds out at its next wake-up.
+        if let (Asleep::EventLoop, Some(sleeper)) = (asleep, &state.event_loop) {
+            sleeper.wake();
+        }
     }
 
-    /// Unlocks, and wakes the followers that have a reason to.
+    /// Unlocks, and wakes the followers that have a reason to run.
     #[inline(always)]
-    fn unlock(&self, state: Locked<'_, S>) {
+    pub(crate) fn unlock(&self, state: Locked<'_, S>) {
         if !state.followers.is_empty() {
-            let needs_poller = state.poller == VACANT;
-            Self::review_followers(state, needs_poller);
+            let needs_poller = state.poller == NOBODY;
+            Self::wake_followers(state, needs_poller);
         }
     }
 
     #[cold]
-    fn review_followers(mut state: Locked<'_, S>, needs_poller: bool) {
-        let State { source, followers, .. } = &mut *state;
-        let bells = followers.review(source, needs_poller);
+    fn wake_followers(mut state: Locked<'_, S>, needs_poller: bool) {
+        let State { engine, followers, .. } = &mut *state;
+        let signals = followers.take_ready(engine, needs_poller);
         drop(state);
-        bells.iter().for_each(Bell::ring);
+        for signal in signals {
+            signal.raise();
+        }
     }
 }

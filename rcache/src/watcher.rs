@@ -79,7 +79,9 @@ impl Watcher {
         let (changes, stop) = (ArrayQueue::new(QUEUED_CHANGES), eventfd(0, EventfdFlags::CLOEXEC)?);
         let shared = Arc::new(Shared { changes, overflowed: false.into(), reading: false.into(), stop });
         let theirs = (Arc::clone(&userfault), Arc::clone(&shared), Arc::clone(&started));
-        let thread = estafet_sys::spawn_deaf("estafet-rcache", move || read_events(theirs.0, &theirs.1, &theirs.2))?;
+        let thread = estafet_sys::spawn_with_signals_blocked("estafet-rcache", move || {
+            read_events(theirs.0, &theirs.1, &theirs.2)
+        })?;
         // A thread allocates as it starts.
         started.wait();
         let (watched, boundaries, unwatchable, refusals) = Default::default();

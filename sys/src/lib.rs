@@ -4,6 +4,7 @@
 //! of `bindgen`, which `cargo xtask bindings` makes anew.
 #![expect(unsafe_code)]
 
+pub mod arch;
 mod cpus;
 mod credentials;
 mod fork;
@@ -17,7 +18,7 @@ pub use cpus::CpuSet;
 pub use credentials::credentials_behind;
 pub use fork::{CloseOnFork, Uninherited, forks};
 pub use sanitizer::Sanitizer;
-pub use thread::{lock, spawn_deaf};
+pub use thread::{lock, spawn_with_signals_blocked};
 pub use topology::Topology;
 
 macro_rules! library {

@@ -9,7 +9,7 @@ use crate::Sanitizer;
 
 /// Starts a thread with every signal blocked. It inherits the mask, so no signal meant for the
 /// program can land on it even briefly.
-pub fn spawn_deaf(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+pub fn spawn_with_signals_blocked(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each set is filled in before it is read.
     unsafe {

@@ -9,7 +9,7 @@
 
 static char in[LONGEST];
 
-/* With the linear algorithm and a rotating root, each root dials every rank on demand. */
+/* With the linear algorithm and a rotating root, each root connects to every rank on demand. */
 static void cold_gather(void)
 {
     enum { LEN = 8192 };

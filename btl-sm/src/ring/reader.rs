@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use estafet_btl::{Frame, MAX_HEADER};
 
-use super::{BODY, BYTES_PER_SLOT, Control, FRAMES_PER_RING, LINE, Memory, Position, Slot, WRITER_WAITS};
+use super::format::{BODY, BYTES_PER_SLOT, Control, FRAMES_PER_RING, LINE, Memory, Position, Slot, WRITER_WAITS};
 
 /// A spinning reader keeps asking for up to this much of the data area, so that a short payload
 /// comes with its slot and not after it. Between distant cores that saves a fifth at 256 bytes.
@@ -45,7 +45,7 @@ pub struct Reader<M> {
     pub(super) rest: usize,
     /// How much of the data area the last whole frame took. The next is likely to take the same.
     last_payload: usize,
-    is_frugal: bool,
+    is_compact: bool,
 }
 
 impl<M: Memory> Reader<M> {
@@ -56,19 +56,23 @@ impl<M: Memory> Reader<M> {
             due: Position::default().after_batch(&memory, false),
             rest: 0,
             last_payload: 0,
-            is_frugal: false,
+            is_compact: false,
             memory,
         }
     }
 
-    /// Has it give back room in the small batches that a frugal writer looks for.
-    pub fn set_frugal(&mut self, is_frugal: bool) {
-        (self.is_frugal, self.due) = (is_frugal, self.at);
+    /// Has it give back room in the small batches that a compact writer looks for.
+    pub fn set_compact(&mut self, is_compact: bool) {
+        (self.is_compact, self.due) = (is_compact, self.at);
     }
 
     /// What it reads from.
     pub fn memory(&self) -> &M {
         &self.memory
+    }
+
+    pub(crate) fn into_memory(self) -> M {
+        self.memory
     }
 
     /// Changes with every piece.
@@ -203,7 +207,7 @@ impl<M: Memory> Reader<M> {
             return false;
         }
         std::hint::cold_path();
-        self.due = self.at.after_batch(&self.memory, self.is_frugal);
+        self.due = self.at.after_batch(&self.memory, self.is_compact);
         // Release, with the Acquire in `Writer::look_for_room`.
         self.memory.swap_progress(self.at.to_word(), Release) & WRITER_WAITS != 0
     }

@@ -2,16 +2,18 @@
 #![expect(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::rc::Rc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{self, Relaxed};
 
 use estafet_btl::{Full, MAX_HEADER, Payload};
+use estafet_sys::arch::StreamingCopy;
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicU32, AtomicU64};
 use loom::sync::mpsc;
 
+use super::format::*;
 use super::*;
-use crate::{Kernel, RingMemory, RingSizes};
 
 const SLOTS: usize = 2;
 const DATA: usize = SLOTS * BYTES_PER_SLOT;
@@ -72,7 +74,7 @@ impl Memory for Rc<Model> {
     }
 
     fn claim(&mut self, slot: u32) {
-        // SAFETY: as above.
+        // SAFETY: loom runs one thread at a time, and ends the test at a conflict.
         self.slots[slot as usize % SLOTS].1.with_mut(|body| unsafe { (*body)[0] = 0 });
     }
 
@@ -90,13 +92,13 @@ impl Memory for Rc<Model> {
 
     fn data(&self, range: Range<usize>) -> Option<&[u8]> {
         self.lines(&range).iter().for_each(|line| line.with(|_| ()));
-        // SAFETY: as above.
+        // SAFETY: loom runs one thread at a time, and ends the test at a conflict.
         unsafe { &*self.data.get() }.get(range)
     }
 
     fn data_mut(&mut self, range: Range<usize>) -> &mut [u8] {
         self.lines(&range).iter().for_each(|line| line.with_mut(|_| ()));
-        // SAFETY: as above.
+        // SAFETY: loom runs one thread at a time, and ends the test at a conflict.
         unsafe { &mut (&mut *self.data.get())[range] }
     }
 }
@@ -163,8 +165,7 @@ fn giving_back_with_a_relaxed_store_is_caught() {
 }
 
 fn real_ring(narrow: usize, wide: usize) -> (Writer<RingMemory>, Reader<RingMemory>) {
-    let (memory, descriptor) = RingMemory::create(RingSizes { narrow, wide }).unwrap();
-    (Writer::new(memory), Reader::new(RingMemory::open(&descriptor).unwrap()))
+    crate::private_ring(RingSizes { narrow, wide }).unwrap()
 }
 
 #[test]
@@ -179,8 +180,8 @@ fn it_behaves_as_a_queue_across_the_wrap_of_its_counters() {
         let (mut model, mut current) = (VecDeque::new(), Vec::new());
         for step in 0..20_000 {
             if step % 1000 == 0 {
-                writer.set_frugal(rng.bool());
-                reader.set_frugal(rng.bool());
+                writer.set_compact(rng.bool());
+                reader.set_compact(rng.bool());
             }
             if step == 10_000 {
                 let beyond = writer.memory().data(narrow..wide).unwrap();
@@ -192,7 +193,7 @@ fn it_behaves_as_a_queue_across_the_wrap_of_its_counters() {
                 rng.fill(&mut bytes);
                 let (header, payload) = (&bytes[..header_len], Payload::Bytes(&bytes[MAX_HEADER..]));
                 let written = if payload.remaining() > BODY && rng.bool() {
-                    writer.write_long(0, header, payload, Some(Kernel::best()))
+                    writer.write_long(0, header, payload, Some(StreamingCopy::best()))
                 } else {
                     writer.write(0, header, payload)
                 };
@@ -219,16 +220,16 @@ fn it_behaves_as_a_queue_across_the_wrap_of_its_counters() {
 }
 
 #[test]
-fn a_frugal_ring_whose_reader_keeps_up_stays_within_a_few_pages() {
+fn a_compact_ring_whose_reader_keeps_up_stays_within_a_few_pages() {
     let (mut writer, mut reader) = real_ring(256 << 10, 256 << 10);
-    writer.set_frugal(true);
-    reader.set_frugal(true);
+    writer.set_compact(true);
+    reader.set_compact(true);
     for _ in 0..1000 {
         writer.write(0, &[], Payload::Bytes(&[1; 1000])).unwrap();
         assert_eq!(reader.take_whole(0, |frame| Some(frame.payload == [1; 1000])), Some(true));
         reader.give_back();
     }
-    assert!(writer.memory().data(FRUGAL_LEN..256 << 10).unwrap().iter().all(|&byte| byte == 0));
+    assert!(writer.memory().data(COMPACT_LEN..256 << 10).unwrap().iter().all(|&byte| byte == 0));
 }
 
 #[test]

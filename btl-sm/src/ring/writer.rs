@@ -3,9 +3,9 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use estafet_btl::{Full, MAX_HEADER, Payload};
+use estafet_sys::arch::StreamingCopy;
 
-use super::{BODY, Control, FRUGAL_BATCH, FRUGAL_LEN, LINE, Memory, Position, WRITER_WAITS};
-use crate::Kernel;
+use super::format::{BODY, COMPACT_BATCH, COMPACT_LEN, Control, LINE, Memory, Position, WRITER_WAITS};
 
 /// The writer asks for the slot this far ahead, which the reader's cache holds from the last lap.
 const PREFETCH_SLOTS: u32 = 8;
@@ -25,7 +25,7 @@ fn piece_for(len: usize, streams: bool) -> usize {
 }
 
 /// Like [`Payload::take`], with streaming stores.
-fn stream(kernel: Kernel, payload: &mut Payload<'_>, into: &mut [u8]) {
+fn stream(kernel: StreamingCopy, payload: &mut Payload<'_>, into: &mut [u8]) {
     if let Payload::Bytes(bytes) = payload {
         return kernel.copy(bytes.split_off(..into.len()).expect("a piece lies within its payload"), into);
     }
@@ -56,8 +56,8 @@ impl<M: Memory> Writer<M> {
     }
 
     /// Has it keep to a few pages while the reader keeps up.
-    pub fn set_frugal(&mut self, is_frugal: bool) {
-        self.soft_reach = if is_frugal { FRUGAL_LEN.min(self.reach) } else { self.reach };
+    pub fn set_compact(&mut self, is_compact: bool) {
+        self.soft_reach = if is_compact { COMPACT_LEN.min(self.reach) } else { self.reach };
     }
 
     /// Whether it uses more than it did at first.
@@ -116,7 +116,7 @@ impl<M: Memory> Writer<M> {
         kind: u8,
         header: &[u8],
         mut payload: Payload<'_>,
-        kernel: Option<Kernel>,
+        kernel: Option<StreamingCopy>,
     ) -> Result<(), Full> {
         let (len, data_len) = (payload.remaining(), self.memory.data_len());
         let (piece, restarts) =
@@ -162,8 +162,8 @@ impl<M: Memory> Writer<M> {
     fn restarts(&mut self, len: usize) -> bool {
         let offset = self.at.offset(self.memory.data_len());
         offset + len > self.reach
-            || (len + FRUGAL_BATCH <= offset
-                && self.look_for_room(self.at.after(0, self.memory.data_len().saturating_sub(FRUGAL_BATCH))).is_ok())
+            || (len + COMPACT_BATCH <= offset
+                && self.look_for_room(self.at.after(0, self.memory.data_len().saturating_sub(COMPACT_BATCH))).is_ok())
     }
 
     #[cold]
@@ -174,7 +174,7 @@ impl<M: Memory> Writer<M> {
     }
 
     #[inline(always)]
-    fn copy_piece(&mut self, payload: &mut Payload<'_>, piece: usize, kernel: Option<Kernel>) -> usize {
+    fn copy_piece(&mut self, payload: &mut Payload<'_>, piece: usize, kernel: Option<StreamingCopy>) -> usize {
         let (start, len) = (self.at.offset(self.memory.data_len()), piece.min(payload.remaining()));
         let into = self.memory.data_mut(start..start + len);
         match kernel {

@@ -42,7 +42,7 @@ pub enum Event {
 
 /// What we say of our queue pair.
 #[derive(Clone, Copy)]
-pub struct Terms {
+pub struct ConnectionParams {
     pub qp_number: u32,
     pub reads: u8,
 }
@@ -151,12 +151,12 @@ impl Id {
     }
 
     /// At most 56 bytes go with it.
-    pub fn connect(&self, terms: Terms, data: &[u8]) -> io::Result<()> {
+    pub fn connect(&self, terms: ConnectionParams, data: &[u8]) -> io::Result<()> {
         // SAFETY: it copies the data.
         check("rdma_connect", unsafe { self.channel.api.rdma_connect(self.handle.get(), &mut parameters(terms, data)) })
     }
 
-    pub fn accept(&self, terms: Terms, data: &[u8]) -> io::Result<()> {
+    pub fn accept(&self, terms: ConnectionParams, data: &[u8]) -> io::Result<()> {
         // SAFETY: it copies the data.
         check("rdma_accept", unsafe { self.channel.api.rdma_accept(self.handle.get(), &mut parameters(terms, data)) })
     }
@@ -185,7 +185,7 @@ impl Id {
     }
 }
 
-fn parameters(Terms { qp_number, reads }: Terms, data: &[u8]) -> rdma_conn_param {
+fn parameters(ConnectionParams { qp_number, reads }: ConnectionParams, data: &[u8]) -> rdma_conn_param {
     rdma_conn_param {
         private_data: data.as_ptr().cast(),
         private_data_len: data.len() as u8,

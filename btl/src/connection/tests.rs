@@ -159,8 +159,8 @@ fn silent_callers_are_bounded_in_number_and_time() {
     let mut exchange = Exchange::new();
     (0..1000).for_each(|_| _ = exchange.ends[0].accept(exchange.now));
     exchange.act(0);
-    assert_eq!(exchange.closed.len(), 1000 - MOST_STRANGERS);
-    exchange.pass(PATIENCE);
+    assert_eq!(exchange.closed.len(), 1000 - MAX_UNAUTHENTICATED);
+    exchange.pass(ANSWER_TIME);
     assert_eq!(exchange.closed.len(), 1000);
 }
 
@@ -168,7 +168,7 @@ fn silent_callers_are_bounded_in_number_and_time() {
 fn an_unanswered_dial_is_reported_once_and_still_completes() {
     let (mut exchange, mut rng) = (Exchange::new(), fastrand::Rng::with_seed(0));
     exchange.ends[0].dial(token(1), "rank 1", exchange.now);
-    (0..3).for_each(|_| exchange.pass(PATIENCE));
+    (0..3).for_each(|_| exchange.pass(ANSWER_TIME));
     assert!(matches!(&exchange.notices[..], [notice] if notice.starts_with("rank 1 has not answered")));
     for _ in 0..2 {
         while exchange.deliver(&mut rng) {}

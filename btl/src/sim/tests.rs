@@ -3,8 +3,7 @@
 use super::*;
 use crate::conformance::Pair;
 
-const PLAIN: Conditions =
-    Conditions { delay: 0.3, ..Conditions::ideal(Limits { eager: 300, fragment: 1000, rdma: 1 << 20 }, 3) };
+const PLAIN: Conditions = Conditions { delay: 0.3, ..Conditions::ideal(Limits::new(300, 1000, 1 << 20), 3) };
 
 fn pair(conditions: Conditions) -> Pair<SimBtl> {
     let network = Network::new(1, conditions);

@@ -6,7 +6,7 @@ use anyhow::Result;
 use estafet::transport::{Address, PeerId, Transport};
 use estafet_btl_ofi::OfiBtl;
 use estafet_btl_tcp::Interfaces;
-use estafet_btl_verbs::{Absence, VerbsBtl};
+use estafet_btl_verbs::{Unavailable, VerbsBtl};
 use estafet_mca::Settings;
 use estafet_rcache::Watcher;
 use rustix::process::{Resource, getrlimit};
@@ -34,11 +34,11 @@ pub fn rdma(settings: &Settings) -> Result<(Finding, bool)> {
         Err(_) if OfiBtl::has_device() => {
             (Finding::Fine("there is one for libfabric, which is not tried here".into()), false)
         }
-        Err(Absence::NoDevice(why)) if !has_any => {
+        Err(Unavailable::NoDevice(why)) if !has_any => {
             (Finding::Fine(format!("{why}, so ranks on other hosts are reached by TCP")), false)
         }
-        Err(Absence::NoDevice(why)) => (Finding::warning(why, remedy), false),
-        Err(Absence::Unusable(why)) => (Finding::warning(why, remedy), true),
+        Err(Unavailable::NoDevice(why)) => (Finding::warning(why, remedy), false),
+        Err(Unavailable::Unusable(why)) => (Finding::warning(why, remedy), true),
     })
 }
 
@@ -94,7 +94,7 @@ pub fn interfaces(settings: &Settings) -> Finding {
     };
     let names: Vec<_> = found.allowed.iter().map(|it| format!("{} {}", it.interface, it.subnet)).collect();
     if names.is_empty() {
-        Finding::warning(found.excuse(), remedy)
+        Finding::warning(found.problem(), remedy)
     } else if found.allowed.iter().all(|it| it.subnet.addr().is_loopback()) {
         Finding::warning(format!("TCP has only {}, so no job can span hosts", names.join(", ")), remedy)
     } else {

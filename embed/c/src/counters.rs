@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 use std::sync::LazyLock;
 
-use estafet::engine::{Context, Counters};
+use estafet_engine::{Context, Counters, Queue};
 
 use crate::endpoint::estafet_endpoint;
 use crate::error::{bad_argument, code, estafet_code, given};
@@ -45,7 +45,7 @@ pub extern "C" fn estafet_describe_counter(index: usize) -> Option<&'static esta
 /// The value of the counter at `index`, or 0 for null or past the last.
 #[unsafe(no_mangle)]
 pub extern "C" fn estafet_read_counter(endpoint: Option<&estafet_endpoint>, index: usize) -> u64 {
-    endpoint.and_then(|it| it.engine.with(|pml| pml.counters()).values().get(index).copied()).unwrap_or(0)
+    endpoint.and_then(|it| it.engine.counters().values().get(index).copied()).unwrap_or(0)
 }
 
 /// Sets `lengths[n]` to the number of entries of `queue` that have this `context` and source `n`, for the first
@@ -65,14 +65,16 @@ pub unsafe extern "C" fn estafet_queue_lengths(
             into.write_bytes(0, sources as usize);
             std::slice::from_raw_parts_mut(into.as_ptr(), sources as usize)
         };
-        let count = |source: u32| lengths.get_mut(source as usize).into_iter().for_each(|length| *length += 1);
-        match queue {
-            ESTAFET_QUEUE_POSTED => endpoint.engine.with(|pml| pml.posted_sources(Context(context)).for_each(count)),
-            ESTAFET_QUEUE_UNEXPECTED => {
-                endpoint.engine.with(|pml| pml.unexpected_sources(Context(context)).for_each(count))
-            }
+        let queue = match queue {
+            ESTAFET_QUEUE_POSTED => Queue::Posted,
+            ESTAFET_QUEUE_UNEXPECTED => Queue::Unexpected,
             _ => return Err(bad_argument("there is no such `queue`")),
-        }
+        };
+        endpoint.engine.visit_sources(queue, Context(context), |source| {
+            if let Some(length) = lengths.get_mut(source as usize) {
+                *length += 1;
+            }
+        });
         Ok(())
     })
 }

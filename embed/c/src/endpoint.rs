@@ -5,8 +5,8 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use estafet::engine::{Dialect, Heading, Membership, Tag, load_settings};
-use estafet::launch::{Event, Events};
+use estafet_bootstrap::{Event, Events};
+use estafet_engine::{Heading, Membership, Tag, TagDecoder, load_settings};
 use estafet_mca::{Level, Sources};
 
 use crate::error::{bad_argument, code, estafet_code, given, text};
@@ -60,7 +60,7 @@ pub struct estafet_options {
 }
 
 /// Negative tags are a library's own.
-fn dialect(tag_names: Vec<Option<String>>) -> Dialect {
+fn tag_decoder(tag_names: Vec<Option<String>>) -> TagDecoder {
     Box::new(move |pattern| {
         let (Tag(tag), ignored) = pattern.tag();
         let name = || tag_names.get(!tag as usize).cloned().flatten().unwrap_or(format!("the library's tag {tag}"));
@@ -91,7 +91,7 @@ unsafe fn open(options: &estafet_options) -> Result<estafet_endpoint, estafet_co
         membership: Membership::open(
             &load_settings(&sources)?,
             launcher.map(|it| Box::new(it) as _),
-            dialect(tag_names),
+            tag_decoder(tag_names),
             &[],
         )?,
         // SAFETY: by the caller's word.
@@ -192,7 +192,7 @@ pub unsafe extern "C" fn estafet_find_peer(
             return Err(bad_argument("no peer can be found before estafet_join"));
         }
         if peer.is_null() {
-            return Ok(endpoint.survey(&job, rank)?);
+            return Ok(endpoint.note(&job, rank).map(drop)?);
         }
         peer.write(endpoint.find(&job, rank)?.0);
         Ok(())

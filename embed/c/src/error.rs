@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char};
 use std::fmt::Display;
 
-use estafet::Error;
-use estafet::engine::{Outcome, PeerId, Status, notice};
+use estafet_engine::api::Error;
+use estafet_engine::{Outcome, PeerId, Status, notice};
 
 use crate::endpoint::estafet_endpoint;
 use crate::types::estafet_status;
@@ -116,10 +116,7 @@ pub unsafe extern "C" fn estafet_explain(
 impl estafet_endpoint {
     #[cold]
     pub(crate) fn explain(&self, &estafet_status { code, peer, source, tag, len }: &estafet_status) -> estafet_code {
-        let of_peer = |outcome: fn(PeerId) -> Outcome| {
-            let is_known = self.engine.with(|pml| pml.has_peer(PeerId(peer)));
-            is_known.then(|| self.engine.error(&Status::empty(outcome(PeerId(peer))), 0)).flatten()
-        };
+        let of_peer = |outcome: fn(PeerId) -> Outcome| self.engine.error(&Status::empty(outcome(PeerId(peer))), 0);
         let error = match code {
             ESTAFET_OK => return fail(code, "it has succeeded"),
             ESTAFET_TRUNCATED => {

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use estafet::launch::{Events, LONGEST_VALUE, Launcher, Place};
+use estafet_bootstrap::{Events, LONGEST_VALUE, Launcher, Place};
 
 use crate::error::{estafet_code, given, text};
 

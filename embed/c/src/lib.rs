@@ -7,6 +7,7 @@
 //! ended, and an endpoint is not used once it is being closed. A panic aborts; it never unwinds into C.
 #![expect(unsafe_code, non_camel_case_types)]
 
+mod contexts;
 mod counters;
 mod endpoint;
 mod error;

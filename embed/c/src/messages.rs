@@ -4,10 +4,8 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
-use estafet::Error;
-use estafet::engine::{
-    Begun, Claim, Context, Mode, PeerId, Pml, Region, RegionMut, RequestId, Runnable, Status, Transports,
-};
+use estafet_engine::api::Error;
+use estafet_engine::{Claim, Mode, PeerId, Probe, Region, RegionMut, RequestId, Status};
 
 use crate::endpoint::estafet_endpoint;
 use crate::error::{ESTAFET_NO_MESSAGE, ESTAFET_OK, bad_argument, code, estafet_code, given};
@@ -31,32 +29,34 @@ fn mode(flags: u32) -> Result<Mode, estafet_code> {
     Ok(if is_set(flags, ESTAFET_SEND_SYNCHRONOUS)? { Mode::Synchronous } else { Mode::Standard })
 }
 
-#[inline(always)]
-fn known(pml: &Pml<Transports, Callback>, peer: u32) -> Result<PeerId, estafet_code> {
-    #[cold]
-    fn unknown(peer: u32) -> estafet_code {
-        bad_argument(format_args!("{peer} is no peer that estafet_find_peer has given"))
-    }
-    if pml.has_peer(PeerId(peer)) { Ok(PeerId(peer)) } else { Err(unknown(peer)) }
-}
-
-#[inline(always)]
-fn source(pml: &Pml<Transports, Callback>, peer: u32) -> Result<Option<PeerId>, estafet_code> {
-    (peer != ESTAFET_ANY_SOURCE).then(|| known(pml, peer)).transpose()
-}
-
 impl estafet_endpoint {
+    #[inline(always)]
+    fn peer(&self, peer: u32) -> Result<PeerId, estafet_code> {
+        #[cold]
+        fn unknown(peer: u32) -> estafet_code {
+            bad_argument(format_args!("{peer} is no peer that estafet_find_peer has given"))
+        }
+        if self.engine.has_peer(PeerId(peer)) { Ok(PeerId(peer)) } else { Err(unknown(peer)) }
+    }
+
+    #[inline(always)]
+    fn source(&self, peer: u32) -> Result<Option<PeerId>, estafet_code> {
+        (peer != ESTAFET_ANY_SOURCE).then(|| self.peer(peer)).transpose()
+    }
+
     /// Tells the caller how a blocking operation has ended.
     #[inline(always)]
     fn report(&self, status: Status, into: Option<&mut MaybeUninit<estafet_status>>) -> Result<(), estafet_code> {
         let status = estafet_status::from(status);
-        into.into_iter().for_each(|into| _ = into.write(status));
+        if let Some(into) = into {
+            into.write(status);
+        }
         if status.code == ESTAFET_OK { Ok(()) } else { Err(self.explain(&status)) }
     }
 }
 
-/// A short cut: ends a standard send here and now, or does nothing at all and returns false. Then use
-/// `estafet_send` or `estafet_isend`.
+/// A fast path: ends a standard send here and now, or does nothing at all and returns false, as it always does over
+/// TCP. Then use `estafet_send` or `estafet_isend`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn estafet_inject(
     endpoint: Option<&estafet_endpoint>,
@@ -68,7 +68,7 @@ pub unsafe extern "C" fn estafet_inject(
     let Some(endpoint) = endpoint.filter(|_| is_memory(data, len)) else { return false };
     // SAFETY: it is not used after this call.
     let region = unsafe { Region::new(data.cast(), len) };
-    endpoint.engine.inject(PeerId(peer), envelope.label().envelope, region.bytes())
+    endpoint.engine.inject(PeerId(peer), envelope.info(), region.bytes())
 }
 
 /// Sends, and returns when that has ended. `status` may be null, and is left alone if the send has not begun.
@@ -83,10 +83,10 @@ pub unsafe extern "C" fn estafet_send(
 ) -> estafet_code {
     code(|| {
         let (endpoint, mode) = (given(endpoint, "endpoint")?, mode(flags)?);
-        let peer = endpoint.engine.with(|pml| known(pml, peer))?;
+        let peer = endpoint.peer(peer)?;
         // SAFETY: by the caller's word.
         let buffer = unsafe { estafet_buffer::checked(buffer)?.to_send() };
-        let ended = endpoint.engine.send(&endpoint.host, peer, envelope.label(), buffer, mode);
+        let ended = endpoint.engine.send(&endpoint.host, peer, envelope.info(), buffer, mode);
         endpoint.report(ended.map_err(Error::from)?, status)
     })
 }
@@ -105,14 +105,16 @@ pub unsafe extern "C" fn estafet_isend(
     code(|| unsafe {
         let (buffer, mode) = (estafet_buffer::checked(buffer)?.to_send(), mode(flags)?);
         let callback = Callback::checked(callback)?;
-        given(endpoint, "endpoint")?.engine.with(|pml| {
-            callback.name(pml.send(known(pml, peer)?, envelope.label(), buffer, mode, Some(callback)));
-            Ok(())
-        })
+        let endpoint = given(endpoint, "endpoint")?;
+        let peer = endpoint.peer(peer)?;
+        endpoint
+            .engine
+            .start_send(peer, envelope.info(), buffer, mode, Some(callback), |request| callback.name(request));
+        Ok(())
     })
 }
 
-/// A short cut: receives a short message that is here, or about to be, and returns its length. With a negative
+/// A fast path: receives a short message that is here, or about to be, and returns its length. With a negative
 /// result it has done nothing at all. Then use `estafet_recv`. The envelope has no wildcard.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn estafet_recv_now(
@@ -148,7 +150,7 @@ pub unsafe extern "C" fn estafet_recv(
         {
             return endpoint.report(ended, status);
         }
-        let from = if peer == ESTAFET_ANY_SOURCE { None } else { endpoint.engine.with(|pml| source(pml, peer))? };
+        let from = endpoint.source(peer)?;
         // SAFETY: by the caller's word.
         let ended = endpoint.engine.receive(&endpoint.host, from, envelope.pattern(), unsafe { buffer.to_receive() });
         endpoint.report(ended.map_err(Error::from)?, status)
@@ -168,25 +170,10 @@ pub unsafe extern "C" fn estafet_irecv(
     let (into, sound) = unsafe { (buffer.as_ref().and_then(|it| it.region()), Callback::new(callback)) };
     if let (Some(endpoint), Some(into), Some(callback)) = (endpoint, into, sound)
         && envelope.tag != ESTAFET_ANY_TAG
+        // SAFETY: the engine calls the closure under its lock.
+        && endpoint.engine.try_start_receive(PeerId(peer), envelope.exact(), into, callback, |it| unsafe { callback.name(it) })
     {
-        let ended = endpoint.engine.try_with(
-            #[inline(always)]
-            |pml| {
-                pml.has_peer(PeerId(peer)).then_some(())?;
-                Some(match pml.receive_soon(PeerId(peer), envelope.exact(), into, || callback) {
-                    Begun::Ended(status) => Some(status),
-                    Begun::Pending(request) => {
-                        // SAFETY: the lock is held.
-                        unsafe { callback.name(request) };
-                        None
-                    }
-                })
-            },
-        );
-        if let Some(ended) = ended {
-            ended.into_iter().for_each(|status| callback.run(status));
-            return ESTAFET_OK;
-        }
+        return ESTAFET_OK;
     }
     // SAFETY: by the caller's word.
     unsafe { irecv(endpoint, peer, envelope, buffer, callback) }
@@ -203,10 +190,12 @@ unsafe fn irecv(
     // SAFETY: by the caller's word, and the lock is held.
     code(|| unsafe {
         let (buffer, callback) = (estafet_buffer::checked(buffer)?.to_receive(), Callback::checked(callback)?);
-        given(endpoint, "endpoint")?.engine.with(|pml| {
-            callback.name(pml.receive(source(pml, peer)?, envelope.pattern(), buffer, Some(callback)));
-            Ok(())
-        })
+        let endpoint = given(endpoint, "endpoint")?;
+        let from = endpoint.source(peer)?;
+        endpoint
+            .engine
+            .start_receive(from, envelope.pattern(), buffer, Some(callback), |request| callback.name(request));
+        Ok(())
     })
 }
 
@@ -223,10 +212,14 @@ pub extern "C" fn estafet_probe(
 ) -> estafet_code {
     code(|| {
         let (endpoint, wait) = (given(endpoint, "endpoint")?, is_set(flags, ESTAFET_PROBE_WAIT)?);
-        let from = endpoint.engine.with(|pml| source(pml, peer))?;
-        let probed = endpoint.engine.probe(&endpoint.host, from, envelope.pattern(), wait, None, claim.is_some());
-        let (found, claimed) = probed.map_err(Error::from)?.ok_or(ESTAFET_NO_MESSAGE)?;
-        claim.zip(claimed).into_iter().for_each(|(into, Claim(claimed))| _ = into.write(claimed as u64));
+        let probe = Probe { from: endpoint.source(peer)?, pattern: envelope.pattern(), claims: claim.is_some() };
+        let (found, claimed) = match wait {
+            true => endpoint.engine.probe(&endpoint.host, probe, None).map_err(Error::from)?,
+            false => endpoint.engine.try_probe(&endpoint.host, probe).ok_or(ESTAFET_NO_MESSAGE)?,
+        };
+        if let Some((into, Claim(claimed))) = claim.zip(claimed) {
+            into.write(claimed as u64);
+        }
         endpoint.report(found, status)
     })
 }
@@ -243,7 +236,7 @@ pub unsafe extern "C" fn estafet_imrecv(
     code(|| unsafe {
         let (buffer, callback) = (estafet_buffer::checked(buffer)?.to_receive(), Callback::checked(callback)?);
         let endpoint = given(endpoint, "endpoint")?;
-        endpoint.engine.with(|pml| callback.name(pml.receive_claimed(Claim(claim as usize), buffer, Some(callback))));
+        endpoint.engine.start_claimed(Claim(claim as usize), buffer, callback, |request| callback.name(request));
         Ok(())
     })
 }
@@ -251,14 +244,5 @@ pub unsafe extern "C" fn estafet_imrecv(
 /// Cancels the `request` of a callback, unless it has been matched or has ended. That callback is told either way.
 #[unsafe(no_mangle)]
 pub extern "C" fn estafet_cancel(endpoint: Option<&estafet_endpoint>, request: u64) -> estafet_code {
-    code(|| given(endpoint, "endpoint").map(|it| it.engine.with(|pml| pml.cancel(RequestId::from_bits(request)))))
-}
-
-/// Drops the messages of a context that nobody has received, so that its number can be used again.
-#[unsafe(no_mangle)]
-pub extern "C" fn estafet_discard_context(endpoint: Option<&estafet_endpoint>, context: u32) -> estafet_code {
-    code(|| {
-        given(endpoint, "endpoint")?.engine.with(|pml| pml.discard_messages(|it| it.context() == Context(context)));
-        Ok(())
-    })
+    code(|| given(endpoint, "endpoint").map(|it| it.engine.cancel(RequestId::from_bits(request))))
 }

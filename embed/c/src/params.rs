@@ -3,7 +3,7 @@
 use std::ffi::{CString, c_char};
 use std::sync::LazyLock;
 
-use estafet::engine::all_params;
+use estafet_engine::all_params;
 use estafet_mca::{Assignment, Level};
 
 use crate::error::{bad_argument, estafet_code, given, text};

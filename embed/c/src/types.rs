@@ -3,9 +3,9 @@
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
-use estafet::engine::{
-    Completion, Context, Envelope, Label, Outcome, Pack, Pattern, Rank, ReceiveBuffer, Region, RegionMut, RequestId,
-    Runnable, SendBuffer, Status, Tag, Unpack,
+use estafet_engine::{
+    Completion, Context, Envelope, MatchInfo, Outcome, Pack, Pattern, Rank, ReceiveBuffer, Region, RegionMut,
+    RequestId, Runnable, SendBuffer, Status, Tag, Unpack,
 };
 
 use crate::error::{bad_argument, estafet_code, given};
@@ -27,7 +27,7 @@ pub struct estafet_envelope {
 
 impl estafet_envelope {
     #[inline(always)]
-    pub fn label(self) -> Label {
+    pub fn info(self) -> MatchInfo {
         Envelope::new(Context(self.context), Rank(self.source), Tag(self.tag)).into()
     }
 
@@ -135,7 +135,7 @@ pub struct estafet_status {
 
 impl From<Status> for estafet_status {
     #[inline(always)]
-    fn from(Status { label: Label { envelope, .. }, len, outcome }: Status) -> Self {
+    fn from(Status { info: MatchInfo { envelope, .. }, len, outcome }: Status) -> Self {
         if outcome != Outcome::Done {
             std::hint::cold_path();
         }
@@ -195,7 +195,7 @@ unsafe impl Send for Callback {}
 
 impl Completion for Callback {
     #[inline(always)]
-    fn record(self, Status { label: Label { envelope, .. }, len, outcome }: Status) -> Result<(), Self> {
+    fn record(self, Status { info: MatchInfo { envelope, .. }, len, outcome }: Status) -> Result<(), Self> {
         // SAFETY: the caller keeps it until it has been told.
         let record = unsafe { (*self.0.as_ptr()).record }.filter(|_| outcome == Outcome::Done);
         // SAFETY: as above.

@@ -5,8 +5,8 @@ use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
-use estafet::Error;
-use estafet::engine::Host;
+use estafet_engine::Host;
+use estafet_engine::api::Error;
 
 use crate::endpoint::estafet_endpoint;
 use crate::error::{code, estafet_code, given};

@@ -12,18 +12,12 @@ mod endpoint;
 mod info;
 mod messages;
 mod object;
-mod parts;
 mod vector;
 
 use std::sync::OnceLock;
 
 use estafet_sys::fabric::fi_provider;
-pub use parts::Parts;
-
-/// The number of a release of libfabric.
-const fn version(major: u32, minor: u32) -> u32 {
-    major << 16 | minor
-}
+use object::version;
 
 /// Where libfabric starts. It keeps its own state in what it is given.
 #[unsafe(no_mangle)]

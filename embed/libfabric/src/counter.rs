@@ -2,12 +2,12 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use estafet_sys::fabric::FI_EAVAIL;
 
+use crate::code::{Code, Result};
 use crate::driver::Driver;
-use crate::{Code, Result};
 
 pub struct Counter {
     pub driver: Driver,
@@ -26,22 +26,20 @@ impl Counter {
 
     pub fn add(&self, of_failures: bool, more: u64) {
         self.values[usize::from(of_failures)].fetch_add(more, Release);
-        self.driver.ring();
+        self.driver.wake();
     }
 
     pub fn set(&self, of_failures: bool, value: u64) {
         self.values[usize::from(of_failures)].store(value, Release);
-        self.driver.ring();
+        self.driver.wake();
     }
 
-    pub fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<()> {
+    pub fn wait(&self, threshold: u64, deadline: Option<Instant>) -> Result<()> {
         let failures = self.value(true);
         let has_failed = || self.value(true) != failures;
-        let began = Instant::now();
-        let left = || timeout.map(|timeout| timeout.saturating_sub(began.elapsed()));
         // A signal does not end it.
-        while !self.driver.wait(left(), || self.value(false) >= threshold || has_failed())?
-            && left() != Some(Duration::ZERO)
+        while !self.driver.wait(deadline, || self.value(false) >= threshold || has_failed())?
+            && deadline.is_none_or(|deadline| Instant::now() < deadline)
         {}
         Code(if has_failed() { FI_EAVAIL as _ } else { libc::ETIMEDOUT }).unless(self.value(false) >= threshold)
     }

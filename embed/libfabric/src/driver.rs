@@ -1,142 +1,199 @@
 //! Progress is manual: reading a queue or a counter polls the endpoints that report to it.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use estafet_engine::{Host, WaitError, lock};
 use estafet_progress::{BiasedLock, Waker};
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 
-use crate::endpoint::Endpoint;
-use crate::{Code, Result};
+use crate::code::{Code, Result};
 
-/// How long a blocking read polls before it sleeps: a few times what a wake-up takes.
-const SPIN: Duration = Duration::from_micros(300);
-/// How long a thread sleeps while another has the bell.
+/// How often a wait looks at its condition while there is no endpoint to wait on.
 const NAP: Duration = Duration::from_millis(1);
 
-/// A wait object.
-struct Bell {
-    /// It watches `waker` and each endpoint.
+/// Among the sleepers: the program on the descriptor, and a thread in a wait.
+const ON_DESCRIPTOR: u8 = 1;
+const IN_WAIT: u8 = 2;
+
+/// What a waiting thread waits for.
+pub type Condition<'a> = dyn Fn() -> bool + Sync + 'a;
+
+/// An endpoint, as a queue or a counter sees it. The methods are those of its engine.
+pub trait Driven: Send + Sync {
+    fn poll(&self) -> bool;
+    fn yields_when_idle(&self) -> bool;
+    fn descriptor(&self) -> Result<BorrowedFd<'_>>;
+    fn arm(&self) -> Option<Duration>;
+    fn wait(
+        &self,
+        others: &Others<'_>,
+        deadline: Option<Instant>,
+        done: &Condition<'_>,
+    ) -> std::result::Result<(), WaitError>;
+    fn wake_waits(&self);
+}
+
+/// The endpoints that a wait on the first has to poll as well.
+pub struct Others<'a>(&'a [Arc<dyn Driven>]);
+
+impl Host for Others<'_> {
+    fn is_present(&self) -> bool {
+        !self.0.is_empty()
+    }
+
+    fn is_interruptible(&self) -> bool {
+        true
+    }
+
+    fn progress(&self) -> bool {
+        self.0.iter().fold(false, |is_active, endpoint| endpoint.poll() | is_active)
+    }
+}
+
+struct WaitObject {
+    /// What the program may sleep on. It watches `waker` and each endpoint.
     epoll: OwnedFd,
     waker: Waker,
-    /// Somebody may be asleep. Both sides swap it, with acquire and release, so one of them sees the other's work.
-    is_armed: AtomicBool,
-    /// Held by the one thread that waits for it. Two would take each other's rings.
-    sleeper: Mutex<()>,
+    /// The endpoint of each thread that is in a wait.
+    waited_on: Mutex<Vec<Arc<dyn Driven>>>,
+    /// Who may be asleep. Both sides change it with acquire and release, so one of them sees the other's work.
+    sleepers: AtomicU8,
 }
 
 pub struct Driver {
-    endpoints: BiasedLock<Vec<Arc<Endpoint>>>,
-    bell: Option<Bell>,
+    endpoints: BiasedLock<Vec<Arc<dyn Driven>>>,
+    /// Counts changes to those. Relaxed: `wake` follows each.
+    changes: AtomicU64,
+    wait_object: Option<WaitObject>,
 }
 
-fn watch(bell: &Bell, descriptor: BorrowedFd<'_>) -> std::io::Result<()> {
-    Ok(epoll::add(&bell.epoll, descriptor, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?)
+impl WaitObject {
+    fn new() -> std::io::Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let object = Self { epoll, waker: Waker::new()?, waited_on: Mutex::default(), sleepers: AtomicU8::new(0) };
+        object.watch(object.waker.as_fd()).map(|()| object)
+    }
+
+    fn watch(&self, descriptor: BorrowedFd<'_>) -> std::io::Result<()> {
+        Ok(epoll::add(&self.epoll, descriptor, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?)
+    }
 }
 
 impl Driver {
     pub fn new(may_wait: bool) -> Result<Self> {
-        let bell = || {
-            let (epoll, waker) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, Waker::new()?);
-            let bell = Bell { epoll, waker, is_armed: AtomicBool::new(false), sleeper: Mutex::new(()) };
-            watch(&bell, bell.waker.as_fd()).map(|()| bell)
-        };
-        Ok(Self { endpoints: BiasedLock::new(Vec::new()), bell: may_wait.then(bell).transpose()? })
+        let wait_object = may_wait.then(WaitObject::new).transpose()?;
+        Ok(Self { endpoints: BiasedLock::new(Vec::new()), changes: AtomicU64::new(0), wait_object })
     }
 
-    pub fn add(&self, endpoint: &Arc<Endpoint>) -> Result<()> {
+    pub fn add(&self, endpoint: &Arc<dyn Driven>) -> Result<()> {
         let mut endpoints = self.endpoints.lock();
         if !endpoints.iter().any(|known| Arc::ptr_eq(known, endpoint)) {
-            if let Some(bell) = &self.bell {
-                watch(bell, endpoint.engine.descriptor()?)?;
+            if let Some(object) = &self.wait_object {
+                object.watch(endpoint.descriptor()?)?;
             }
             endpoints.push(Arc::clone(endpoint));
+            self.changes.fetch_add(1, Relaxed);
+            self.wake();
         }
         Ok(())
     }
 
-    pub fn remove(&self, endpoint: &Arc<Endpoint>) {
+    pub fn remove(&self, endpoint: &Arc<dyn Driven>) {
         self.endpoints.lock().retain(|known| !Arc::ptr_eq(known, endpoint));
+        self.changes.fetch_add(1, Relaxed);
+        self.wake();
     }
 
-    /// Hosts spin round this call, so among more ranks than CPUs it gives way when there is nothing to do.
+    /// Hosts spin round this call, so among more ranks than CPUs it yields when there is nothing to do.
     #[inline]
     pub fn poll(&self, is_idle: impl FnOnce() -> bool) {
-        let (mut is_active, mut is_crowded) = (false, false);
+        let mut is_active = false;
+        let mut yields = false;
         for endpoint in self.endpoints.lock().iter() {
             is_active |= endpoint.poll();
-            is_crowded |= endpoint.engine.is_polite();
+            yields |= !is_active && endpoint.yields_when_idle();
         }
-        if is_crowded && !is_active && is_idle() {
+        if yields && !is_active && is_idle() {
             std::thread::yield_now();
         }
     }
 
     /// Ends any sleep, after a change that a sleeper may be waiting for.
     #[inline]
-    pub fn ring(&self) {
-        if let Some(bell) = self.bell.as_ref().filter(|bell| bell.is_armed.swap(false, Ordering::AcqRel)) {
-            bell.waker.wake();
+    pub fn wake(&self) {
+        let Some(object) = &self.wait_object else { return };
+        let sleepers = object.sleepers.swap(0, AcqRel);
+        if sleepers & ON_DESCRIPTOR != 0 {
+            object.waker.wake();
+        }
+        if sleepers & IN_WAIT != 0 {
+            for endpoint in lock(&object.waited_on).iter() {
+                endpoint.wake_waits();
+            }
         }
     }
 
-    fn bell(&self) -> Result<&Bell> {
-        self.bell.as_ref().ok_or(Code::UNSUPPORTED)
+    fn wait_object(&self) -> Result<&WaitObject> {
+        self.wait_object.as_ref().ok_or(Code::UNSUPPORTED)
     }
 
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
-        Ok(self.bell()?.epoll.as_fd())
-    }
-
-    /// Prepares for a sleep on the descriptor, and returns the longest that it may last.
-    fn arm(&self, is_done: impl Fn() -> bool) -> Result<Option<Duration>> {
-        let bell = self.bell()?;
-        let was_rung = rustix::io::read(&bell.waker, &mut [0; 8]).is_ok();
-        bell.is_armed.swap(true, Ordering::AcqRel);
-        if is_done() {
-            // It may have been meant for another sleeper too.
-            was_rung.then(|| bell.waker.wake());
-            return Ok(Some(Duration::ZERO));
-        }
-        Ok(self.endpoints.lock().iter().filter_map(|endpoint| endpoint.engine.arm()).min())
-    }
-
-    /// Returns whether the descriptor has fired.
-    fn sleep(&self, longest: Option<Duration>) -> Result<bool> {
-        let timeout = longest.and_then(|longest| Timespec::try_from(longest).ok());
-        let fired = poll(&mut [PollFd::new(&self.bell()?.epoll, PollFlags::IN)], timeout.as_ref());
-        fired.map(|count| count > 0).map_err(|error| Code(error.raw_os_error()))
+        Ok(self.wait_object()?.epoll.as_fd())
     }
 
     /// Succeeds if the caller may sleep on the descriptor for as long as it likes.
     pub fn try_wait(&self, is_done: impl Fn() -> bool) -> Result<()> {
-        while let Some(briefly) = self.arm(&is_done)? {
-            Code::AGAIN.unless(!briefly.is_zero() && self.sleep(Some(briefly)) == Ok(false))?;
+        let object = self.wait_object()?;
+        loop {
+            let was_woken = object.waker.reset();
+            object.sleepers.fetch_or(ON_DESCRIPTOR, AcqRel);
+            if is_done() {
+                // It may have been meant for another sleeper too.
+                was_woken.then(|| object.waker.wake());
+                return Err(Code::AGAIN);
+            }
+            let Some(briefly) = self.endpoints.lock().iter().filter_map(|endpoint| endpoint.arm()).min() else {
+                return Ok(());
+            };
+            let timeout = Timespec::try_from(briefly).ok();
+            Code::AGAIN.unless(
+                !briefly.is_zero() && poll(&mut [PollFd::new(&object.epoll, PollFlags::IN)], timeout.as_ref()) == Ok(0),
+            )?;
         }
-        Ok(())
     }
 
-    /// Polls, and then sleeps, until `is_done`. Returns false if the time runs out, or a signal comes.
-    pub fn wait(&self, timeout: Option<Duration>, is_done: impl Fn() -> bool) -> Result<bool> {
-        let (began, bell) = (Instant::now(), self.bell()?);
+    /// Waits until `is_done`. Returns false if the deadline passes, or a signal comes.
+    pub fn wait(&self, deadline: Option<Instant>, is_done: impl Fn() -> bool + Sync) -> Result<bool> {
+        let object = self.wait_object()?;
         loop {
-            self.poll(|| !is_done());
-            let waited = began.elapsed();
-            let left = timeout.map(|timeout| timeout.saturating_sub(waited));
-            if is_done() || left.is_some_and(|left| left.is_zero()) {
+            self.poll(|| false);
+            if is_done() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return Ok(is_done());
             }
-            if waited <= SPIN {
-                continue;
-            }
-            let Ok(_turn) = bell.sleeper.try_lock() else {
-                std::thread::sleep(left.unwrap_or(NAP).min(NAP));
+            let changes = self.changes.load(Relaxed);
+            let endpoints = self.endpoints.lock().clone();
+            let Some((first, others)) = endpoints.split_first() else {
+                std::thread::sleep(NAP);
                 continue;
             };
-            if self.sleep(self.arm(&is_done)?.into_iter().chain(left).min()).is_err() {
-                return Ok(false);
+            lock(&object.waited_on).push(Arc::clone(first));
+            let done = || {
+                // Relaxed: whoever clears the bit then has this evaluated again.
+                if object.sleepers.load(Relaxed) & IN_WAIT == 0 {
+                    object.sleepers.fetch_or(IN_WAIT, AcqRel);
+                }
+                is_done() || self.changes.load(Relaxed) != changes
+            };
+            object.sleepers.fetch_or(IN_WAIT, AcqRel);
+            let waited = first.wait(&Others(others), deadline, &done);
+            let mut waited_on = lock(&object.waited_on);
+            waited_on.iter().position(|it| Arc::ptr_eq(it, first)).map(|at| waited_on.swap_remove(at));
+            if waited.is_err() {
+                return Ok(is_done());
             }
         }
     }

@@ -1,77 +1,63 @@
 //! An endpoint is an engine, and the objects that it is bound to.
 
-use std::collections::HashSet;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::collections::{HashMap, HashSet};
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
-use estafet::engine::{BTL, CompactAddress, Engine, PeerId, load_settings, lock};
-use estafet::transport::Identity;
+use estafet_engine::{
+    BTL, Claim, CompactAddress, Engine, Group, Identity, NoHost, Options, Peer, PeerId, Scope, WaitError,
+    load_settings, lock,
+};
 use estafet_mca::{Assignment, Level, Settings, Sources};
 use estafet_progress::BiasedLock;
-use estafet_sys::fabric::{FI_ENOAV, FI_ENOCQ, FI_RECV, FI_SEND};
+use estafet_sys::fabric::*;
 
-use crate::counter::Counter;
-use crate::driver::Driver;
-use crate::operation::Operation;
-use crate::queue::Queue;
-use crate::receiving::Receives;
-use crate::sending::SYNCHRONOUS;
-use crate::vector::Vector;
-use crate::{Code, Result, dialect};
+use crate::address_vector::AddressVector;
+use crate::code::{Code, Result};
+use crate::driver::{Condition, Driven, Driver, Others};
+use crate::operation::{Held, Operation, Reporter, Reports, context_of};
+use crate::tags;
 
 /// The flag of each direction. What there is one of for each is indexed alike.
 pub const DIRECTIONS: [u64; 2] = [FI_SEND, FI_RECV];
-
-/// Where one direction's operations are reported.
-#[derive(Clone, Default)]
-pub struct Reports {
-    pub queue: Option<Arc<Queue>>,
-    /// A success gets an entry only if it asks for one.
-    pub is_selective: bool,
-    pub counter: Option<Arc<Counter>>,
-}
+/// The engine learns of a delivery only by the match.
+pub const SYNCHRONOUS: u64 = FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 
 #[derive(Clone, Default)]
 pub struct Bindings {
-    pub vector: Option<Arc<Vector>>,
+    pub vector: Option<Arc<AddressVector>>,
     pub reports: [Reports; 2],
 }
 
-impl Bindings {
-    fn drivers(&self) -> impl Iterator<Item = &Driver> {
-        let queues = self.reports.iter().flat_map(|it| &it.queue).map(|queue| &queue.driver);
-        queues.chain(self.reports.iter().flat_map(|it| &it.counter).map(|counter| &counter.driver))
-    }
-}
-
-/// What an endpoint knows of one edition of its address vector.
+/// The engine's numbers for the entries of one version of the address vector.
 #[derive(Default)]
-struct Peers {
-    edition: u64,
+struct PeerIds {
+    version: u64,
     removals: u64,
-    /// By index. Each has been surveyed, and is added when it is first named.
-    numbers: Vec<Option<PeerId>>,
-    /// Of all that it has seen.
-    least: Option<Identity>,
+    /// By index. Each has been noted, and is added when it is first named.
+    ids: Vec<Option<PeerId>>,
 }
 
 /// Its atomics are relaxed, as none guards other memory.
 pub struct Endpoint {
-    pub engine: Engine<Operation>,
+    pub reporter: Arc<Reporter>,
     pub name: CompactAddress,
     pub capabilities: u64,
     /// Of the operations that take none.
     pub flags: [AtomicU64; 2],
-    pub receives: Mutex<Receives>,
-    /// A buffer for many messages is posted, and untagged receives must queue behind it.
-    pub has_backlog: AtomicBool,
-    /// The bytes of the injected messages that are waiting to leave.
-    pub copied: AtomicUsize,
-    /// The peers whose loss has been printed.
-    pub mourned: Mutex<HashSet<PeerId>>,
+    /// A multi-receive is released when it has less room than this.
+    pub least_room: AtomicUsize,
+    /// By context.
+    pub claims: Mutex<HashMap<usize, Claim>>,
     draft: Mutex<Bindings>,
-    enabled: OnceLock<Bindings>,
-    peers: BiasedLock<Peers>,
+    vector: OnceLock<Arc<AddressVector>>,
+    peer_ids: BiasedLock<PeerIds>,
+    /// We are told of no job, but a host gives each rank the addresses of its own job first: this many.
+    job: Arc<Mutex<HashSet<Identity>>>,
+    job_size: usize,
 }
 
 /// Our addresses have no room for verbs or ofi, whatever `btl` allows.
@@ -84,116 +70,172 @@ fn settings() -> Result<Settings> {
     Ok(load_settings(&sources)?)
 }
 
+fn drivers(reports: &[Reports; 2]) -> impl Iterator<Item = &Driver> {
+    let queues = reports.iter().flat_map(|it| &it.queue).map(|queue| &queue.driver);
+    queues.chain(reports.iter().flat_map(|it| &it.counter).map(|counter| &counter.driver))
+}
+
 impl Endpoint {
     pub fn open(capabilities: u64, flags: [u64; 2]) -> Result<Self> {
-        let (settings, place) = (settings()?, estafet_bootstrap::apparent_place());
-        let (rank, size) = (place.map(|(rank, _)| rank), place.map_or(1, |(_, size)| size));
-        let engine = Engine::open(&settings, &CompactAddress::role(rank), size, dialect::of_host(), &[])?;
+        let settings = settings()?;
+        let (rank, size) = estafet_bootstrap::apparent_place().unzip();
+        let role = &CompactAddress::role(rank);
+        let options =
+            Options { role, place: None, ranks: size.unwrap_or(1), tag_decoder: tags::of_host(), additions: &[] };
+        let engine = Engine::open(&settings, options)?;
         if rank.is_none_or(|rank| rank == 0) {
-            engine.report(&settings);
+            engine.print_job_notices(&settings);
         }
-        // We cannot see when a host waits, and they all poll when they do.
-        engine.set_waiting(true);
+        let name = CompactAddress::new(engine.address(), rank);
+        let job = Arc::new(Mutex::new(HashSet::from([name.identity()])));
+        for kind in [FI_MSG, FI_TAGGED].into_iter().filter(|_| size.is_some()) {
+            let job = Arc::clone(&job);
+            let is_member = Box::new(move |peer: &Peer| lock(&job).contains(&peer.identity()));
+            engine.declare_group(Scope::Context(context_of(kind)), Group { is_member, watched: Vec::new() });
+        }
         Ok(Self {
-            name: CompactAddress::new(engine.address(), rank),
-            engine,
+            reporter: Reporter::new(engine),
+            name,
             capabilities,
             flags: flags.map(AtomicU64::new),
-            receives: Mutex::default(),
-            has_backlog: AtomicBool::new(false),
-            copied: AtomicUsize::new(0),
-            mourned: Mutex::default(),
+            least_room: AtomicUsize::new(16 << 10),
+            claims: Mutex::default(),
             draft: Mutex::default(),
-            enabled: OnceLock::new(),
-            peers: BiasedLock::new(Peers::default()),
+            vector: OnceLock::new(),
+            peer_ids: BiasedLock::new(PeerIds::default()),
+            job,
+            job_size: size.unwrap_or(usize::MAX),
         })
     }
 
+    #[inline(always)]
+    pub fn engine(&self) -> &Engine<Operation> {
+        &self.reporter.engine
+    }
+
     pub fn bind(&self, change: impl FnOnce(&mut Bindings) -> Result<()>) -> Result<()> {
-        Code::BAD_STATE.unless(self.enabled.get().is_none())?;
+        Code::BAD_STATE.unless(self.vector.get().is_none())?;
         let mut draft = lock(&self.draft);
         let mut changed = draft.clone();
         change(&mut changed).map(|()| *draft = changed)
     }
 
     pub fn enable(self: &Arc<Self>) -> Result<()> {
-        let draft = lock(&self.draft).clone();
-        Code(FI_ENOAV as _).unless(draft.vector.is_some())?;
-        for (direction, reports) in DIRECTIONS.into_iter().zip(&draft.reports) {
+        let Bindings { vector, reports } = lock(&self.draft).clone();
+        let vector = vector.ok_or(Code(FI_ENOAV as _))?;
+        for (direction, reports) in DIRECTIONS.into_iter().zip(&reports) {
             Code(FI_ENOCQ as _).unless(reports.queue.is_some() || self.capabilities & direction == 0)?;
         }
-        self.enabled.get_or_init(|| draft).drivers().try_for_each(|driver| driver.add(self))
+        let reports = self.reporter.reports.get_or_init(|| reports);
+        self.vector.get_or_init(|| vector);
+        drivers(reports).try_for_each(|driver| driver.add(&(Arc::clone(self) as _)))
     }
 
+    /// Its address vector, once it is enabled.
     #[inline]
-    pub fn bindings(&self) -> Result<&Bindings> {
-        self.enabled.get().ok_or(Code::BAD_STATE)
-    }
-
-    #[inline]
-    fn vector(&self) -> Result<&Vector> {
-        self.bindings()?.vector.as_deref().ok_or(Code::BAD_STATE)
-    }
-
-    #[inline]
-    pub fn poll(&self) -> bool {
-        // A rank that only receives must know its neighbours too.
-        if let Some(vector) = self.vector().ok().filter(|vector| vector.edition() != self.peers.lock().edition) {
-            self.survey(vector, &mut self.peers.lock());
-        }
-        self.engine.poll_with(
-            #[inline(always)]
-            |operation, status| self.finish(operation, status),
-        )
+    pub fn vector(&self) -> Result<&AddressVector> {
+        self.vector.get().map(|vector| &**vector).ok_or(Code::BAD_STATE)
     }
 
     #[inline]
     pub fn peer(&self, index: u64) -> Result<PeerId> {
-        let (vector, mut peers) = (self.vector()?, self.peers.lock());
-        match peers.numbers.get(index as usize) {
-            Some(&Some(peer)) if peers.edition == vector.edition() => Ok(peer),
+        let vector = self.vector()?;
+        let mut peers = self.peer_ids.lock();
+        match peers.ids.get(index as usize) {
+            Some(&Some(peer)) if peers.version == vector.version() => Ok(peer),
             _ => self.add_peer(vector, &mut peers, index as usize),
         }
     }
 
     #[cold]
-    fn add_peer(&self, vector: &Vector, peers: &mut Peers, index: usize) -> Result<PeerId> {
-        self.survey(vector, peers);
-        let (number, address) = peers.numbers.get_mut(index).zip(vector.get(index)).ok_or(Code::INVALID)?;
-        Ok(*number.insert(self.engine.add(&address.expand(self.engine.address()))))
+    fn add_peer(&self, vector: &AddressVector, peers: &mut PeerIds, index: usize) -> Result<PeerId> {
+        self.note_new_addresses(vector, peers);
+        let (id, address) = peers.ids.get_mut(index).zip(vector.get(index)).ok_or(Code::INVALID)?;
+        Ok(*id.insert(self.engine().add_peer(&address.expand(self.engine().address()), None)))
     }
 
     #[cold]
-    fn survey(&self, vector: &Vector, peers: &mut Peers) {
-        peers.edition = vector.edition();
+    fn note_new_addresses(&self, vector: &AddressVector, peers: &mut PeerIds) {
+        if std::mem::replace(&mut peers.version, vector.version()) == peers.version {
+            return;
+        }
         let (len, removals) = vector.extent();
         // After a removal an index may come to mean another peer, so a table with gaps is read anew.
         if std::mem::replace(&mut peers.removals, removals) != removals {
-            peers.numbers.clear();
+            peers.ids.clear();
         }
-        for address in (peers.numbers.len()..len).filter_map(|index| vector.get(index)) {
-            self.engine.note(&address.expand(self.engine.address()));
-            peers.least = Some(address.identity().min(peers.least.unwrap_or(self.name.identity())));
+        for address in (peers.ids.len()..len).filter_map(|index| vector.get(index)) {
+            self.engine().note_peer(&address.expand(self.engine().address()));
+            let mut job = lock(&self.job);
+            if job.len() < self.job_size {
+                job.insert(address.identity());
+            }
         }
-        // We are told of no job, but hosts give each rank the addresses of all.
-        peers.least.into_iter().for_each(|least| self.engine.name_job(least.to_string()));
-        peers.numbers.resize(len, None);
+        let least = lock(&self.job).iter().min().copied();
+        self.engine().name_job(least.expect("it has ourselves").to_string());
+        peers.ids.resize(len, None);
     }
 
     /// Cancels the operation with this context. One that has ended already has its own entry, and that is no error.
+    ///
+    /// MPICH takes a receive for cancelled unless its entry is among the next few that it reads, and then drops the
+    /// message. So a receive that has been matched is finished here, and its entry goes to the front of the queue.
     pub fn cancel(&self, context: usize) {
-        if context != 0 && !self.withdraw(context) {
-            self.engine.with(|pml| pml.cancel_where(1, |operation| operation.context == context));
+        let Some(reports) = self.reporter.reports.get().filter(|_| context != 0) else { return };
+        self.engine().cancel_where(1, |operation| operation.context == context);
+        let is_receiving = |it: &Operation| it.context == context && it.flags & (FI_RECV | FI_MULTI_RECV) == FI_RECV;
+        // No code of the host's runs inside a wait, so this one cannot be too deep.
+        let _ = self.engine().wait(&NoHost, None, |requests| (!requests.is_unreported(is_receiving)).then_some(()));
+        if let Some(queue) = &reports[1].queue {
+            queue.move_to_front(context);
         }
     }
 
     /// Drops what is outstanding, in silence. Injected messages have been promised, and are delivered.
     pub fn close(self: &Arc<Self>) {
-        self.enabled.get().into_iter().flat_map(Bindings::drivers).for_each(|driver| driver.remove(self));
-        if !self.engine.is_forked() {
-            let is_dropped = |operation: &Operation| operation.copy.is_none() || operation.flags & SYNCHRONOUS != 0;
-            self.engine.with(|pml| pml.cancel_where(usize::MAX, is_dropped));
+        for driver in self.reporter.reports.get().into_iter().flat_map(drivers) {
+            driver.remove(&(Arc::clone(self) as _));
         }
-        self.engine.close().expect("no code of the host's runs inside a wait");
+        self.reporter.is_closed.store(true, Relaxed);
+        if !self.engine().is_forked() {
+            let is_dropped = |it: &Operation| !matches!(it.held, Held::Copy(_)) || it.flags & SYNCHRONOUS != 0;
+            self.engine().cancel_where(usize::MAX, is_dropped);
+        }
+        self.engine().close().expect("no code of the host's runs inside a wait");
+    }
+}
+
+impl Driven for Endpoint {
+    fn poll(&self) -> bool {
+        // A rank that only receives must know its neighbours too.
+        if let Some(vector) = self.vector.get().filter(|vector| vector.version() != self.peer_ids.lock().version) {
+            self.note_new_addresses(vector, &mut self.peer_ids.lock());
+        }
+        self.engine().poll()
+    }
+
+    fn yields_when_idle(&self) -> bool {
+        self.engine().yields_when_idle()
+    }
+
+    fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        Ok(self.engine().descriptor()?)
+    }
+
+    fn arm(&self) -> Option<Duration> {
+        self.engine().arm()
+    }
+
+    fn wait(
+        &self,
+        others: &Others<'_>,
+        deadline: Option<Instant>,
+        done: &Condition<'_>,
+    ) -> std::result::Result<(), WaitError> {
+        self.engine().wait(others, deadline, |_| done().then_some(()))
+    }
+
+    fn wake_waits(&self) {
+        self.engine().wake_waits();
     }
 }

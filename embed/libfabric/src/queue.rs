@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 use std::ffi::CString;
-use std::time::Duration;
+use std::time::Instant;
 
 use estafet_progress::BiasedLock;
-use estafet_sys::fabric::FI_EAVAIL;
+use estafet_sys::fabric::{FI_EAVAIL, FI_RECV};
 
+use crate::code::{Code, Result};
 use crate::driver::Driver;
-use crate::{Code, Result};
 
 /// A `fi_cq_tagged_entry`. Each other format is a part of it, from its start.
 #[derive(Clone, Copy, Default)]
@@ -22,21 +22,21 @@ pub struct Entry {
     pub tag: u64,
 }
 
-pub struct Fault {
+pub struct ErrorEntry {
     pub code: Code,
     /// The bytes that a truncated message has lost.
     pub overflow: usize,
-    pub words: CString,
+    pub text: CString,
 }
 
 #[derive(Default)]
 struct State {
-    entries: VecDeque<(Entry, Option<Box<Fault>>)>,
+    entries: VecDeque<(Entry, Option<Box<ErrorEntry>>)>,
     /// The next reader returns at once for it, and those that are waiting for a change in the count.
     is_signalled: bool,
     signals: u64,
-    /// The words of the last fault, which a reader may have been lent.
-    lent: CString,
+    /// The text of the last error, which a reader may still point to.
+    last_text: CString,
 }
 
 pub struct Queue {
@@ -54,16 +54,17 @@ impl Queue {
     }
 
     #[inline(always)]
-    pub fn push(&self, entry: Entry, fault: Option<Box<Fault>>) {
-        self.state.lock().entries.push_back((entry, fault));
-        self.driver.ring();
+    pub fn push(&self, entry: Entry, error: Option<Box<ErrorEntry>>) {
+        self.state.lock().entries.push_back((entry, error));
+        self.driver.wake();
     }
 
     /// Polls, and hands `take` up to `most` successes, each with its index.
     #[inline]
     pub fn read(&self, most: usize, mut take: impl FnMut(usize, &Entry)) -> Result<usize> {
         self.driver.poll(|| self.state.lock().entries.is_empty());
-        let (entries, mut taken) = (&mut self.state.lock().entries, 0);
+        let entries = &mut self.state.lock().entries;
+        let mut taken = 0;
         while let Some((entry, None)) = entries.front().filter(|_| taken < most) {
             take(taken, entry);
             entries.pop_front();
@@ -77,25 +78,35 @@ impl Queue {
         }
     }
 
-    /// Hands `take` the oldest failure. Its words last until the next one is read.
-    pub fn read_fault(&self, take: impl FnOnce(&Entry, &Fault)) -> Result<usize> {
+    /// Hands `take` the oldest failure. Its text lasts until the next one is read.
+    pub fn read_error(&self, take: impl FnOnce(&Entry, &ErrorEntry)) -> Result<usize> {
         let mut state = self.state.lock();
-        let at = state.entries.iter().position(|(_, fault)| fault.is_some()).ok_or(Code::AGAIN)?;
-        let Some((entry, Some(fault))) = state.entries.remove(at) else { unreachable!("it was just found") };
-        take(&entry, &fault);
-        state.lent = fault.words;
+        let at = state.entries.iter().position(|(_, error)| error.is_some()).ok_or(Code::AGAIN)?;
+        let Some((entry, Some(error))) = state.entries.remove(at) else { unreachable!("it was just found") };
+        take(&entry, &error);
+        state.last_text = error.text;
         Ok(1)
     }
 
-    fn has_news(&self) -> bool {
+    /// Has the latest entry of the plain receive with this context read next.
+    pub fn move_to_front(&self, context: usize) {
+        let entries = &mut self.state.lock().entries;
+        let is_wanted =
+            |(entry, _): &(Entry, _)| entry.context == context && entry.flags & FI_RECV != 0 && entry.buffer == 0;
+        if let Some(found) = entries.iter().rposition(is_wanted).and_then(|at| entries.remove(at)) {
+            entries.push_front(found);
+        }
+    }
+
+    fn is_ready(&self) -> bool {
         let state = self.state.lock();
         state.is_signalled || !state.entries.is_empty()
     }
 
     /// Returns true when there has been an entry, and false at a signal or when the time has run out.
-    pub fn wait(&self, timeout: Option<Duration>) -> Result<bool> {
+    pub fn wait(&self, deadline: Option<Instant>) -> Result<bool> {
         let signals = self.state.lock().signals;
-        let has_ended = self.driver.wait(timeout, || self.has_news() || self.state.lock().signals != signals)?;
+        let has_ended = self.driver.wait(deadline, || self.is_ready() || self.state.lock().signals != signals)?;
         let mut state = self.state.lock();
         let is_signalled = state.is_signalled || state.signals != signals;
         state.is_signalled &= !state.entries.is_empty();
@@ -103,15 +114,16 @@ impl Queue {
     }
 
     pub fn try_wait(&self) -> Result<()> {
-        self.driver.try_wait(|| self.has_news()).inspect_err(|_| self.state.lock().is_signalled = false)
+        self.driver.try_wait(|| self.is_ready()).inspect_err(|_| self.state.lock().is_signalled = false)
     }
 
     pub fn signal(&self) -> Result<()> {
         self.driver.descriptor()?;
         let mut state = self.state.lock();
-        (state.is_signalled, state.signals) = (true, state.signals + 1);
+        state.is_signalled = true;
+        state.signals += 1;
         drop(state);
-        self.driver.ring();
+        self.driver.wake();
         Ok(())
     }
 }

@@ -4,15 +4,18 @@
 //! network, which lives on, so none of that is counted. Nor is the allocator's own overhead.
 
 mod counting;
+#[path = "../common/node.rs"]
+mod node;
 
 use std::time::{Duration, Instant};
 
 use estafet_btl::sim::{Conditions, InFlight, Network, SimBtl};
 use estafet_btl::{Address, Limits, PeerId};
 use estafet_mca::{Settings, Sources};
-use estafet_pml::{Completion, Context, Envelope, Label, Mode, Outcome, Pattern, Pml, Rank, RequestId, Tag};
+use estafet_pml::{Context, Envelope, MatchInfo, Mode, Outcome, Pattern, Rank, RequestId, Tag};
 
 use counting::{Counting, freed_by, lend};
+use node::Node;
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -20,22 +23,16 @@ static ALLOCATOR: Counting = Counting;
 const JOB: usize = 100_000;
 /// Tables double as they grow, so these are as full as each other, and as one of `JOB` peers.
 const SIZES: [usize; 3] = [JOB / 64, JOB / 32, JOB / 8];
-const MOST_PER_NAMED_PEER: usize = 800;
+const MOST_PER_NAMED_PEER: usize = 820;
 const MOST_PER_CONNECTED_PEER: usize = 1200;
 const LIMITS: Limits = Limits::new(1024, 8192, 1 << 20);
 const LONG: usize = 4096;
-
-struct Never;
-
-impl Completion for Never {}
-
-type Endpoint = Pml<SimBtl, Never>;
 
 /// Rank 0, which is measured, and the network of its peers.
 struct Job {
     network: Network,
     settings: Settings,
-    pml: Endpoint,
+    node: Node,
     address: Address,
     ranks: usize,
 }
@@ -45,7 +42,7 @@ impl Job {
         let network = Network::new(1, Conditions::ideal(LIMITS, 8));
         let settings = Settings::load(estafet_pml::params::ALL, &Sources::default()).unwrap();
         let (transport, address) = network.endpoint();
-        Self { pml: Pml::new(transport, &settings), network, settings, address, ranks: 1 }
+        Self { node: Node::new(transport, &settings), network, settings, address, ranks: 1 }
     }
 
     /// Has rank 0 add one more peer, whose address is like that of a host with verbs and several interfaces.
@@ -59,7 +56,7 @@ impl Job {
         let published = address.to_bytes();
         assert!((290..310).contains(&published.len()), "{} bytes", published.len());
         self.ranks += 1;
-        (self.pml.add_peer(&Address::from_bytes(&published).unwrap()), transport)
+        (self.node.add_peer(&Address::from_bytes(&published).unwrap()), transport)
     }
 
     fn name_peers(&mut self, count: usize) {
@@ -67,14 +64,14 @@ impl Job {
     }
 
     /// Adds peers, and exchanges a short and a long message with each, both ways. They must outlive the count.
-    fn connect_peers(&mut self, count: usize) -> Vec<Endpoint> {
+    fn connect_peers(&mut self, count: usize) -> Vec<Node> {
         let connect = |_| {
             let (peer, transport) = self.name_peer();
-            let mut other = Pml::new(transport, &self.settings);
+            let mut other = Node::new(transport, &self.settings);
             let us = other.add_peer(&self.address);
             for len in [8, LONG] {
-                pass([(&mut self.pml, peer), (&mut other, us)], len);
-                pass([(&mut other, us), (&mut self.pml, peer)], len);
+                pass([(&mut self.node, peer), (&mut other, us)], len);
+                pass([(&mut other, us), (&mut self.node, peer)], len);
             }
             other
         };
@@ -83,21 +80,21 @@ impl Job {
 
     /// The bytes of heap that rank 0 holds.
     fn heap(self) -> usize {
-        assert!(self.pml.holds_nothing());
+        assert!(self.node.pml.holds_nothing());
         // Its peers are told now, and not while it is dropped.
         self.network.kill(0, InFlight::Delivered);
-        freed_by(|| drop(self.pml))
+        freed_by(|| drop(self.node))
     }
 }
 
 /// Moves one message from the first endpoint to the second. Each comes with its number for the other.
-fn pass([(sender, to), (receiver, from)]: [(&mut Endpoint, PeerId); 2], len: usize) {
-    let label = Label::from(Envelope::new(Context(0), Rank(0), Tag(0)));
+fn pass([(sender, to), (receiver, from)]: [(&mut Node, PeerId); 2], len: usize) {
+    let info = MatchInfo::from(Envelope::new(Context(0), Rank(0), Tag(0)));
     lend(len, |source, target| {
-        let send = sender.send(to, label, source, Mode::Standard, None);
+        let send = sender.send(to, info, source, Mode::Standard, None);
         let receive = receiver.receive(Some(from), Pattern::new(Context(0), None, None), target, None);
         while sender.poll() | receiver.poll() {}
-        let outcome = |pml: &mut Endpoint, request: RequestId| pml.take(request).map(|status| status.outcome);
+        let outcome = |node: &mut Node, request: RequestId| node.take(request).map(|status| status.outcome);
         assert_eq!([outcome(sender, send), outcome(receiver, receive)], [Some(Outcome::Done); 2]);
     });
 }
@@ -106,7 +103,7 @@ fn heap_with(named: usize, connected: usize) -> usize {
     let mut job = Job::new();
     job.name_peers(named);
     let _peers = job.connect_peers(connected);
-    assert_eq!(job.pml.counters().links, connected as u64);
+    assert_eq!(job.node.counters().links, connected as u64);
     job.heap()
 }
 
@@ -153,10 +150,10 @@ fn time_passes_and_a_rank_closes_with_a_whole_job_named() {
     let (mut job, now) = (Job::new(), Instant::now());
     job.name_peers(JOB - 1000);
     let _peers = job.connect_peers(1000);
-    let poll = quickest(20, || assert!(!job.pml.poll()));
-    let tick = quickest(20, || assert!(job.pml.tick(now).is_empty()));
-    job.pml.begin_close();
-    let close = quickest(1, || assert_eq!(job.pml.close(), None));
+    let poll = quickest(20, || assert!(!job.node.poll()));
+    let tick = quickest(20, || assert!(job.node.tick(now).is_empty()));
+    job.node.begin_close();
+    let close = quickest(1, || assert_eq!(job.node.close(), None));
     println!("with {JOB} peers, an idle poll takes {poll:?}, a tick {tick:?} and the close {close:?}");
     println!("{} bytes after the close", job.heap());
 }

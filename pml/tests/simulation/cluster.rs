@@ -3,22 +3,17 @@
 
 use std::time::{Duration, Instant};
 
-use estafet_btl::sim::{Conditions, Network, SimBtl};
+use estafet_btl::sim::{Conditions, Network};
 use estafet_btl::{Address, Limits, Pack, PeerId, Region, RegionMut};
 use estafet_mca::{Assignment, Level, Settings, Sources};
 use estafet_pml::{
-    Context, Envelope, Label, Mode, Pattern, Pml, Rank, ReceiveBuffer, RequestId, SendBuffer, Status, Tag, Unpack,
+    Context, Envelope, MatchInfo, Mode, Pattern, Rank, ReceiveBuffer, RequestId, SendBuffer, Status, Tag, Unpack,
 };
 
-pub type Endpoint = Pml<SimBtl, Mark>;
-
-/// Names a request that has completed.
-pub struct Mark(pub usize);
-
-impl estafet_pml::Completion for Mark {}
+use crate::node::Node;
 
 pub const EAGER: usize = 200;
-pub const CALM: Conditions = Conditions { rails: 2, delay: 0.2, ..Conditions::ideal(Limits::new(EAGER, 64, 500), 2) };
+pub const MILD: Conditions = Conditions { rails: 2, delay: 0.2, ..Conditions::ideal(Limits::new(EAGER, 64, 500), 2) };
 pub const UNTOUCHED: u8 = 0xee;
 const GUARD: usize = 8;
 
@@ -75,7 +70,7 @@ impl Memory {
     }
 
     pub fn region(&mut self) -> RegionMut {
-        // SAFETY: as above.
+        // SAFETY: the tests keep each `Memory` until its request has completed.
         unsafe { RegionMut::new(self.bytes.as_mut_ptr(), self.len) }
     }
 
@@ -105,26 +100,26 @@ impl Memory {
 pub struct Cluster {
     pub network: Network,
     pub addresses: Vec<Address>,
-    pub ranks: Vec<Option<Endpoint>>,
+    pub ranks: Vec<Option<Node>>,
     pub notices: Vec<String>,
     now: Instant,
 }
 
 impl std::ops::Index<usize> for Cluster {
-    type Output = Endpoint;
+    type Output = Node;
 
-    fn index(&self, rank: usize) -> &Endpoint {
+    fn index(&self, rank: usize) -> &Node {
         self.ranks[rank].as_ref().unwrap()
     }
 }
 
 impl std::ops::IndexMut<usize> for Cluster {
-    fn index_mut(&mut self, rank: usize) -> &mut Endpoint {
+    fn index_mut(&mut self, rank: usize) -> &mut Node {
         self.ranks[rank].as_mut().unwrap()
     }
 }
 
-pub fn label(source: usize, tag: i64) -> Label {
+pub fn info(source: usize, tag: i64) -> MatchInfo {
     Envelope::new(Context(0), Rank(source as u32), Tag(tag)).into()
 }
 
@@ -138,29 +133,26 @@ pub fn peer(rank: usize) -> PeerId {
 
 impl Cluster {
     /// No rank has added a peer.
-    pub fn of_strangers(
-        seed: u64,
-        size: usize,
-        conditions: Conditions,
-        mut settings: impl FnMut() -> Settings,
-    ) -> Self {
+    pub fn unconnected(seed: u64, size: usize, conditions: Conditions, mut settings: impl FnMut() -> Settings) -> Self {
         let network = Network::new(seed, conditions);
         let (transports, addresses): (Vec<_>, Vec<_>) = (0..size).map(|_| network.endpoint()).unzip();
-        let ranks = transports.into_iter().map(|transport| Some(Pml::new(transport, &settings()))).collect();
+        let ranks = transports.into_iter().map(|transport| Some(Node::new(transport, &settings()))).collect();
         Self { network, addresses, ranks, notices: Vec::new(), now: Instant::now() }
     }
 
     /// Each rank knows rank `n` as [`peer(n)`](peer).
     pub fn new(seed: u64, size: usize, conditions: Conditions, settings: impl FnMut() -> Settings) -> Self {
-        let mut cluster = Self::of_strangers(seed, size, conditions, settings);
+        let mut cluster = Self::unconnected(seed, size, conditions, settings);
         for rank in cluster.ranks.iter_mut().flatten() {
-            cluster.addresses.iter().for_each(|address| _ = rank.add_peer(address));
+            for address in &cluster.addresses {
+                rank.add_peer(address);
+            }
         }
         cluster
     }
 
-    pub fn calm(size: usize, params: &[(&str, &str)]) -> Self {
-        Self::new(1, size, CALM, || settings(params))
+    pub fn mild(size: usize, params: &[(&str, &str)]) -> Self {
+        Self::new(1, size, MILD, || settings(params))
     }
 
     pub fn pass(&mut self, time: Duration) {
@@ -178,7 +170,7 @@ impl Cluster {
     }
 
     pub fn send(&mut self, from: usize, to: usize, tag: i64, memory: &Memory, mode: Mode) -> RequestId {
-        self[from].send(peer(to), label(from, tag), memory.source(false), mode, None)
+        self[from].send(peer(to), info(from, tag), memory.source(false), mode, None)
     }
 
     pub fn receive(&mut self, at: usize, from: Option<usize>, tag: i64, memory: &mut Memory) -> RequestId {

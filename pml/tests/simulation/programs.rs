@@ -6,17 +6,17 @@
 //! | Module | Its job |
 //! |---|---|
 //! | `draw`, `message` | The cluster, messages and programs of a seed |
-//! | `incidents` | Its faults, and when they strike |
+//! | `faults` | Its faults, and when they strike |
 //! | `schedule` | Whose turn it is, sleep, and the passing of time |
 //! | `steps` | What a rank does in its turn |
-//! | `verdict` | Whether each request has ended as it should |
+//! | `checks` | Whether each request has ended as it should |
 
+mod checks;
 mod draw;
-mod incidents;
+mod faults;
 mod message;
 mod schedule;
 mod steps;
-mod verdict;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ops::Range;
@@ -26,7 +26,7 @@ use estafet_btl::sim::{Fault, InFlight};
 use fastrand::Rng;
 
 use crate::cluster::Cluster;
-use incidents::Incident;
+use faults::InjectedFault;
 use message::{Message, RECEIVE, SEND};
 use steps::Step;
 
@@ -40,7 +40,7 @@ struct Run {
     ranks: Vec<Process>,
     /// The messages whose receives have been posted, in that order. A receive that was tried again is here again.
     postings: Vec<usize>,
-    sights: BTreeMap<Sight, usize>,
+    coverage: BTreeMap<Coverage, usize>,
 }
 
 /// A rank's program, and what has become of it.
@@ -50,39 +50,40 @@ struct Process {
     /// The ranks that it has added.
     peers: HashMap<usize, PeerId>,
     /// What may strike in any of its turns.
-    looming: Vec<Incident>,
+    due_faults: Vec<InjectedFault>,
     is_closing: bool,
     death: Option<InFlight>,
 }
 
 /// What a run can show, beside the network's faults.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Sight {
+enum Coverage {
     Network(Fault),
     ThousandRanks,
     SeveralDeaths,
     LongStop,
     /// The launcher told of a death that the rank had not noticed.
-    Mourning,
+    ReportedDeath,
     /// A message came from a rank that had not been added.
-    Stranger,
+    UnknownSender,
     /// A death failed a receive from any source.
     FailedWildcard,
     /// An injected message was received after its sender's death.
-    LastWords,
+    DeliveredAfterDeath,
 }
 
-impl Sight {
+impl Coverage {
     fn all() -> impl Iterator<Item = Self> {
-        use Sight::*;
-        let own = [ThousandRanks, SeveralDeaths, LongStop, Mourning, Stranger, FailedWildcard, LastWords];
+        use Coverage::*;
+        let own =
+            [ThousandRanks, SeveralDeaths, LongStop, ReportedDeath, UnknownSender, FailedWildcard, DeliveredAfterDeath];
         Fault::ALL.iter().copied().map(Network).chain(own)
     }
 }
 
 impl Run {
-    fn note(&mut self, sight: Sight) {
-        *self.sights.entry(sight).or_default() += 1;
+    fn note(&mut self, event: Coverage) {
+        *self.coverage.entry(event).or_default() += 1;
     }
 
     fn of(seed: u64) -> Self {
@@ -90,12 +91,12 @@ impl Run {
         run.execute();
         run.verify();
         if run.ranks.iter().filter(|process| process.death.is_some()).count() > 1 {
-            run.note(Sight::SeveralDeaths);
+            run.note(Coverage::SeveralDeaths);
         }
         if run.ranks.len() >= 1000 {
-            run.note(Sight::ThousandRanks);
+            run.note(Coverage::ThousandRanks);
         }
-        run.sights.extend(run.cluster.network.faults().into_iter().map(|(fault, n)| (Sight::Network(fault), n)));
+        run.coverage.extend(run.cluster.network.faults().into_iter().map(|(fault, n)| (Coverage::Network(fault), n)));
         run
     }
 }
@@ -109,18 +110,18 @@ fn chosen_seeds() -> Option<Range<u64>> {
 #[test]
 fn every_message_arrives_once_in_order_and_whole_or_fails() {
     let seeds = chosen_seeds().unwrap_or(DEFAULT_SEEDS);
-    let (mut sights, mut messages) = (BTreeMap::<_, usize>::new(), 0);
+    let (mut coverage, mut messages) = (BTreeMap::<_, usize>::new(), 0);
     for seed in seeds.clone() {
         let Ok(run) = std::panic::catch_unwind(|| Run::of(seed)) else {
             panic!("replay with SIMULATION_SEEDS={seed}..{}", seed + 1)
         };
         messages += run.messages.len();
-        run.sights.into_iter().for_each(|(sight, n)| *sights.entry(sight).or_default() += n);
+        run.coverage.into_iter().for_each(|(event, n)| *coverage.entry(event).or_default() += n);
     }
     println!("seeds {seeds:?}: {messages} messages");
-    sights.iter().for_each(|(sight, n)| println!("{n:>12} {sight:?}"));
+    coverage.iter().for_each(|(event, n)| println!("{n:>12} {event:?}"));
     if seeds.start == DEFAULT_SEEDS.start && seeds.end >= DEFAULT_SEEDS.end {
-        let unseen: Vec<_> = Sight::all().filter(|sight| !sights.contains_key(sight)).collect();
+        let unseen: Vec<_> = Coverage::all().filter(|event| !coverage.contains_key(event)).collect();
         assert!(unseen.is_empty(), "no seed has shown {unseen:?}");
     }
 }
@@ -130,7 +131,7 @@ fn a_seed_replays_exactly() {
     let trace = |seed| {
         let mut run = Run::of(seed);
         let outcomes: Vec<_> = run.messages.iter().map(|it| [SEND, RECEIVE].map(|end| it.outcome(end))).collect();
-        (run.rng.u64(..), run.sights, outcomes)
+        (run.rng.u64(..), run.coverage, outcomes)
     };
     (3..=10).for_each(|seed| assert_eq!(trace(seed), trace(seed)));
 }

@@ -70,7 +70,7 @@ fn ompi_info_lists_our_parameters_and_counters() {
         let launcher = ["mpirun.openmpi", "mpirun"].map(|name| bin.join(name)).into_iter().find(|it| it.exists());
         std::os::unix::fs::symlink(launcher.unwrap(), scratch.path().join("mpirun")).unwrap();
         let listing = finish(command.env("PATH", std::env::join_paths([scratch.path(), bin]).unwrap())).ok().stdout;
-        for spec in estafet::engine::all_params() {
+        for spec in estafet_engine::all_params() {
             assert!(listing.contains(&format!(":param:pml_estafet_{}:help:", spec.name)), "{}: {listing}", spec.name);
         }
         assert!(listing.contains(":pvar:pml_estafet_unexpected_msgq_length:"), "{listing}");

@@ -31,21 +31,41 @@ fn mpich_and_intel_mpi_keep_their_own_shared_memory_unless_btl_chooses() {
     }
 }
 
-/// Field cases 34, 35 and 38. MPICH's kin cannot cancel sends, nor drop the messages of a freed communicator.
+/// Field cases 34, 35, 38, 50 and 51. MPICH's kin cannot cancel sends, nor drop the messages of a freed communicator.
 #[test]
 fn every_entry_point_works_under_each() {
     let scratch = tempfile::tempdir().unwrap();
     for mpi in ALL {
         let built = mpi.compile("entry_points", scratch.path());
         let own = if mpi == Mpi::OpenMpi5 { "cancels communicators" } else { "" };
-        for case in
-            "modes datatypes wide_elements probes truncation largest_tag".split(' ').chain(own.split_whitespace())
-        {
+        let common = "modes datatypes wide_elements probes strided_claims late_cancels truncation largest_tag";
+        for case in common.split(' ').chain(own.split_whitespace()) {
             let mut words = program(&built);
             finish(&mut run(mpi, "-n 2", words.arg(case).args((case == "probes").then_some("with-threads"))))
                 .quiet()
                 .carried_by_estafet(2);
         }
+    }
+}
+
+#[test]
+fn nothing_stalls_under_the_provider() {
+    let scratch = tempfile::tempdir().unwrap();
+    let built = Mpi::Mpich.compile("stalls", scratch.path());
+    for case in ["sends_first", "absent_sender"] {
+        let mut job = run(Mpi::Mpich, "-n 2", program(&built).arg(case));
+        finish(job.env("TEST_FLAGS", scratch.path())).quiet().carried_by_estafet(2);
+    }
+}
+
+#[test]
+fn a_random_program_gets_every_byte_under_each() {
+    let scratch = tempfile::tempdir().unwrap();
+    for mpi in ALL {
+        let built = mpi.compile("random", scratch.path());
+        finish(&mut run(mpi, "-n 2", program(&built).args(["1", "40", "1"]))).quiet().carried_by_estafet(2);
+        let options = format!("{} -n 2", mpi.across_hosts());
+        finish(&mut run_with("", mpi, &options, program(&built).args(["2", "10", "2"]))).quiet().carried_by_estafet(2);
     }
 }
 
@@ -67,7 +87,7 @@ fn each_spans_hosts_and_its_remote_ranks_get_the_parameters() {
 }
 
 #[test]
-fn a_death_under_the_provider_is_an_error_with_its_story() {
+fn a_death_under_the_provider_is_an_error_with_its_cause() {
     let scratch = tempfile::tempdir().unwrap();
     let mut words = program("sh");
     // The shell keeps the launcher from ending the job before rank 0 has noticed.

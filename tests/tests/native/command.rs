@@ -120,7 +120,7 @@ fn a_bad_value_is_refused_and_a_misspelt_name_gets_one_warning_per_job() {
 #[test]
 fn the_page_of_parameters_lists_their_declarations() {
     const HEADING: &str = "\n## Every parameter\n";
-    let mut specs = estafet::engine::all_params();
+    let mut specs = estafet_engine::all_params();
     specs.sort_by_key(|spec| spec.name);
     let mut list = String::from("\n| Name | Default | Takes | Meaning |\n|---|---|---|---|\n");
     for spec in specs {

@@ -8,6 +8,7 @@ use estafet_sys::CpuSet;
 use estafet_tests::costs::refuse;
 use estafet_tests::{Job, Sandbox, case};
 use rustix::net::{AddressFamily, RecvFlags, SocketAddrUnix, SocketType};
+use rustix::process::{Resource, Rlimit, setrlimit};
 use seccompiler::{SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompRule};
 
 use crate::{SIZES, barrier, descriptors, own_rank, swap_with_all, tcp_sockets, until};
@@ -63,18 +64,36 @@ fn ranks_in_namespaces_of_their_own_find_a_path() {
 #[test]
 fn ranks_that_seem_local_and_cannot_share_memory_use_tcp() {
     let body = || {
-        let sabotage = |when| (own_rank() == 1 && case() == when).then(|| forbid(&[libc::SYS_memfd_create]));
-        sabotage("before");
+        match (&case()[..], own_rank()) {
+            ("no memfd", 1) => forbid(&[libc::SYS_memfd_create]),
+            ("small files", 1) => setrlimit(Resource::Fsize, Rlimit { current: Some(1 << 20), maximum: None }).unwrap(),
+            _ => {}
+        }
         let world = init().unwrap();
-        sabotage("after");
-        // Not before the sabotage, and then from both sides at once.
-        std::thread::sleep(std::time::Duration::from_millis(300));
         SIZES.into_iter().for_each(|len| swap_with_all(&world, len));
         assert_eq!(tcp_sockets("established").len(), [1, 2, 1][world.rank()]);
         barrier(&world);
     };
-    Job::of(3).case("before").run(body).ok().saying(&["rank 1 (pid", "sm cannot be used"]);
-    (0..5).for_each(|_| drop(Job::of(3).case("after").run(body).quiet()));
+    for case in ["no memfd", "small files"] {
+        Job::of(3).case(case).run(body).ok().saying(&["rank 1 (pid", "sm cannot be used"]);
+    }
+}
+
+#[test]
+fn ranks_that_cannot_reach_each_others_segments_use_tcp() {
+    let body = || {
+        let world = init().unwrap();
+        let is_unix = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, libc::AF_UNIX as u64);
+        let unix_sockets = vec![SeccompRule::new(vec![is_unix.unwrap()]).unwrap()];
+        refuse([(libc::SYS_readlinkat, Vec::new()), (libc::SYS_socket, unix_sockets)].into(), libc::EPERM);
+        // So that both ends have their filters, and connect at once.
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        SIZES.into_iter().for_each(|len| swap_with_all(&world, len));
+        barrier(&world);
+    };
+    for _ in 0..5 {
+        Job::of(3).mca("btl_base_verbose", "1").run(body).ok().saying(&["by tcp"]);
+    }
 }
 
 /// The filter refuses a short mask, as the kernel of a host with 4,096 CPUs does.

@@ -103,30 +103,18 @@ fn transfers_advance_in_the_background_and_an_idle_thread_sleeps() {
             let (requests, is_absent) = ([8, len].map(start), case().ends_with(&world.rank().to_string()));
             if is_absent {
                 until(|| fs::remove_file(case()).is_ok());
-                assert!(usage("estafet-progress").unwrap().0 > usage("estafet-service").unwrap().0);
             }
             let [short, long] = requests.map(|request| request.unwrap().wait().unwrap().0);
             (!is_absent).then(|| fs::write(case(), "").unwrap());
             assert!(short == noise(1, 8) && long == noise(1, len));
             barrier(&world);
             until(|| {
-                let before = usage("estafet-progress");
+                let before = usage("estafet-service").unwrap();
                 std::thread::sleep(std::time::Duration::from_millis(100));
-                usage("estafet-progress") == before
+                usage("estafet-service").unwrap() == before
             });
             signal(&world, 1 - world.rank());
             await_signal(&world, 1 - world.rank());
         });
     }
-}
-
-#[test]
-fn there_is_no_background_thread_unless_it_is_asked_for() {
-    Job::of(1)
-        .run(|| {
-            let _world = init().unwrap();
-            until(|| usage("estafet-service").is_some());
-            assert_eq!(usage("estafet-progress"), None);
-        })
-        .quiet();
 }

@@ -193,20 +193,43 @@ fn ranks_use_what_transport_they_have_in_common_or_say_that_there_is_none() {
     job.ok().saying(&["its transports are self,tcp and this rank's are self,sm", "`btl` parameter"]);
 }
 
+/// Opens files until only `spare` descriptors are left.
+fn use_up_descriptors(spare: usize) -> Vec<std::fs::File> {
+    setrlimit(Resource::Nofile, Rlimit { current: Some(64), maximum: Some(64) }).unwrap();
+    let mut files = Vec::from_iter(std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()));
+    files.truncate(files.len() - spare);
+    files
+}
+
+/// Field case 60.
 #[test]
-fn running_out_of_descriptors_is_an_error_with_the_remedy() {
-    for spare in 0..5 {
-        let job = Job::of(2).mca("btl", "sm").case(spare).run(|| {
+fn one_spare_descriptor_serves_any_number_of_local_peers() {
+    Job::of(16)
+        .mca("btl", "self,sm")
+        .run(|| {
             let world = init().unwrap();
+            let _files = use_up_descriptors(1);
+            swap_with_all(&world, 100_000);
+        })
+        .quiet();
+}
+
+/// Field case 60.
+#[test]
+fn a_lack_of_descriptors_at_either_end_is_an_error_with_the_remedy() {
+    for short in [0, 1] {
+        let job = Job::of(2).mca("btl", "sm").case(short).run(|| {
+            let world = init().unwrap();
+            let _files = (case() == world.rank().to_string()).then(|| use_up_descriptors(0));
             if world.rank() == 1 {
-                return assert!(world.recv::<u8>(0, 1, &mut []).is_err());
+                let _ = world.recv::<u8>(0, 1, &mut []);
+                return assert!(world.recv::<u8>(0, 2, &mut []).is_err());
             }
-            setrlimit(Resource::Nofile, Rlimit { current: Some(64), maximum: Some(64) }).unwrap();
-            let mut hoard: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
-            hoard.truncate(hoard.len() - case().parse::<usize>().unwrap());
-            eprintln!("{}", world.send::<u8>(1, 1, &[]).unwrap_err());
+            std::thread::sleep(Duration::from_millis(300));
+            let error = world.ssend::<u8>(1, 1, &[]).unwrap_err().to_string();
+            assert!(error.contains("ulimit -n") && !error.contains("crash"), "{error}");
         });
-        job.ok().saying(&["rank 1 (pid", "Too many open files", "ulimit -n"]);
+        job.ok();
     }
 }
 

@@ -38,3 +38,14 @@ fn tcp_sockets(state: &str) -> Vec<(String, String)> {
     let rows = table.lines().filter(|row| row.contains(&own)).map(|row| row.split_whitespace().collect::<Vec<_>>());
     rows.map(|row| (row[2].into(), row[3].into())).collect()
 }
+
+/// For an engine that a test opens beside the job's own.
+fn engine_options(role: &str) -> estafet_engine::Options<'_> {
+    estafet_engine::Options {
+        role,
+        place: None,
+        ranks: 2,
+        tag_decoder: Box::new(|_| Default::default()),
+        additions: &[],
+    }
+}

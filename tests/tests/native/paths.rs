@@ -3,11 +3,11 @@
 
 use std::time::Duration;
 
-use estafet::engine::{
+use estafet::{PeerErrorKind, World, init, init_with, wait_all};
+use estafet_engine::{
     Completion, Context, Engine, Envelope, Mode, NoHost, Outcome, Pack, Pattern, Rank, ReceiveBuffer, Runnable,
     SendBuffer, Status, Tag, Unpack, load_settings,
 };
-use estafet::{PeerErrorKind, World, init, init_with, wait_all};
 use estafet_tests::{Job, TWO_HOSTS, case, noise, rig};
 
 use crate::{SIZES, assert_lost, await_signal, barrier, own_rank, signal, swap_with_all, tcp_sockets, until};
@@ -82,7 +82,7 @@ fn interfaces_are_chosen_and_refused_by_name_or_subnet() {
     }
     for (name, value, why) in [
         ("btl_tcp_if_include", "eth0", "leave none of the interfaces that are up (lo 127.0.0.1/8, eth1 10.1.0."),
-        ("btl_tcp_if_exclude", "eth", "none of its addresses (127.0.0.1/8, ::1/128) can be dialled from here"),
+        ("btl_tcp_if_exclude", "eth", "none of its addresses (127.0.0.1/8, ::1/128) can be reached from here"),
         ("btl", "^tcp", "it is in another network namespace, its transports are self,sm"),
     ] {
         let job = Job::of(2).on_hosts(setup, "ab").mca(name, value).run(|| exchange());
@@ -248,23 +248,22 @@ fn ranks_that_both_send_first_lose_nothing_in_a_thousand_starts() {
             let (other, mut address, mut rng) =
                 (world.rank() ^ 1, [0; 1000], fastrand::Rng::with_seed(own_rank() as u64));
             for _ in 0..250 {
-                let engine =
-                    Engine::<Nothing>::open(&settings, "one of two", 2, Box::new(|_| Default::default()), &[]).unwrap();
+                let engine = Engine::<Nothing>::open(&settings, crate::engine_options("one of two")).unwrap();
                 world.send(other, 1, &engine.address().to_bytes()).unwrap();
                 let len = world.recv(other, 1, &mut address).unwrap().len;
-                let peer = engine.add_peer("the other", &address[..len]).unwrap();
+                let peer = engine.add_peer(&engine.read_address("the other", &address[..len]).unwrap(), None);
                 std::thread::sleep(Duration::from_micros(rng.u64(..3000)));
-                let label = Envelope::new(Context(0), Rank(0), Tag(0)).into();
+                let info = Envelope::new(Context(0), Rank(0), Tag(0)).into();
                 for n in 0..3 {
                     let buffer = SendBuffer::Packed(1, Box::new(Byte(n)));
-                    engine.with(|pml| pml.send(peer, label, buffer, Mode::Standard, Some(Nothing)));
+                    engine.start_send(peer, info, buffer, Mode::Standard, Some(Nothing), drop);
                 }
                 let receive = |n| {
                     let buffer = ReceiveBuffer::Packed(1, Box::new(Byte(n)));
                     engine.receive(&NoHost, Some(peer), Pattern::new(Context(0), None, None), buffer).unwrap().outcome
                 };
                 assert_eq!([0, 1, 2].map(receive), [Outcome::Done; 3]);
-                assert_eq!(engine.with(|pml| pml.counters().links), 1);
+                assert_eq!(engine.counters().links, 1);
                 engine.close().unwrap();
             }
             assert!(

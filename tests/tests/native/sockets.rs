@@ -3,8 +3,8 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use estafet::engine::{Address, Completion, Engine, NoHost, Runnable, Status, load_settings};
-use estafet::{PeerErrorKind, init};
+use estafet::{PeerErrorKind, init, wait_all};
+use estafet_engine::{Address, Completion, Engine, NoHost, Runnable, Status, load_settings};
 use estafet_mca::{Assignment, Level, Sources};
 use estafet_tests::{Job, case, noise};
 use rustix::process::{Resource, Rlimit, setrlimit};
@@ -50,20 +50,14 @@ fn lone_endpoint(port: Option<&str>) -> Engine<Never> {
     params.extend(port.into_iter().flat_map(|port| [("btl_tcp_port_min_v4", port), ("btl_tcp_port_range_v4", "1")]));
     let assignments =
         params.iter().map(|(name, text)| Assignment::new(name, text, Level::CommandLine, "test")).collect();
-    Engine::open(
-        &load_settings(&Sources { assignments, ..Default::default() }).unwrap(),
-        "a loner",
-        2,
-        Box::new(|_| Default::default()),
-        &[],
-    )
-    .unwrap()
+    let settings = load_settings(&Sources { assignments, ..Default::default() }).unwrap();
+    Engine::open(&settings, crate::engine_options("an endpoint of no job")).unwrap()
 }
 
-/// The error of a dial to `address`.
-fn dial_in_vain(address: &Address) -> String {
+/// The error of a connection to `address`.
+fn connect_error(address: &Address) -> String {
     let caller = lone_endpoint(None);
-    let peer = caller.add_peer("it", &address.to_bytes()).unwrap();
+    let peer = caller.add_peer(&caller.read_address("it", &address.to_bytes()).unwrap(), None);
     caller.connect_all(&NoHost, &[peer]).unwrap_err().to_string()
 }
 
@@ -83,22 +77,22 @@ fn strangers_are_dropped_and_leave_nothing() {
             let call = || TcpStream::connect(&listener).unwrap();
             let is_dropped = |mut stranger: TcpStream| !matches!(stranger.read(&mut [0; 100]), Ok(1..));
             let (silent, mut halting) = (call(), call());
-            halting.write_all(b"ESTF\x01\x00\x40\x00half").unwrap();
+            halting.write_all(b"ESTF\x02\x00\x40\x00half").unwrap();
             drop(call());
-            for greeting in [
+            for handshake in [
                 &b"GET / HTTP/1.0\r\n\r\n"[..],
                 b"?",
                 &[0xff; 5000],
-                b"ESTF\x01\x00\xff\xff",
-                b"ESTF\x01\x00\x02\x00\x00\x00",
+                b"ESTF\x02\x00\xff\xff",
+                b"ESTF\x02\x00\x02\x00\x00\x00",
             ] {
                 let mut stranger = call();
-                stranger.write_all(greeting).unwrap();
+                stranger.write_all(handshake).unwrap();
                 assert!(is_dropped(stranger));
                 swap_with_all(&world, 100_000);
             }
             let crowd: Vec<_> = (0..400).map(|_| call()).collect();
-            assert!(other_jobs.is_none_or(|address| dial_in_vain(&address).contains("127.0.0.1:4999: hung up")));
+            assert!(other_jobs.is_none_or(|address| connect_error(&address).contains("127.0.0.1:4999: hung up")));
             swap_with_all(&world, 100_000);
             assert!(descriptors().len() <= baseline + 402 + 256);
             assert!(crowd.into_iter().chain([silent, halting]).all(is_dropped));
@@ -117,16 +111,16 @@ fn another_wire_version_is_named_by_both_ends() {
             let (endpoint, mut answer) = (lone_endpoint(Some("5000")), Vec::new());
             let mut newer = TcpStream::connect("127.0.0.1:5000").unwrap();
             newer.write_all(b"ESTF\x09\x00\x00\x00").and_then(|()| newer.read_to_end(&mut answer)).unwrap();
-            assert!(answer.starts_with(b"ESTF\x01\x00"));
+            assert!(answer.starts_with(b"ESTF\x02\x00"));
 
             let address = endpoint.address().clone();
             drop(endpoint);
             let newer = TcpListener::bind("127.0.0.1:5000").unwrap();
             let greet = |mut call: TcpStream| call.write_all(b"ESTF\x09\x00\x00\x00").map(|()| call);
             std::thread::spawn(move || newer.incoming().flatten().map(greet).collect::<Vec<_>>());
-            let error = dial_in_vain(&address);
+            let error = connect_error(&address);
             assert!(
-                error.contains("it speaks wire version 9 and this rank speaks 1; load the same Estafet"),
+                error.contains("it speaks wire version 9 and this rank speaks 2; load the same Estafet"),
                 "{error}"
             );
         })
@@ -219,8 +213,9 @@ fn a_burst_shares_its_writes_and_arrives_while_its_sender_computes() {
             for (count, len) in [(10_000, 8), (64, 8), (3, 50_000), (70, 50_000)] {
                 let (flag, message) = (std::path::Path::new(&case()).join(format!("{count}")), noise(count, len));
                 if world.rank() == 0 {
-                    (0..count).for_each(|_| world.send(1, 1, &message).unwrap());
+                    let sends = Vec::from_iter((0..count).map(|_| world.isend(1, 1, message.clone()).unwrap()));
                     until(|| flag.exists());
+                    wait_all(&sends, None).unwrap();
                     assert!(count < 10_000 || segments_sent() < count / 4);
                 } else {
                     (0..count).for_each(|_| assert!(world.recv(0, 1, &mut bytes).is_ok() && bytes[..len] == message));

@@ -3,4 +3,5 @@
 mod network;
 mod packaged;
 mod programs;
+mod stalls;
 mod switching;

@@ -81,7 +81,7 @@ fn ranks_that_have_chosen_different_pmls_are_told_who_chose_what() {
 }
 
 #[test]
-fn a_death_reaches_the_error_handler_with_its_story() {
+fn a_death_reaches_the_error_handler_with_its_cause() {
     // The shell keeps mpirun from ending the job before rank 0 has noticed.
     let job = run(2, &["sh", "-c", "\"$@\"; s=$?; [ $s = 137 ] && exec sleep 600; exit $s", "sh"], &["jobs", "death"]);
     assert!(job.stdout.starts_with("rank 1 (pid ") && job.stdout.contains("out-of-memory killer"), "{job:?}");

@@ -4,7 +4,7 @@ use estafet_btl::Address;
 use estafet_btl::conformance::Pair;
 use estafet_btl_verbs::{VerbsBtl, params};
 use estafet_mca::{Assignment, Level, Settings, Sources};
-use estafet_progress::Service;
+use estafet_progress::ServiceThread;
 
 use crate::IMPATIENT;
 
@@ -19,8 +19,8 @@ fn pair(values: &[(&str, &str)]) -> Pair<VerbsBtl> {
     let settings = settings(values);
     let [(sender, first), (receiver, second)] = ["sender", "receiver"].map(|name| {
         let mut address = Address::local(name).unwrap();
-        let (transport, switchboard) = VerbsBtl::open(&settings, &mut address).unwrap();
-        ((transport, address), Service::spawn(vec![Box::new(switchboard)], |_| {}).unwrap())
+        let (transport, wireup) = VerbsBtl::open(&settings, &mut address).unwrap();
+        ((transport, address), ServiceThread::spawn(vec![wireup]).unwrap())
     });
     Pair::new(sender, receiver).with_services([first, second])
 }

@@ -2,17 +2,16 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::os::fd::AsRawFd;
-use std::time::Instant;
 
 use estafet_sys::fabric::*;
 
 use super::domain::DomainObject;
-use super::object::{Object, attempt, copy_text, head, int, ops, size, table, timeout};
-use super::version;
+use super::object::version;
+use super::object::{Object, attempt, copy_text, deadline, head, int, ops, size, table};
+use crate::code::{Code, Result};
 use crate::counter::Counter;
 use crate::driver::Driver;
-use crate::queue::{Entry, Fault, Queue};
-use crate::{Code, Result};
+use crate::queue::{Entry, ErrorEntry, Queue};
 
 pub type QueueObject = Object<fid_cq, Queue>;
 pub type CounterObject = Object<fid_cntr, Counter>;
@@ -126,10 +125,12 @@ unsafe extern "C" fn sreadfrom(
     milliseconds: c_int,
 ) -> isize {
     // SAFETY: by the manual.
-    let (queue, take) = unsafe { (&QueueObject::at(cq).inner, || readfrom(cq, into, most, sources)) };
-    let began = Instant::now();
+    let queue = unsafe { &QueueObject::at(cq).inner };
+    // SAFETY: the caller has room for `most` entries and sources.
+    let take = || unsafe { readfrom(cq, into, most, sources) };
+    let deadline = deadline(milliseconds);
     loop {
-        match queue.wait(timeout(milliseconds).map(|all| all.saturating_sub(began.elapsed()))).map(|it| (it, take())) {
+        match queue.wait(deadline).map(|it| (it, take())) {
             // Another reader has taken the entry.
             Ok((true, count)) if count == size(Err(Code::AGAIN)) => {}
             Ok((_, count)) => return count,
@@ -143,13 +144,13 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, into: *mut fi_cq_err_entry, _: u64
     // SAFETY: by the manual. The caller's entry has the fields of its version.
     unsafe {
         let queue = &QueueObject::at(cq).inner;
-        size(queue.read_fault(|entry, Fault { code: Code(code), overflow, words }| {
+        size(queue.read_error(|entry, ErrorEntry { code: Code(code), overflow, text }| {
             into.cast::<Entry>().write(*entry);
             ((*into).olen, (*into).err, (*into).prov_errno) = (*overflow, *code, *code);
             if queue.version >= version(1, 5) && (*into).err_data_size > 0 && !(*into).err_data.is_null() {
-                (*into).err_data_size = copy_text(words.as_bytes(), (*into).err_data, (*into).err_data_size);
+                (*into).err_data_size = copy_text(text.as_bytes(), (*into).err_data, (*into).err_data_size);
             } else {
-                (*into).err_data = words.as_ptr().cast_mut().cast();
+                (*into).err_data = text.as_ptr().cast_mut().cast();
                 (queue.version >= version(1, 5)).then(|| (*into).err_data_size = 0);
             }
             // The source, which we do not tell.
@@ -166,15 +167,15 @@ unsafe extern "C" fn signal(cq: *mut fid_cq) -> c_int {
 unsafe extern "C" fn strerror(
     _: *mut fid_cq,
     code: c_int,
-    words: *const c_void,
+    text: *const c_void,
     into: *mut c_char,
     room: usize,
 ) -> *const c_char {
     // SAFETY: by the manual. The data of our errors is a string.
     unsafe {
         let plain = || estafet_sys::fabric().map_or(c"".as_ptr(), |library| library.fi_strerror(code));
-        let words = if words.is_null() { plain() } else { words.cast() };
-        if copy_text(CStr::from_ptr(words).to_bytes(), into.cast(), room) > 0 { into } else { words }
+        let text = if text.is_null() { plain() } else { text.cast() };
+        if copy_text(CStr::from_ptr(text).to_bytes(), into.cast(), room) > 0 { into } else { text }
     }
 }
 
@@ -215,5 +216,5 @@ unsafe extern "C" fn set<const OF_FAILURES: bool>(counter: *mut fid_cntr, value:
 
 unsafe extern "C" fn wait(counter: *mut fid_cntr, threshold: u64, milliseconds: c_int) -> c_int {
     // SAFETY: by the manual.
-    attempt(|| unsafe { CounterObject::at(counter) }.inner.wait(threshold, timeout(milliseconds)))
+    attempt(|| unsafe { CounterObject::at(counter) }.inner.wait(threshold, deadline(milliseconds)))
 }

@@ -9,9 +9,9 @@ use estafet_sys::fabric::*;
 
 use super::completions::{QueueObject, open_counter, open_queue};
 use super::info::is_possible;
-use super::object::{Object, attempt, head, int, ops, size, table, timeout};
+use super::object::{Object, attempt, head, int, ops, size, table};
 use super::{endpoint, vector};
-use crate::Code;
+use crate::code::Code;
 
 type FabricObject = Object<fid_fabric, u32>;
 pub type DomainObject = Object<fid_domain, u32>;
@@ -142,7 +142,8 @@ extern "C" fn readerr(_: *mut fid_eq, _: *mut fi_eq_err_entry, _: u64) -> isize 
 
 extern "C" fn sread(_: *mut fid_eq, _: *mut u32, _: *mut c_void, _: usize, milliseconds: c_int, _: u64) -> isize {
     // A signal ends it, as the manual says.
-    let _ = rustix::event::poll(&mut [], timeout(milliseconds).unwrap_or(Duration::MAX).try_into().ok().as_ref());
+    let timeout = milliseconds.try_into().map_or(Duration::MAX, Duration::from_millis);
+    let _ = rustix::event::poll(&mut [], timeout.try_into().ok().as_ref());
     size(Err(Code::AGAIN))
 }
 

@@ -4,7 +4,6 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use estafet::engine::lock;
 use estafet_sys::fabric::*;
 
 use super::completions::{CounterObject, QueueObject};
@@ -13,8 +12,8 @@ use super::info::{USUAL_FLAGS, is_possible};
 use super::messages::{TAGGED, UNTAGGED};
 use super::object::{Object, Refusals, attempt, copy_out, head, int, ops, table};
 use super::vector::VectorObject;
+use crate::code::{Code, Result};
 use crate::endpoint::{DIRECTIONS, Endpoint};
-use crate::{Code, Result};
 
 pub type EndpointObject = Object<fid_ep, Endpoint>;
 
@@ -129,7 +128,7 @@ unsafe extern "C" fn getopt(ep: fid_t, level: c_int, name: c_int, value: *mut c_
     // SAFETY: by the manual.
     attempt(|| unsafe {
         check_option(level, name)?;
-        give(&lock(&EndpointObject::at(ep).inner.receives).least_room.to_ne_bytes(), value, len)
+        give(&EndpointObject::at(ep).inner.least_room.load(Relaxed).to_ne_bytes(), value, len)
     })
 }
 
@@ -138,7 +137,7 @@ unsafe extern "C" fn setopt(ep: fid_t, level: c_int, name: c_int, value: *const 
     attempt(|| unsafe {
         check_option(level, name)?;
         Code::INVALID.unless(len == size_of::<usize>())?;
-        lock(&EndpointObject::at(ep).inner.receives).least_room = value.cast::<usize>().read_unaligned();
+        EndpointObject::at(ep).inner.least_room.store(value.cast::<usize>().read_unaligned(), Relaxed);
         Ok(())
     })
 }

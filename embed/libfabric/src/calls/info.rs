@@ -5,9 +5,9 @@ use std::ffi::{CStr, c_char, c_int};
 use estafet_sys::fabric::*;
 
 use super::object::attempt;
-use super::parts::MOST_PARTS;
-use super::version;
-use crate::Code;
+use super::object::version;
+use crate::buffer::MOST_PARTS;
+use crate::code::Code;
 use crate::receiving::RECEIVE_FLAGS;
 use crate::sending::{LONGEST_INJECTED, SEND_FLAGS};
 
@@ -31,7 +31,7 @@ const ANY_TAG_FORMAT: u64 = 0xaaaa_aaaa_aaaa_aaaa;
 /// Before 1.5, a provider had to name one of two modes of registration.
 const MR_BASIC: c_int = 1;
 const MR_SCALABLE: c_int = 2;
-const LONGEST_WORDS: usize = 4096;
+const LONGEST_ERROR_TEXT: usize = 4096;
 /// As a flag of `fi_getinfo`: the node and the service are the caller's own.
 const FI_SOURCE: u64 = 1 << 57;
 
@@ -73,7 +73,7 @@ pub unsafe fn is_possible(asked: &fi_info) -> bool {
             && asked.ep_attr.as_ref().is_none_or(|it| {
                 [FI_EP_UNSPEC, FI_EP_RDM].contains(&it.type_)
                     && [0, PROTOCOL].contains(&it.protocol)
-                    && it.protocol_version <= estafet::engine::WIRE_VERSION.into()
+                    && it.protocol_version <= estafet_engine::WIRE_VERSION.into()
                     && it.max_msg_size <= isize::MAX as usize
                     && it.tx_ctx_cnt.max(it.rx_ctx_cnt) <= 1
                     && it.auth_key_size == 0
@@ -85,7 +85,7 @@ pub unsafe fn is_possible(asked: &fi_info) -> bool {
                     && it.av_type <= FI_AV_TABLE
                     && it.cq_data_size.max(it.mr_key_size) <= size_of::<u64>()
                     && it.mr_iov_limit <= MOST_PARTS
-                    && it.max_err_data <= LONGEST_WORDS
+                    && it.max_err_data <= LONGEST_ERROR_TEXT
                     && it.max_ep_tx_ctx.max(it.max_ep_rx_ctx) <= 1
                     && it.max_ep_stx_ctx.max(it.max_ep_srx_ctx) == 0
                     && it.cq_cnt.max(it.ep_cnt).max(it.cntr_cnt).max(it.tx_ctx_cnt).max(it.rx_ctx_cnt) <= MOST_OBJECTS
@@ -103,18 +103,19 @@ fn or<T: Default + PartialEq>(asked: T, ours: T) -> T {
 unsafe fn describe(info: &mut fi_info, api: u32, asked: &fi_info) {
     // SAFETY: libfabric has allocated each part of `info`, and frees the names.
     unsafe {
-        let (tx, rx) =
-            (asked.tx_attr.as_ref().copied().unwrap_or_default(), asked.rx_attr.as_ref().copied().unwrap_or_default());
-        let (ep, domain) = (
-            asked.ep_attr.as_ref().copied().unwrap_or_default(),
-            asked.domain_attr.as_ref().copied().unwrap_or_default(),
-        );
+        let tx = asked.tx_attr.as_ref().copied().unwrap_or_default();
+        let rx = asked.rx_attr.as_ref().copied().unwrap_or_default();
+        let ep = asked.ep_attr.as_ref().copied().unwrap_or_default();
+        let domain = asked.domain_attr.as_ref().copied().unwrap_or_default();
+        // An MPI takes an injected message for sent, though it may still be in this process when that ends. And MPICH
+        // crashes when it receives a claimed message into an iovec. So a rank is offered neither, unless it asks.
+        let is_rank = estafet_bootstrap::apparent_place().is_some();
         info.caps = capabilities(asked.caps);
         info.tx_attr.write(fi_tx_attr {
             caps: info.caps & !OF_RECEIVES & !EVERYWHERE,
             op_flags: tx.op_flags,
             msg_order: tx.msg_order | FI_ORDER_SAS,
-            inject_size: LONGEST_INJECTED,
+            inject_size: if is_rank { tx.inject_size } else { LONGEST_INJECTED },
             rma_iov_limit: tx.rma_iov_limit,
             size: DEPTH,
             iov_limit: MOST_PARTS,
@@ -125,13 +126,13 @@ unsafe fn describe(info: &mut fi_info, api: u32, asked: &fi_info) {
             op_flags: rx.op_flags,
             msg_order: rx.msg_order | FI_ORDER_SAS,
             size: DEPTH,
-            iov_limit: MOST_PARTS,
+            iov_limit: if is_rank { rx.iov_limit } else { MOST_PARTS },
             ..Default::default()
         });
         info.ep_attr.write(fi_ep_attr {
             type_: FI_EP_RDM,
             protocol: PROTOCOL,
-            protocol_version: estafet::engine::WIRE_VERSION.into(),
+            protocol_version: estafet_engine::WIRE_VERSION.into(),
             max_msg_size: isize::MAX as usize,
             max_order_raw_size: ep.max_order_raw_size,
             max_order_war_size: ep.max_order_war_size,
@@ -165,7 +166,7 @@ unsafe fn describe(info: &mut fi_info, api: u32, asked: &fi_info) {
             max_ep_tx_ctx: 1,
             max_ep_rx_ctx: 1,
             caps: EVERYWHERE,
-            max_err_data: LONGEST_WORDS,
+            max_err_data: LONGEST_ERROR_TEXT,
             ..Default::default()
         });
         (*info.fabric_attr).name = libc::strdup(NAME.as_ptr());

@@ -2,11 +2,16 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use estafet_sys::fabric::{fi_ops, fid};
 
-use crate::{Code, Result};
+use crate::code::{Code, Result};
+
+/// The number of a release of libfabric.
+pub const fn version(major: u32, minor: u32) -> u32 {
+    major << 16 | minor
+}
 
 /// What an object is opened on, which cannot be closed before it. It holds the version of the API in use.
 pub type Parent = Arc<u32>;
@@ -107,8 +112,8 @@ pub fn attempt(body: impl FnOnce() -> Result<()>) -> c_int {
 }
 
 /// A negative one is none.
-pub fn timeout(milliseconds: c_int) -> Option<Duration> {
-    milliseconds.try_into().ok().map(Duration::from_millis)
+pub fn deadline(milliseconds: c_int) -> Option<Instant> {
+    milliseconds.try_into().ok().map(|milliseconds| Instant::now() + Duration::from_millis(milliseconds))
 }
 
 /// Copies as much of `bytes` as there is `room` for, and returns how much that is.

@@ -2,15 +2,15 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use estafet::engine::{CompactAddress, notice};
+use estafet_engine::{CompactAddress, notice};
 use estafet_sys::fabric::*;
 
 use super::domain::DomainObject;
 use super::object::{Object, attempt, copy_out, copy_text, head, int, ops, table};
-use crate::Code;
-use crate::vector::Vector;
+use crate::address_vector::AddressVector;
+use crate::code::Code;
 
-pub type VectorObject = Object<fid_av, Vector>;
+pub type VectorObject = Object<fid_av, AddressVector>;
 type Raw = [u8; CompactAddress::LEN];
 
 static BASE: fi_ops = ops!(fi_ops { close: VectorObject::close });
@@ -31,7 +31,7 @@ pub unsafe extern "C" fn open(
             attr.type_ = FI_AV_TABLE;
         }
         let head = fid_av { fid: head(FI_CLASS_AV, context, &BASE), ops: table(&OWN) };
-        Object::open(head, Vector::default(), &DomainObject::at(domain).inner, into)
+        Object::open(head, AddressVector::default(), &DomainObject::at(domain).inner, into)
     };
     int(open())
 }

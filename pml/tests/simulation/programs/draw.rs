@@ -6,7 +6,7 @@ use estafet_btl::Limits;
 use estafet_btl::sim::Conditions;
 use fastrand::Rng;
 
-use super::incidents::Plan;
+use super::faults::Plan;
 use super::message::{Message, RECEIVE, SEND, Style};
 use super::steps::Step;
 use super::{Process, Run};
@@ -40,26 +40,27 @@ impl Run {
     pub(super) fn draw(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         let size = size(seed, &mut rng);
-        let cluster = Cluster::of_strangers(seed, size, conditions(&mut rng), || {
+        let cluster = Cluster::unconnected(seed, size, conditions(&mut rng), || {
             let method = rng.choice(["auto", "auto", "auto", "copy", "put", "get"]).unwrap();
             let credit = rng.choice(["0", "400", "2000", "4m"]).unwrap();
-            settings(&[("pml_rendezvous", method), ("pml_peer_credit", credit)])
+            let limit = rng.choice(["0", "1000", "1g"]).unwrap();
+            settings(&[("pml_rendezvous", method), ("pml_peer_credit", credit), ("pml_unexpected_limit", limit)])
         });
 
         // Much of the traffic is among a few ranks, so that queues grow deep and those ranks have many links.
         let mut rank = || if rng.bool() { rng.usize(..size) } else { rng.usize(..size.min(3)) };
         let routes: Vec<_> = (0..100 + 20 * size).map(|_| (rank(), rank())).collect();
-        let incidents = if seed.is_multiple_of(4) { 0 } else { rng.usize(1..=4) + size / 16 };
-        let plan = Plan::draw(&mut rng, incidents, &routes);
+        let faults = if seed.is_multiple_of(4) { 0 } else { rng.usize(1..=4) + size / 16 };
+        let plan = Plan::draw(&mut rng, faults, &routes);
         let mut messages = Vec::new();
         for (n, &route) in routes.iter().enumerate() {
             // Nobody could tell whether a wildcard should still wait for a message that a fault may take.
-            let styles = if plan.threatens(route) { Style::NAMING_SOURCE } else { Style::ALL };
+            let styles = if plan.affects(route) { Style::NAMING_SOURCE } else { Style::ALL };
             messages.push(Message::draw(&mut rng, n, route, styles));
         }
 
         let ranks = programs(&mut rng, size, &messages);
-        let mut run = Self { rng, cluster, messages, ranks, postings: Vec::new(), sights: BTreeMap::new() };
+        let mut run = Self { rng, cluster, messages, ranks, postings: Vec::new(), coverage: BTreeMap::new() };
         run.adopt(plan);
         run
     }

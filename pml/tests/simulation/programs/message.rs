@@ -1,6 +1,6 @@
 //! A message of a random program, and both of its requests.
 
-use estafet_pml::{Context, Envelope, Label, Mode, Outcome, Pattern, Rank, RequestId, Status, Tag};
+use estafet_pml::{Context, Envelope, MatchInfo, Mode, Outcome, Pattern, Rank, RequestId, Status, Tag};
 use fastrand::Rng;
 
 use crate::cluster::{EAGER, Memory, noise};
@@ -36,7 +36,7 @@ pub struct Message {
     pub from: usize,
     pub to: usize,
     pub style: Style,
-    pub label: Label,
+    pub info: MatchInfo,
     pub len: usize,
     pub mode: Mode,
     /// The transport had all of it before its send returned.
@@ -44,7 +44,7 @@ pub struct Message {
     /// The send, and the receive that was drawn with it.
     pub ends: [End; 2],
     /// What its send sets looming over its sender.
-    pub omens: Vec<super::Incident>,
+    pub faults: Vec<super::InjectedFault>,
 }
 
 pub struct End {
@@ -59,17 +59,17 @@ impl Message {
         let style = *rng.choice(styles).unwrap();
         let tag = if style == Style::Cancelled { n as i64 } else { [0, 1, 2, 1 << 40][rng.usize(..4)] };
         let envelope = Envelope::new(Context(style as u32), Rank(from as u32), Tag(tag));
-        let label = Label { envelope, data: (rng.u8(..4) == 0).then_some(n as u64) };
+        let info = MatchInfo { envelope, data: (rng.u8(..4) == 0).then_some(n as u64) };
         let len = [0, rng.usize(..20), rng.usize(EAGER - 2..EAGER + 3), rng.usize(..3000)][rng.usize(..4)];
         let capacity = [len, len, len + 5, rng.usize(..=len)][rng.usize(..4)];
         let ends = [Memory::holding(noise(n, len)), Memory::empty(capacity)];
         let ends = ends.map(|memory| End { memory, packed: rng.u8(..4) == 0, request: None, result: None });
         let mode = if rng.u8(..4) == 0 { Mode::Synchronous } else { Mode::Standard };
-        Self { from, to, style, label, len, mode, is_injected: false, ends, omens: Vec::new() }
+        Self { from, to, style, info, len, mode, is_injected: false, ends, faults: Vec::new() }
     }
 
     pub fn pattern(&self) -> Pattern {
-        let (envelope, style) = (self.label.envelope, self.style);
+        let (envelope, style) = (self.info.envelope, self.style);
         let (source, tag) =
             (style.names_source().then(|| envelope.source()), style.names_tag().then(|| envelope.tag()));
         Pattern::new(envelope.context(), source, tag)

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use estafet_btl::Armed;
 
-use super::{Run, Sight};
-use crate::cluster::Endpoint;
+use super::{Coverage, Run};
+use crate::node::Node;
 
 const TICK: Duration = Duration::from_millis(500);
 /// While ranks are busy, a tick comes about once in this many turns of each.
@@ -18,7 +18,7 @@ const MOST_IDLE_TURNS: usize = 50_000;
 
 struct Stopped {
     rank: usize,
-    pml: Endpoint,
+    node: Node,
     left: Duration,
 }
 
@@ -64,8 +64,8 @@ impl Run {
             self.cluster.ranks[rank] = None;
         } else if !is_active && self.cluster[rank].arm() == Armed::Soundly {
             (schedule.is_asleep[rank], schedule.idle_turns) = (true, 0);
-        } else if let Some(left) = self.tempt_fate(rank) {
-            schedule.stopped.push(Stopped { rank, pml: self.cluster.ranks[rank].take().unwrap(), left });
+        } else if let Some(left) = self.maybe_inject_fault(rank) {
+            schedule.stopped.push(Stopped { rank, node: self.cluster.ranks[rank].take().unwrap(), left });
         }
         if schedule.is_asleep[rank] || self.cluster.ranks[rank].is_none() {
             schedule.awake.swap_remove(at);
@@ -90,10 +90,10 @@ impl Run {
         self.cluster.pass(TICK);
         (0..self.ranks.len()).for_each(|rank| self.wake(schedule, rank));
         schedule.stopped.iter_mut().for_each(|stopped| stopped.left = stopped.left.saturating_sub(TICK));
-        for Stopped { rank, pml, .. } in schedule.stopped.extract_if(.., |stopped| stopped.left.is_zero()) {
-            self.cluster.ranks[rank] = Some(pml);
+        for Stopped { rank, node, .. } in schedule.stopped.extract_if(.., |stopped| stopped.left.is_zero()) {
+            self.cluster.ranks[rank] = Some(node);
             schedule.awake.push(rank);
-            self.note(Sight::LongStop);
+            self.note(Coverage::LongStop);
         }
     }
 

@@ -1,11 +1,11 @@
 //! What a rank does in its turn: it attempts one step of its program, and may poll.
 
 use estafet_btl::{FailureKind, PeerId};
-use estafet_pml::{Begun, Mode, Outcome, SendBuffer, Status};
+use estafet_pml::{Mode, Outcome, Posting, SendBuffer, Status};
 
 use super::Run;
 use super::message::{RECEIVE, SEND};
-use crate::cluster::Mark;
+use crate::node::Mark;
 
 /// Most name a message, and some an end of it.
 #[derive(Clone, Copy, Debug)]
@@ -34,12 +34,12 @@ impl Run {
         if !is_active {
             self.ranks[rank].program.push_front(step);
         }
-        let pml = &mut self.cluster[rank];
+        let node = &mut self.cluster[rank];
         if !is_active || self.rng.bool() {
-            // A visit may leave work alone, so only a poll can tell that there is none.
-            is_active |= (self.rng.u8(..8) == 0 && pml.visit()) || pml.poll();
+            // The service thread may leave work alone, so only a poll can tell that there is none.
+            is_active |= (self.rng.u8(..8) == 0 && node.poll_async()) || node.poll();
         }
-        while let Some((Mark(end), status)) = self.cluster[rank].pop_completion() {
+        while let Some((Mark(end), status)) = self.cluster[rank].pml.pop_completion() {
             self.finish(end / 2, end % 2, status);
             is_active = true;
         }
@@ -74,8 +74,8 @@ impl Run {
             Step::Drain if !self.cluster[rank].is_drained() => return false,
             Step::Drain => {
                 // A message that both ends cancel may still be arriving, in pieces.
-                let is_excused = self.cluster.network.is_amid_frame(rank) && self.has_straggler(rank);
-                assert!(self.cluster[rank].holds_nothing() || is_excused, "rank {rank} leaks");
+                let may_hold = self.cluster.network.is_amid_frame(rank) && self.has_unawaited_message(rank);
+                assert!(self.cluster[rank].pml.holds_nothing() || may_hold, "rank {rank} leaks");
             }
             Step::Close => return self.cluster[rank].is_drained() && self.cluster[rank].close().is_none(),
         }
@@ -84,8 +84,8 @@ impl Run {
 
     /// What `rank` calls `other`, whom it adds on first use.
     fn peer(&mut self, rank: usize, other: usize) -> PeerId {
-        let (pml, address) = (self.cluster.ranks[rank].as_mut().unwrap(), &self.cluster.addresses[other]);
-        *self.ranks[rank].peers.entry(other).or_insert_with(|| pml.add_peer(address))
+        let (node, address) = (self.cluster.ranks[rank].as_mut().unwrap(), &self.cluster.addresses[other]);
+        *self.ranks[rank].peers.entry(other).or_insert_with(|| node.add_peer(address))
     }
 
     /// The peer that the receive of message `n` names.
@@ -97,50 +97,58 @@ impl Run {
     fn send(&mut self, n: usize) {
         let to = self.peer(self.messages[n].from, self.messages[n].to);
         let message = &mut self.messages[n];
-        self.ranks[message.from].looming.append(&mut message.omens);
-        let (pml, label, mode, len) = (&mut self.cluster[message.from], message.label, message.mode, message.len);
+        self.ranks[message.from].due_faults.append(&mut message.faults);
+        let (node, info, mode, len) = (&mut self.cluster[message.from], message.info, message.mode, message.len);
         let end = &mut message.ends[SEND];
         match end.memory.source(end.packed) {
-            SendBuffer::Contiguous(region) if mode == Mode::Standard && pml.inject(to, label, region.bytes()) => {
+            SendBuffer::Contiguous(region)
+                if mode == Mode::Standard && node.pml.inject(&mut node.endpoint, to, info, region.bytes()) =>
+            {
                 message.is_injected = true;
-                self.finish(n, SEND, Status { label, len, outcome: Outcome::Done });
+                self.finish(n, SEND, Status { info, len, outcome: Outcome::Done });
             }
-            buffer => end.request = Some(pml.send(to, label, buffer, mode, self.rng.bool().then(|| mark(n, SEND)))),
+            buffer => end.request = Some(node.send(to, info, buffer, mode, self.rng.bool().then(|| mark(n, SEND)))),
         }
     }
 
     fn receive(&mut self, n: usize) {
         self.postings.push(n);
         let (from, message) = (self.source(n), &mut self.messages[n]);
-        let (pml, pattern, end) = (&mut self.cluster[message.to], message.pattern(), &mut message.ends[RECEIVE]);
+        let (node, pattern, end) = (&mut self.cluster[message.to], message.pattern(), &mut message.ends[RECEIVE]);
         let region = end.memory.region();
-        let short_cut = from.and_then(|from| match self.rng.bool() {
-            true => pml.receive_now(from, pattern, region, false).map(Begun::Ended),
-            false => (!end.packed).then(|| pml.receive_soon(from, pattern, region, || mark(n, RECEIVE))),
+        let fast_path = from.and_then(|from| match self.rng.bool() {
+            true => node.pml.receive_now(&mut node.endpoint, from, pattern, region, false).map(Posting::Complete),
+            false => (!end.packed)
+                .then(|| node.pml.receive_or_post(&mut node.endpoint, from, pattern, region, || mark(n, RECEIVE)))?,
         });
         // A wildcard that a death fails must be posted again at once, since its sender may be waiting for it.
         let completion = (from.is_none() || self.rng.bool()).then(|| mark(n, RECEIVE));
         let buffer = end.memory.target(end.packed);
-        match short_cut.unwrap_or_else(|| Begun::Pending(pml.receive(from, pattern, buffer, completion))) {
-            Begun::Ended(status) => self.finish(n, RECEIVE, status),
-            Begun::Pending(request) => end.request = Some(request),
+        match fast_path.unwrap_or_else(|| Posting::Pending(node.receive(from, pattern, buffer, completion))) {
+            Posting::Complete(status) => self.finish(n, RECEIVE, status),
+            Posting::Pending(request) => end.request = Some(request),
         }
     }
 
     fn probe_and_receive(&mut self, n: usize) -> bool {
         let (from, message) = (self.source(n), &mut self.messages[n]);
-        let (pml, pattern, end) = (&mut self.cluster[message.to], message.pattern(), &mut message.ends[RECEIVE]);
-        let Some(status) = pml.probe(from, pattern, true) else { return false };
+        let (node, pattern, end) = (&mut self.cluster[message.to], message.pattern(), &mut message.ends[RECEIVE]);
+        let Some(status) = node.pml.probe(&mut node.endpoint, from, pattern, Some(node.pml.deaths())) else {
+            return false;
+        };
         self.postings.push(n);
-        match pml.claim(pattern) {
-            Some(claim) => end.request = Some(pml.receive_claimed(claim, end.memory.target(end.packed), None)),
+        match node.pml.claim(pattern) {
+            Some(claim) => {
+                end.request =
+                    Some(node.pml.receive_claimed(&mut node.endpoint, claim, end.memory.target(end.packed), None))
+            }
             None => self.finish(n, RECEIVE, status),
         }
         true
     }
 
     fn finish(&mut self, n: usize, end: usize, status: Status) {
-        self.judge(n, end, status);
+        self.check(n, end, status);
         let message = &mut self.messages[n];
         if end == RECEIVE && !message.style.names_source() && matches!(status.outcome, Outcome::Failed(_)) {
             message.ends[RECEIVE].request = None;

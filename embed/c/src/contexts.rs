@@ -1,0 +1,72 @@
+//! What a host says of its communicators.
+
+use std::ffi::c_char;
+
+use estafet_engine::{Context, Group, JobId, Member, Peer, PeerId, Scope};
+
+use crate::endpoint::estafet_endpoint;
+use crate::error::{bad_argument, code, estafet_code, given, text};
+
+/// The ranks `first`, `first + 1` and so on of one job.
+#[repr(C)]
+pub struct estafet_ranks {
+    /// Null for this endpoint's own job.
+    pub job: *const c_char,
+    pub first: u32,
+    pub count: u32,
+}
+
+/// # Safety
+/// `start` is null, or leads to `len` elements.
+unsafe fn array<'a, T>(start: *const T, len: usize, name: &str) -> Result<&'a [T], estafet_code> {
+    if len == 0 {
+        return Ok(&[]);
+    }
+    // SAFETY: it is not null, so it leads to `len` elements.
+    given((!start.is_null()).then(|| unsafe { std::slice::from_raw_parts(start, len) }), name)
+}
+
+/// Says which ranks can send in `context`. A death fails the receives from `ESTAFET_ANY_SOURCE` there only if it is of
+/// one of these. Without this call, every death does.
+///
+/// `watched` lists peers among them that cannot finish while this rank waits, and whose deaths the launcher might not
+/// report. When such a receive has waited for a second, links are made to those, and one that cannot be made fails it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn estafet_declare_context(
+    endpoint: Option<&estafet_endpoint>,
+    context: u32,
+    members: *const estafet_ranks,
+    member_count: usize,
+    watched: *const u32,
+    watched_count: usize,
+) -> estafet_code {
+    code(|| {
+        let endpoint = given(endpoint, "endpoint")?;
+        // SAFETY: the caller passes each array with its length.
+        let (members, watched) =
+            unsafe { (array(members, member_count, "members")?, array(watched, watched_count, "watched")?) };
+        let watched = Vec::from_iter(watched.iter().copied().map(PeerId));
+        if !watched.iter().all(|&peer| endpoint.engine.has_peer(peer)) {
+            return Err(bad_argument("`watched` has a number that estafet_find_peer has not given"));
+        }
+        let range = |ranks: &estafet_ranks| {
+            // SAFETY: a job's name is null, or ends in NUL.
+            let job = unsafe { text(ranks.job) }.unwrap_or_else(|| endpoint.job().place().job.clone());
+            let job = JobId::of(&job);
+            Member { job, rank: ranks.first }..Member { job, rank: ranks.first.saturating_add(ranks.count) }
+        };
+        let ranges = Vec::from_iter(members.iter().map(range));
+        let is_member =
+            move |peer: &Peer| peer.member().is_some_and(|it| ranges.iter().any(|range| range.contains(&it)));
+        endpoint
+            .engine
+            .declare_group(Scope::Context(Context(context)), Group { is_member: Box::new(is_member), watched });
+        Ok(())
+    })
+}
+
+/// Drops the messages of a context that nobody has received, and its declaration, so that its number can be used again.
+#[unsafe(no_mangle)]
+pub extern "C" fn estafet_discard_context(endpoint: Option<&estafet_endpoint>, context: u32) -> estafet_code {
+    code(|| given(endpoint, "endpoint").map(|it| it.engine.end_scope(Scope::Context(Context(context)))))
+}

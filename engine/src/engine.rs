@@ -1,0 +1,276 @@
+//! Opening an engine, waiting on it, and closing it.
+
+use std::collections::HashSet;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use estafet_btl::{Address, Failure, Identity, PeerId};
+use estafet_endpoint::Endpoint;
+use estafet_mca::Settings;
+use estafet_pml::{Counters, Outcome, Pml, Status, TagDecoder};
+use estafet_progress::{
+    AsyncProgress, Host, LocalRanks, NoHost, Progress, ServiceThread, Sleeper, WaitError, WaitPolicy, notice,
+};
+use estafet_sys::{CpuSet, lock};
+
+use crate::api::{Error, PeerError};
+use crate::inspector::Inspector;
+use crate::params;
+use crate::registry::{Addition, Transports};
+use crate::state::{Requests, Runnable, State};
+
+/// The entry of an address that lists its endpoint's CPUs.
+const CPUS: &str = "cpus";
+const REPORT_CLOSING_AFTER: Duration = Duration::from_secs(10);
+
+pub(crate) fn set_cpus(address: &mut Address, cpus: &CpuSet) {
+    address.add_entry(CPUS, postcard::to_stdvec(cpus).expect("a vector takes any set"));
+}
+
+pub(crate) fn cpus_of(address: &Address) -> CpuSet {
+    address.entry(CPUS).and_then(|entry| postcard::from_bytes(entry).ok()).unwrap_or_default()
+}
+
+/// What an engine is opened with, beside the parameters.
+pub struct Options<'a> {
+    /// What messages call it, such as "rank 3".
+    pub role: &'a str,
+    /// The name of its job and its rank there, if a launcher has told.
+    pub place: Option<(&'a str, u32)>,
+    /// The number of ranks in that job.
+    pub ranks: usize,
+    /// What tags mean, for reports.
+    pub tag_decoder: TagDecoder,
+    /// Transports from other crates.
+    pub additions: &'a [Addition],
+}
+
+/// An endpoint that any thread may use. Dropping it without closing looks like a death to its peers.
+///
+/// Its flags and counts are relaxed atomics: each is a hint, or is confirmed under the lock.
+pub struct Engine<C> {
+    pub(crate) progress: Arc<Progress<State<C>>>,
+    /// A send may have left frames staged.
+    pub(crate) needs_flush: AtomicBool,
+    /// The numbers below this have been handed out for peers.
+    pub(crate) peer_count: AtomicU32,
+    pub(crate) yields_when_idle: AtomicBool,
+    /// The endpoints on this host.
+    pub(crate) local_ranks: Mutex<(HashSet<Identity>, LocalRanks)>,
+    /// What the program's own event loop sleeps on, once it has asked for that.
+    pub(crate) event_loop: OnceLock<Arc<Sleeper>>,
+    /// Arming empties that descriptor, and must not swallow a wake-up.
+    pub(crate) is_woken: AtomicBool,
+    /// Until it is closed.
+    pub(crate) service: Mutex<Option<ServiceThread>>,
+    address: Address,
+    job_name: Arc<Mutex<Option<String>>>,
+    show_counters: bool,
+    /// A forked child shares our sockets, and has no service thread.
+    pid: u32,
+}
+
+impl<C: Runnable> Engine<C> {
+    /// An endpoint's number for itself.
+    pub const SELF: PeerId = PeerId(0);
+
+    /// Opens the transports and starts the service thread.
+    pub fn open(
+        settings: &Settings,
+        Options { role, place, ranks, tag_decoder, additions }: Options<'_>,
+    ) -> Result<Self, Error> {
+        let pid = std::process::id();
+        let name = format!("{role} (pid {pid} on {})", rustix::system::uname().nodename().to_string_lossy());
+        let mut address = Address::local(name).map_err(Error::System)?;
+        set_cpus(&mut address, &CpuSet::current());
+        estafet_bootstrap::allow_cma_from_job();
+
+        let (transports, mut tasks) = Transports::open(settings, &mut address, ranks, additions)?;
+        let sleeper = Sleeper::new(transports.descriptors()).map_err(Error::System)?;
+        let state = State::new(Endpoint::new(transports, place), Pml::new(settings));
+        let (progress, async_progress) =
+            AsyncProgress::new(state, sleeper, WaitPolicy::new(settings), &address.name).map_err(Error::System)?;
+        let job_name = Arc::new(Mutex::new(place.map(|(job, _)| job.into())));
+        tasks.push(Box::new(Inspector::new(settings, &address, ranks, tag_decoder, &job_name, &progress)));
+        tasks.push(Box::new(async_progress));
+
+        let engine = Self {
+            progress,
+            needs_flush: AtomicBool::new(false),
+            peer_count: AtomicU32::new(0),
+            yields_when_idle: AtomicBool::new(false),
+            local_ranks: Mutex::new((HashSet::new(), LocalRanks::under_current_quota())),
+            event_loop: OnceLock::new(),
+            is_woken: AtomicBool::new(false),
+            service: Mutex::new(Some(ServiceThread::spawn(tasks).map_err(Error::System)?)),
+            address,
+            job_name,
+            show_counters: settings.get(&params::SHOW_COUNTERS),
+            pid,
+        };
+        engine.note_peer(&engine.address);
+        engine.add_peer(&engine.address, place);
+        Ok(engine)
+    }
+
+    /// What peers need in order to add this endpoint. It holds a secret.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Gives the name that all ranks of its job have in common, for reports.
+    pub fn name_job(&self, name: String) {
+        *lock(&self.job_name) = Some(name);
+    }
+
+    /// Prints what the user should see once per job. One rank calls it, before it notes peers. If it returns true,
+    /// there may be more to say of any of them, so that rank should note them all.
+    pub fn print_job_notices(&self, settings: &Settings) -> bool {
+        for warning in settings.warnings() {
+            notice("warning", warning);
+        }
+        self.progress.with(|state| {
+            let transports = state.endpoint.transport_mut();
+            if settings.get(&params::SHOW_TRANSPORTS) {
+                notice(
+                    concat!("version ", env!("CARGO_PKG_VERSION")),
+                    format_args!("transports {}", transports.names()),
+                );
+            }
+            transports.warn_for_job()
+        })
+    }
+
+    /// Sends on the frames that are staged. Every call that may wait, or that asks about a request, does this first.
+    #[inline(always)]
+    pub fn flush(&self) {
+        if self.needs_flush.load(Relaxed) {
+            self.flush_now();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn flush_now(&self) {
+        self.progress.with(|state| {
+            self.needs_flush.store(false, Relaxed);
+            state.flush();
+        });
+    }
+
+    /// The error of a wait that is too deep.
+    pub fn too_deep(&self) -> WaitError {
+        self.progress.too_deep()
+    }
+
+    /// Polls once and runs the completions. Says whether anything happened.
+    #[inline]
+    pub fn poll(&self) -> bool {
+        self.progress.poll()
+    }
+
+    /// Waits until `done`, which runs under the lock on any waiting thread, returns a value.
+    #[inline]
+    pub fn wait<R: Send>(
+        &self,
+        host: &impl Host,
+        deadline: Option<Instant>,
+        mut done: impl FnMut(&mut Requests<'_, C>) -> Option<R> + Send,
+    ) -> Result<R, WaitError> {
+        self.wait_for_state(host, deadline, move |state| done(&mut Requests(&mut state.pml)))
+    }
+
+    #[inline]
+    pub(crate) fn wait_for_state<R: Send>(
+        &self,
+        host: &impl Host,
+        deadline: Option<Instant>,
+        mut done: impl FnMut(&mut State<C>) -> Option<R> + Send,
+    ) -> Result<R, WaitError> {
+        let mut result = None;
+        self.flush();
+        self.progress.wait(host, deadline, |state| done(state).map(|value| result = Some(value)).is_some())?;
+        Ok(result.expect("a wait ends when its condition holds"))
+    }
+
+    /// Whether a thread that finds nothing to do should yield its CPU.
+    #[inline]
+    pub fn yields_when_idle(&self) -> bool {
+        self.yields_when_idle.load(Relaxed)
+    }
+
+    /// What this endpoint has done so far.
+    pub fn counters(&self) -> Counters {
+        self.progress.with(|state| state.pml.counters(&state.endpoint))
+    }
+
+    /// The error, if any, of a request that had room for `capacity` bytes. A status that names no peer has none.
+    #[cold]
+    pub fn error(&self, status: &Status, capacity: usize) -> Option<Error> {
+        let peer = match status.outcome {
+            Outcome::Done => return None,
+            Outcome::Truncated => return Some(Error::Truncated { status: (*status).into(), capacity }),
+            Outcome::Cancelled => return Some(Error::Cancelled),
+            Outcome::Declined(peer) | Outcome::Failed(peer) => peer,
+        };
+        self.progress.with(|state| {
+            let peer = state.endpoint.peers().get(peer)?;
+            let failure = peer.failure().filter(|_| matches!(status.outcome, Outcome::Failed(_))).cloned();
+            Some(Error::Peer(PeerError::new(peer.name().into(), failure.unwrap_or_else(Failure::declined))))
+        })
+    }
+
+    /// Delivers what is owed, tells the peers that we leave in good order, and ends the service thread.
+    pub fn close(&self) -> Result<(), WaitError> {
+        if self.is_forked() || lock(&self.service).is_none() {
+            return Ok(());
+        }
+        self.progress.start_and_wait(&NoHost, |state| state.pml.begin_close(&mut state.endpoint), |_, ()| true)?;
+        let is_closed = |state: &mut State<C>| try_close(state).is_ok().then_some(());
+        if self.wait_for_state(&NoHost, Some(Instant::now() + REPORT_CLOSING_AFTER), is_closed).is_err() {
+            let awaited = |state: &mut State<C>| {
+                try_close(state).err()?.map(|peer| state.endpoint.peers()[peer].name().to_owned())
+            };
+            if let Some(peer) = self.progress.with(awaited) {
+                let advice = "still waiting. Make sure that it receives all that was sent to it";
+                notice(
+                    &self.address.name,
+                    format_args!("closing has waited {REPORT_CLOSING_AFTER:?} for {peer}; {advice}"),
+                );
+            }
+            self.wait_for_state(&NoHost, None, is_closed)?;
+        }
+        drop(lock(&self.service).take());
+        if self.show_counters {
+            notice(&self.address.name, self.counters());
+        }
+        Ok(())
+    }
+}
+
+/// Closes the endpoint if nothing is owed to any peer. Otherwise names one that it waits for, if it can.
+fn try_close<C: Runnable>(State { endpoint, pml, .. }: &mut State<C>) -> Result<(), Option<PeerId>> {
+    if !pml.is_drained() || endpoint.peers().has_work() {
+        return Err(pml.awaited_peer().or(endpoint.peers().busy_peer()));
+    }
+    pml.close();
+    endpoint.close().map_or(Ok(()), |peer| Err(Some(peer)))
+}
+
+impl<C> Engine<C> {
+    /// Whether this is a forked child, which must leave the engine alone.
+    pub fn is_forked(&self) -> bool {
+        self.pid != std::process::id()
+    }
+}
+
+impl<C> Drop for Engine<C> {
+    fn drop(&mut self) {
+        if self.is_forked() {
+            // The thread, the links and the queues are the parent's, also after it has closed.
+            std::mem::forget((lock(&self.service).take(), Arc::clone(&self.progress)));
+        }
+    }
+}

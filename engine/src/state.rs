@@ -1,0 +1,161 @@
+//! What lies under the engine's lock.
+
+use std::time::Instant;
+
+use estafet_btl::{Armed, PeerId, Transport};
+use estafet_endpoint::Endpoint;
+use estafet_pml::{Completion, MatchInfo, Mode, Pml, RequestId, SendBuffer, Status};
+use estafet_progress::{AsyncPollable, Pollable};
+
+use crate::registry::Transports;
+
+/// A call that polls without waiting goes on for up to this many polls while a transfer advances.
+const POLLS_PER_TEST: usize = 256;
+
+/// What a request does when it completes. It runs with no lock held, and may use the engine.
+pub trait Runnable: Completion + Send + 'static {
+    /// Runs it.
+    fn run(self, status: Status);
+}
+
+/// What the condition of a wait can see.
+pub struct Requests<'a, C>(pub(crate) &'a mut Pml<C>);
+
+impl<C: Runnable> Requests<'_, C> {
+    /// Whether a request without a completion has ended.
+    #[inline(always)]
+    pub fn has_ended(&self, request: RequestId) -> bool {
+        self.0.status(request).is_some()
+    }
+
+    /// Whether a completion that `is_wanted` accepts may be yet to run. It looks at every request.
+    pub fn is_unreported(&self, is_wanted: impl Fn(&C) -> bool) -> bool {
+        self.0.has_completions() || self.0.find_requests(is_wanted).next().is_some()
+    }
+
+    /// The status of a request without a completion, if it has ended. The request is then gone.
+    #[inline(always)]
+    pub fn take(&mut self, request: RequestId) -> Option<Status> {
+        self.0.take(request)
+    }
+}
+
+pub struct State<C> {
+    pub endpoint: Endpoint<Transports>,
+    pub pml: Pml<C>,
+    is_waiting: bool,
+}
+
+impl<C: Runnable> State<C> {
+    pub fn new(endpoint: Endpoint<Transports>, pml: Pml<C>) -> Self {
+        Self { endpoint, pml, is_waiting: false }
+    }
+
+    pub fn send(
+        &mut self,
+        to: PeerId,
+        info: MatchInfo,
+        buffer: SendBuffer,
+        mode: Mode,
+        completion: Option<C>,
+    ) -> RequestId {
+        if !self.pml.is_ready_to_send(to, buffer.len()) {
+            self.endpoint.connect(to);
+            self.poll_once();
+        }
+        self.pml.send(&mut self.endpoint, to, info, buffer, mode, completion)
+    }
+
+    /// Sends on what is staged or queued.
+    #[inline(always)]
+    pub fn flush(&mut self) {
+        self.endpoint.progress(&mut self.pml);
+    }
+
+    /// One copy of the poll, for all callers but the poller's loop.
+    #[inline(never)]
+    fn poll_once(&mut self) -> bool {
+        self.endpoint.poll(&mut self.pml)
+    }
+
+    /// A program that tests now and then would otherwise need a call for each piece of a long message.
+    #[inline(never)]
+    fn poll_while_transferring(&mut self) {
+        for _ in 0..POLLS_PER_TEST {
+            if !(self.pml.has_requests() && self.poll_once()) {
+                break;
+            }
+        }
+    }
+
+    /// Runs `f` as the service thread, which may run none of the program's code.
+    fn asynchronously<R>(&mut self, f: impl FnOnce(&mut Self) -> R) -> R {
+        self.pml.set_async(true);
+        let result = f(self);
+        self.pml.set_async(false);
+        result
+    }
+}
+
+impl<C: Runnable> Pollable for State<C> {
+    type Completion = (C, Status);
+
+    #[inline]
+    fn poll(&mut self) -> bool {
+        if !self.endpoint.poll(&mut self.pml) {
+            return self.pml.has_starved_senders() && self.pml.on_idle_poll(&mut self.endpoint, self.is_waiting);
+        }
+        if !self.is_waiting && self.pml.has_requests() {
+            self.poll_while_transferring();
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn pop_completion(&mut self) -> Option<(C, Status)> {
+        self.pml.pop_completion()
+    }
+
+    #[inline(always)]
+    fn complete((completion, status): (C, Status)) {
+        completion.run(status);
+    }
+
+    fn arm(&mut self) -> Armed {
+        if self.pml.has_completions() || self.pml.on_blocked(&mut self.endpoint) {
+            return Armed::Busy;
+        }
+        self.endpoint.arm(&mut self.pml)
+    }
+
+    fn disarm(&mut self) {
+        self.endpoint.transport_mut().disarm();
+    }
+
+    #[inline(always)]
+    fn set_waiting(&mut self, waiting: bool) {
+        if std::mem::replace(&mut self.is_waiting, waiting) != waiting {
+            self.endpoint.transport_mut().set_waiting(waiting);
+        }
+    }
+
+    #[inline(always)]
+    fn has_pending(&self) -> bool {
+        self.pml.has_pending() || self.endpoint.peers().has_work()
+    }
+}
+
+impl<C: Runnable> AsyncPollable for State<C> {
+    fn poll_async(&mut self) -> bool {
+        self.asynchronously(Self::poll_once)
+    }
+
+    fn arm_async(&mut self) -> Armed {
+        self.asynchronously(|state| state.endpoint.arm(&mut state.pml))
+    }
+
+    fn tick(&mut self, now: Instant) -> Vec<String> {
+        self.endpoint.tick(now);
+        self.pml.tick(&mut self.endpoint, now)
+    }
+}

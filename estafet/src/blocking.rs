@@ -1,0 +1,92 @@
+//! Blocking operations, which lend borrowed memory to the engine until they return.
+//!
+//! That is sound because the engine either refuses to start, or returns only when the request has
+//! ended and has dropped its buffer, and because nothing may unwind in between.
+#![expect(unsafe_code)]
+
+use estafet_engine::api::{Result, Status};
+use estafet_engine::{
+    Claim, MatchInfo, Mode, NoHost, Pack, Pattern, PeerId, ReceiveBuffer, Region, RegionMut, SendBuffer, Unpack,
+};
+
+use crate::dropped::without_unwinding;
+use crate::endpoint::Endpoint;
+
+pub(crate) enum Source<'a> {
+    Bytes(&'a [u8]),
+    Packer(usize, &'a mut (dyn FnMut(&mut [u8]) + Send)),
+}
+
+pub(crate) enum Target<'a> {
+    Bytes(&'a mut [u8]),
+    Unpacker(usize, &'a mut (dyn FnMut(&[u8]) + Send)),
+}
+
+struct Closure<F>(F);
+
+impl<F: FnMut(&mut [u8]) + Send> Pack for Closure<F> {
+    fn pack(&mut self, into: &mut [u8]) {
+        without_unwinding(|| self.0(into));
+    }
+}
+
+impl<F: FnMut(&[u8]) + Send> Unpack for Closure<F> {
+    fn unpack(&mut self, from: &[u8]) {
+        without_unwinding(|| self.0(from));
+    }
+}
+
+impl Endpoint {
+    pub fn send(&self, to: PeerId, info: MatchInfo, source: Source<'_>, mode: Mode) -> Result<()> {
+        let buffer = match source {
+            // SAFETY: the request ends, or never begins, before the borrow does.
+            Source::Bytes(bytes) => SendBuffer::Contiguous(unsafe { Region::new(bytes.as_ptr(), bytes.len()) }),
+            // SAFETY: only the lifetime changes, and the borrow outlasts the request.
+            Source::Packer(len, pack) => SendBuffer::Packed(len, unsafe {
+                std::mem::transmute::<Box<dyn Pack + '_>, Box<dyn Pack>>(Box::new(Closure(pack)))
+            }),
+        };
+        let status = without_unwinding(|| self.engine.send(&NoHost, to, info, buffer, mode))?;
+        self.check(status, 0).map(drop)
+    }
+
+    #[inline(always)]
+    pub fn receive(&self, from: Option<PeerId>, pattern: Pattern, target: Target<'_>) -> Result<Status> {
+        self.with_buffer(target, |buffer| {
+            if let (Some(from), ReceiveBuffer::Contiguous(region)) = (from, &buffer)
+                && let Some(status) = self.engine.receive_now(from, pattern, *region)
+            {
+                return Ok(status);
+            }
+            Ok(self.engine.receive(&NoHost, from, pattern, buffer)?)
+        })
+    }
+
+    /// Takes the claim, unless it refuses to start.
+    pub fn receive_claimed(&self, claim: &mut Option<Claim>, target: Target<'_>) -> Result<Status> {
+        let take = || claim.take().expect("a message is received once");
+        self.with_buffer(target, |buffer| Ok(self.engine.receive_claimed(&NoHost, take, buffer)?))
+    }
+
+    /// `receive` must not return while a request has the buffer.
+    #[inline(always)]
+    fn with_buffer(
+        &self,
+        target: Target<'_>,
+        receive: impl FnOnce(ReceiveBuffer) -> Result<estafet_engine::Status>,
+    ) -> Result<Status> {
+        let (capacity, buffer) = match target {
+            Target::Bytes(bytes) => {
+                // SAFETY: the request ends, or never begins, before the borrow does.
+                (bytes.len(), ReceiveBuffer::Contiguous(unsafe { RegionMut::new(bytes.as_mut_ptr(), bytes.len()) }))
+            }
+            Target::Unpacker(capacity, unpack) => {
+                // SAFETY: only the lifetime changes, and the borrow outlasts the request.
+                let unpack =
+                    unsafe { std::mem::transmute::<Box<dyn Unpack + '_>, Box<dyn Unpack>>(Box::new(Closure(unpack))) };
+                (capacity, ReceiveBuffer::Packed(capacity, unpack))
+            }
+        };
+        self.check(without_unwinding(|| receive(buffer))?, capacity)
+    }
+}

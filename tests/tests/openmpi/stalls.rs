@@ -1,0 +1,74 @@
+//! The cases of `tests/mpi/stalls.c`, and the random program.
+
+use estafet_tests::{Ended, compile, finish, mpirun};
+
+const TCP: [&str; 3] = ["--mca", "pml_estafet_btl", "tcp"];
+/// A shell around each rank, which hides the exit status 77 from mpirun so that the other ranks go on.
+const HIDE_EXIT: [&str; 4] = ["sh", "-c", "\"$@\"; s=$?; [ $s = 77 ] && exec sleep 600; exit $s", "sh"];
+
+fn run(ranks: usize, options: &[&str], case: &str) -> Ended {
+    let scratch = tempfile::tempdir().unwrap();
+    finish(
+        mpirun(ranks).env("TEST_FLAGS", scratch.path()).args(options).arg(compile("stalls", scratch.path())).arg(case),
+    )
+}
+
+fn run_on_both_transports(case: &str) {
+    for options in [&[][..], &TCP] {
+        run(2, options, case).quiet().carried_by_estafet(2);
+    }
+}
+
+#[test]
+fn ranks_that_send_before_they_receive_are_buffered() {
+    run_on_both_transports("sends_first");
+}
+
+#[test]
+fn all_arrives_while_the_sender_is_outside_mpi() {
+    run_on_both_transports("absent_sender");
+}
+
+#[test]
+fn a_long_message_needs_few_tests() {
+    let tests: u32 = run(2, &[], "rare_tests").quiet().carried_by_estafet(2).stdout.trim().parse().unwrap();
+    assert!(tests <= 6, "{tests}");
+}
+
+#[test]
+fn the_first_buffered_sends_share_room_for_one() {
+    run_on_both_transports("first_bsends");
+}
+
+#[test]
+fn sends_that_have_returned_survive_an_exit() {
+    for options in [&[][..], &TCP] {
+        let job = run(2, &[options, &HIDE_EXIT].concat(), "sudden_exit");
+        assert_eq!((job.status, &job.stdout[..]), (42, "all have arrived\n"), "{job:?}");
+    }
+}
+
+#[test]
+fn only_a_members_death_fails_a_receive_from_any_source() {
+    for options in [&[][..], &TCP] {
+        let job = run(2, options, "dead_stranger");
+        assert_eq!((job.status, &job.stdout[..]), (42, "all have arrived\n"), "{job:?}");
+        let job = run(3, &[options, &HIDE_EXIT].concat(), "dead_member");
+        assert!(job.status == 42 && job.stdout.starts_with("rank 2 (pid "), "{job:?}");
+    }
+}
+
+/// Set `RANDOM_SEEDS` for more than one.
+#[test]
+fn a_random_program_gets_every_byte() {
+    let scratch = tempfile::tempdir().unwrap();
+    let program = compile("random", scratch.path());
+    let little_credit = ["--mca", "pml_estafet_pml_peer_credit", "1k"];
+    for seed in 0..std::env::var("RANDOM_SEEDS").map_or(1, |seeds| seeds.parse().unwrap()) {
+        for (ranks, options, threads) in [(2, &[][..], "1"), (3, &[], "3"), (3, &TCP, "2"), (2, &little_credit, "1")] {
+            let mut job = mpirun(ranks);
+            job.args(options).arg(&program).args([&seed.to_string(), "40", threads]);
+            finish(&mut job).quiet().carried_by_estafet(ranks);
+        }
+    }
+}
