@@ -5,6 +5,11 @@
 #include "ompi/runtime/mpiruntime.h"
 #include "ompi/runtime/params.h"
 
+#if OMPI_MAJOR_VERSION < 5
+/* So that a later host can load us, and be told why it is not supported. */
+#pragma weak ompi_group_get_proc_ptr_raw
+#endif
+
 /* MPI_Finalize waits for all connected processes, so a member that has gone while we receive has died. That does not
  * hold for sessions, or when the user has turned the wait off. */
 static bool members_outlive_us(void)

@@ -78,7 +78,7 @@ pub fn userfaultfd(settings: &Settings, has_rdma: bool) -> Finding {
 
 pub fn descriptors() -> Finding {
     let Some(limit) = getrlimit(Resource::Nofile).maximum else { return Finding::Fine("unlimited".into()) };
-    let what = format!("a rank may have {limit}, and needs 3 for each peer on its host and 1 for each by TCP");
+    let what = format!("a rank may have {limit}, and needs 1 for each peer by TCP");
     if limit >= AMPLE_DESCRIPTORS {
         Finding::Fine(what)
     } else {

@@ -63,9 +63,9 @@ fn a_random_program_gets_every_byte_under_each() {
     let scratch = tempfile::tempdir().unwrap();
     for mpi in ALL {
         let built = mpi.compile("random", scratch.path());
-        finish(&mut run(mpi, "-n 2", program(&built).args(["1", "40", "1"]))).quiet().carried_by_estafet(2);
-        let options = format!("{} -n 2", mpi.across_hosts());
-        finish(&mut run_with("", mpi, &options, program(&built).args(["2", "10", "2"]))).quiet().carried_by_estafet(2);
+        finish(&mut run(mpi, "-n 2", program(&built).args(["1", "20", "2"]))).quiet().carried_by_estafet(2);
+        let options = format!("{} -n 4", mpi.across_hosts());
+        finish(&mut run_with("", mpi, &options, program(&built).args(["2", "5", "1"]))).quiet().carried_by_estafet(4);
     }
 }
 

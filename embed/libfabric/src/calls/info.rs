@@ -109,11 +109,12 @@ unsafe fn describe(info: &mut fi_info, api: u32, asked: &fi_info) {
         let domain = asked.domain_attr.as_ref().copied().unwrap_or_default();
         // An MPI takes an injected message for sent, though it may still be in this process when that ends. And MPICH
         // crashes when it receives a claimed message into an iovec. So a rank is offered neither, unless it asks.
+        // MPICH asks for FI_DELIVERY_COMPLETE for the sake of RMA, which we lack. It would make every send synchronous.
         let is_rank = estafet_bootstrap::apparent_place().is_some();
         info.caps = capabilities(asked.caps);
         info.tx_attr.write(fi_tx_attr {
             caps: info.caps & !OF_RECEIVES & !EVERYWHERE,
-            op_flags: tx.op_flags,
+            op_flags: if is_rank { tx.op_flags & !FI_DELIVERY_COMPLETE } else { tx.op_flags },
             msg_order: tx.msg_order | FI_ORDER_SAS,
             inject_size: if is_rank { tx.inject_size } else { LONGEST_INJECTED },
             rma_iov_limit: tx.rma_iov_limit,
