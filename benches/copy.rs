@@ -9,7 +9,8 @@ fn main() {
     let mut criterion = Criterion::default().configure_from_args();
     let mut group = criterion.benchmark_group("copy");
     for len in [4 << 10, 16 << 10] {
-        let (from, mut into) = (vec![1; len], vec![2; len]);
+        let from = vec![1; len];
+        let mut into = vec![2; len];
         group.throughput(Throughput::Bytes(len as u64));
         for kernel in StreamingCopy::available() {
             group.bench_function(BenchmarkId::new(format!("{kernel:?}"), len), |bencher| {

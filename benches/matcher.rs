@@ -21,21 +21,27 @@ fn main() {
         let mut group = criterion.benchmark_group(order);
         for depth in [1, 1000, 100_000] {
             let matches = || (0..depth).map(|n| black_box(if reversed { depth - 1 - n } else { n }));
-            let (mut posted, mut unexpected) = (Posted::default(), Unexpected::default());
+            let mut posted = Posted::default();
+            let mut unexpected = Unexpected::default();
             group.throughput(Throughput::Elements(depth.into()));
             group.bench_function(BenchmarkId::new("posted", depth), |bencher| {
                 bencher.iter(|| {
-                    (0..depth).for_each(|n| _ = posted.push(pattern(n), n));
-                    matches()
-                        .for_each(|n| assert_eq!(posted.find(envelope(n)).map(|slot| posted.remove(slot)), Some(n)));
+                    for n in 0..depth {
+                        _ = posted.push(pattern(n), n);
+                    }
+                    for n in matches() {
+                        assert_eq!(posted.find(envelope(n)).map(|slot| posted.remove(slot)), Some(n));
+                    }
                 });
             });
             group.bench_function(BenchmarkId::new("unexpected", depth), |bencher| {
                 bencher.iter(|| {
-                    (0..depth).for_each(|n| _ = unexpected.push(envelope(n), n));
-                    matches().for_each(|n| {
+                    for n in 0..depth {
+                        _ = unexpected.push(envelope(n), n);
+                    }
+                    for n in matches() {
                         assert_eq!(unexpected.find(&pattern(n)).map(|slot| unexpected.remove(slot)), Some(n))
-                    });
+                    }
                 });
             });
         }

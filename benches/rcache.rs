@@ -25,20 +25,23 @@ impl Monitor for Free {
         true
     }
 
-    fn catch_up(&mut self, _: Option<&Range<usize>>, _: impl FnMut(Range<usize>)) -> bool {
+    fn apply_changes(&mut self, _: Option<&Range<usize>>, _: impl FnMut(Range<usize>)) -> bool {
         true
     }
 }
 
 fn hits(criterion: &mut Criterion, name: &str, offset: usize, monitor: impl Monitor) {
-    let (memory, budget) = (vec![0u8; REGIONS * LEN], Budget { bytes: usize::MAX, regions: REGIONS });
+    let memory = vec![0u8; REGIONS * LEN];
+    let budget = Budget { bytes: usize::MAX, regions: REGIONS };
     let mut cache = Cache::new(Free, monitor, budget);
     let mut visit = |region: usize, offset| {
         let start = memory.as_ptr().addr() + region * LEN;
         let lease = cache.acquire(black_box(start + offset..start + LEN), Access::RemoteRead);
         cache.release(lease.expect("there is room"));
     };
-    (0..REGIONS).for_each(|region| visit(region, 0));
+    for region in 0..REGIONS {
+        visit(region, 0);
+    }
     let mut rng = fastrand::Rng::with_seed(1);
     criterion.bench_function(name, |bencher| bencher.iter(|| visit(rng.usize(..REGIONS), offset)));
     assert_eq!(cache.statistics().misses, REGIONS as u64);

@@ -19,7 +19,8 @@ fn send(writer: &mut Writer<RingMemory>, kind: u8, bytes: &[u8]) {
 
 /// Fills `into` from one frame, and returns its kind.
 fn receive(reader: &mut Reader<RingMemory>, into: &mut [u8]) -> u8 {
-    let (mut kind, mut filled) = (ECHO, 0);
+    let mut kind = ECHO;
+    let mut filled = 0;
     while filled < into.len() {
         while reader.is_empty() {
             std::hint::spin_loop();
@@ -45,7 +46,9 @@ fn main() {
     let mut criterion = Criterion::default().configure_from_args();
     let mut group = criterion.benchmark_group("ring");
     for len in [8, 256, 4096, 16384] {
-        let ((mut out, mut echo_in), (mut echo_out, mut back), mut bytes) = (ring(), ring(), vec![1; len]);
+        let (mut out, mut echo_in) = ring();
+        let (mut echo_out, mut back) = ring();
+        let mut bytes = vec![1; len];
         group.bench_function(BenchmarkId::new("one thread", len), |bencher| {
             bencher.iter(|| {
                 send(&mut out, ECHO, &bytes);

@@ -52,7 +52,9 @@ fn main() {
             let began = std::time::Instant::now();
             std::thread::scope(|scope| {
                 scope.spawn(|| (0..rounds).for_each(|_| take_turn(1)));
-                (0..rounds).for_each(|_| take_turn(0));
+                for _ in 0..rounds {
+                    take_turn(0);
+                }
             });
             began.elapsed()
         });

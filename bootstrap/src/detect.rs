@@ -22,8 +22,8 @@ enum Kind {
     Pmix,
     Pmi,
     Alone,
-    /// A launcher has started several ranks, and gives them nothing by which to meet. This is the remedy.
-    Mute(&'static str),
+    /// A launcher has started several ranks, and gives them no key-value store. The field is the remedy.
+    NoExchange(&'static str),
 }
 
 /// A launcher that runs inside another passes on the outer one's variables, so the inner one must come first.
@@ -36,9 +36,9 @@ fn kind(choice: &str, variable: impl Fn(&str) -> Option<String>) -> Kind {
         "none" => Kind::Alone,
         _ if has("PMIX_NAMESPACE") && (has("OMPI_COMM_WORLD_SIZE") || !has(pmi::VARIABLE)) => Kind::Pmix,
         _ if has(pmi::VARIABLE) => Kind::Pmi,
-        _ if has("PMI_PORT") => Kind::Mute("leave out its option -pmi-port"),
+        _ if has("PMI_PORT") => Kind::NoExchange("leave out its option -pmi-port"),
         _ if variable("SLURM_STEP_NUM_TASKS").is_some_and(|tasks| tasks != "1") => {
-            Kind::Mute("give srun --mpi=pmix or --mpi=pmi2")
+            Kind::NoExchange("give srun --mpi=pmix or --mpi=pmi2")
         }
         _ => Kind::Alone,
     }
@@ -60,15 +60,16 @@ pub fn apparent_place() -> Option<(usize, usize)> {
 
 pub fn launcher(settings: &Settings) -> Result<Box<dyn Launcher>, Error> {
     static JOINED: AtomicBool = AtomicBool::new(false);
-    let (kind, timeout) = (detected(settings), settings.get(&TIMEOUT));
-    let way_out = match kind {
+    let kind = detected(settings);
+    let timeout = settings.get(&TIMEOUT);
+    let alternative = match kind {
         Kind::Run => format!("unset {}", run::VARIABLE),
         _ => "set bootstrap_launcher to none".into(),
     };
-    let refuse = |why: &str| Error(format!("{why}. To run this program as a job of its own, {way_out}"));
+    let refuse = |why: &str| Error(format!("{why}. To run this program as a job of its own, {alternative}"));
     let launcher: Result<Box<dyn Launcher>, String> = match kind {
         Kind::Alone => return Ok(Box::new(Alone::default())),
-        Kind::Mute(remedy) => Err(format!("the launcher gives its ranks no way to find each other; {remedy}")),
+        Kind::NoExchange(remedy) => Err(format!("the launcher gives its ranks no way to find each other; {remedy}")),
         // Relaxed: the flag guards no other memory.
         _ if JOINED.swap(true, Ordering::Relaxed) => Err("a rank can join its launcher's job only once".into()),
         Kind::Run => run::Run::inherit().map(|it| Box::new(it) as _),

@@ -1,4 +1,4 @@
-//! News from the launcher. It may come before anybody listens, or while a handler is being registered.
+//! Events from the launcher. They may come before there is a handler, or while a handler is being registered.
 
 use std::fmt;
 #[cfg(not(test))]
@@ -8,7 +8,7 @@ use std::sync::PoisonError;
 #[cfg(test)]
 use loom::sync::Mutex;
 
-/// What a launcher may have to tell.
+/// What a launcher reports.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
@@ -19,19 +19,19 @@ pub enum Event {
     Died(String, usize),
 }
 
-enum Audience {
-    Awaited(Vec<Event>),
-    Present(Box<dyn FnMut(Event) + Send>),
+enum Delivery {
+    Queued(Vec<Event>),
+    Direct(Box<dyn FnMut(Event) + Send>),
 }
 
 /// Hands each event to one handler exactly once, in order, however late that handler comes.
 ///
 /// Handing over and registering happen under one lock, so there is no moment at which an event has nowhere to go.
-pub struct Events(Mutex<Audience>);
+pub struct Events(Mutex<Delivery>);
 
 impl Default for Events {
     fn default() -> Self {
-        Self(Mutex::new(Audience::Awaited(Vec::new())))
+        Self(Mutex::new(Delivery::Queued(Vec::new())))
     }
 }
 
@@ -42,21 +42,21 @@ impl fmt::Debug for Events {
 }
 
 impl Events {
-    /// Tells of `event`, from any thread. It does not wait for Estafet to act on it.
+    /// Reports `event`, from any thread. It does not wait for Estafet to act on it.
     pub fn post(&self, event: Event) {
         match &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner) {
-            Audience::Awaited(kept) => kept.push(event),
-            Audience::Present(handler) => handler(event),
+            Delivery::Queued(kept) => kept.push(event),
+            Delivery::Direct(handler) => handler(event),
         }
     }
 
     /// `handler` runs under the lock, perhaps on the launcher's only thread: it must not block, nor call the launcher.
     pub(crate) fn listen(&self, mut handler: impl FnMut(Event) + Send + 'static) {
-        let mut audience = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Audience::Awaited(kept) = &mut *audience {
+        let mut delivery = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Delivery::Queued(kept) = &mut *delivery {
             kept.drain(..).for_each(&mut handler);
         }
-        *audience = Audience::Present(Box::new(handler));
+        *delivery = Delivery::Direct(Box::new(handler));
     }
 }
 
@@ -69,18 +69,21 @@ mod tests {
     #[test]
     fn each_event_reaches_a_late_handler_once_and_in_order() {
         loom::model(|| {
-            let (events, heard) = (Arc::new(Events::default()), Arc::new(Mutex::new(Vec::new())));
+            let events = Arc::new(Events::default());
+            let received = Arc::new(Mutex::new(Vec::new()));
             let deaths = || (0..3).map(|rank| Event::Died("job".into(), rank));
-            let posters = [deaths().collect(), vec![Event::Released]].map(|news: Vec<_>| {
+            let posters = [deaths().collect(), vec![Event::Released]].map(|batch: Vec<_>| {
                 let events = Arc::clone(&events);
-                loom::thread::spawn(move || news.into_iter().for_each(|event| events.post(event)))
+                loom::thread::spawn(move || batch.into_iter().for_each(|event| events.post(event)))
             });
-            let log = Arc::clone(&heard);
+            let log = Arc::clone(&received);
             events.listen(move |event| log.lock().unwrap().push(event));
-            posters.into_iter().for_each(|poster| poster.join().unwrap());
-            let heard = heard.lock().unwrap();
-            assert_eq!(heard.len(), 4);
-            assert!(heard.iter().filter(|&event| *event != Event::Released).cloned().eq(deaths()));
+            for poster in posters {
+                poster.join().unwrap();
+            }
+            let received = received.lock().unwrap();
+            assert_eq!(received.len(), 4);
+            assert!(received.iter().filter(|&event| *event != Event::Released).cloned().eq(deaths()));
         });
     }
 }

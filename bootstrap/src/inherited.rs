@@ -12,13 +12,13 @@ pub fn number(variable: &str) -> Option<usize> {
     std::env::var(variable).ok()?.parse().ok()
 }
 
-/// Takes the descriptor of that `number`, if it is open and `is_meant`. A process joins one launcher once, so
+/// Takes the descriptor of that `number`, if it is open and `is_expected`. A process joins one launcher once, so
 /// none is taken twice.
-pub fn descriptor(number: usize, is_meant: impl FnOnce(&Stat) -> bool) -> Option<OwnedFd> {
+pub fn descriptor(number: usize, is_expected: impl FnOnce(&Stat) -> bool) -> Option<OwnedFd> {
     let number = RawFd::try_from(number).ok()?;
     // SAFETY: it is only looked at, and a closed descriptor gives an error.
     let borrowed = unsafe { BorrowedFd::borrow_raw(number) };
-    fstat(borrowed).ok().filter(is_meant)?;
+    fstat(borrowed).ok().filter(is_expected)?;
     // With this flag it has not come through `exec`: a child of a rank has the variable, and a file of its own there.
     fcntl_getfd(borrowed).ok().filter(|flags| !flags.contains(FdFlags::CLOEXEC))?;
     // SAFETY: the launcher has left it for us alone.

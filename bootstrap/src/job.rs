@@ -5,13 +5,8 @@ use std::time::Duration;
 
 use estafet_mca::Settings;
 
-use crate::record::{Label, Mismatch};
-use crate::{Event, Key, LONGEST_VALUE, Launcher, Members, Place, TIMEOUT, detect};
-
-/// What has failed, why, and what to do about it.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(pub(crate) String);
+use crate::record::{Mismatch, RecordId};
+use crate::{Error, Event, Key, LONGEST_VALUE, Launcher, Members, Place, TIMEOUT, detect};
 
 /// This process's membership of its job.
 pub struct Job {
@@ -21,7 +16,7 @@ pub struct Job {
 }
 
 impl Job {
-    /// Joins it through `host`, or else through the launcher that the environment speaks of.
+    /// Joins it through `host`, or else through the launcher that the environment names.
     pub fn join(settings: &Settings, host: Option<Box<dyn Launcher>>) -> Result<Self, Error> {
         let launcher = host.map_or_else(|| detect::launcher(settings), Ok)?;
         let place @ Place { rank, size, .. } = launcher.place();
@@ -36,7 +31,7 @@ impl Job {
         &self.place
     }
 
-    /// For what needs no seal and cannot fail.
+    /// The launcher, for the calls that store nothing and cannot fail.
     pub fn launcher(&self) -> &dyn Launcher {
         &*self.launcher
     }
@@ -53,7 +48,7 @@ impl Job {
 
     /// Publishes `value`, before the fence.
     pub fn put(&self, key: Key<'_>, value: &[u8]) -> Result<(), Error> {
-        let record = Label { key, job: &self.place.job, rank: self.place.rank }.seal(value);
+        let record = RecordId { key, job: &self.place.job, rank: self.place.rank }.encode(value);
         if record.len() > LONGEST_VALUE {
             return Err(Error(format!(
                 "this rank's {:?} takes {} bytes, and the limit is {LONGEST_VALUE}; give it fewer transports or \
@@ -76,7 +71,7 @@ impl Job {
         let wanted = || format!("{:?} of {}", key.name, self.role(job, rank));
         let record = self.launcher.get(job, rank, key.name, self.timeout);
         let record = record.map_err(|cause| self.failed(&format!("find {}", wanted()), &cause))?;
-        Label { key, job, rank }.open(&record).map(Vec::from).map_err(|mismatch| match mismatch {
+        RecordId { key, job, rank }.decode(&record).map(Vec::from).map_err(|mismatch| match mismatch {
             Mismatch::Returned(found) => Error(format!(
                 "{} was asked for {}, and returned {found}; its store is at fault, so update the launcher or use \
                  another",
@@ -87,7 +82,7 @@ impl Job {
         })
     }
 
-    /// Connects this job with `other`, of the same realm. Every rank of both calls it.
+    /// Connects this job with `other`, which has the same server. Every rank of both calls it.
     pub fn connect(&self, other: &str) -> Result<(), Error> {
         let connected = self.launcher.connect(&Members::new([&self.place.job, other]), self.timeout);
         connected.map_err(|cause| self.failed(&format!("connect this job with {other}"), &cause))

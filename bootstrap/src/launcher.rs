@@ -78,11 +78,11 @@ pub trait Launcher: Send + Sync {
 
     /// A name that is the same for all jobs that this launcher can [`connect`](Self::connect).
     #[doc(hidden)]
-    fn realm(&self) -> Option<String> {
+    fn server_name(&self) -> Option<String> {
         None
     }
 
-    /// Lets the jobs of one realm get each other's values. All their ranks call it.
+    /// Lets the jobs of one server get each other's values. All their ranks call it.
     #[doc(hidden)]
     fn connect(&self, members: &Members, timeout: Duration) -> io::Result<()> {
         let _ = (members, timeout);
@@ -96,12 +96,12 @@ pub trait Launcher: Send + Sync {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    /// Where it posts what it has to tell.
+    /// Where it posts its events.
     fn events(&self) -> Option<&Events> {
         None
     }
 
-    /// If it has no thread of its own to post them: a descriptor that is readable while [`attend`](Self::attend)
+    /// If it has no thread of its own to post them: a descriptor that is readable while [`poll_events`](Self::poll_events)
     /// has something to do. It is asked for after the fence, and again after each such call.
     #[doc(hidden)]
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -110,7 +110,7 @@ pub trait Launcher: Send + Sync {
 
     /// Posts the events that have come, without blocking.
     #[doc(hidden)]
-    fn attend(&self) {}
+    fn poll_events(&self) {}
 
     /// Whether this rank is to stay in start-up until [`Event::Released`](crate::Event::Released).
     #[doc(hidden)]

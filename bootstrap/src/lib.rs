@@ -6,13 +6,14 @@
 //! |---|---|
 //! | `launcher`, `detect` | The one interface, and which launcher is behind it |
 //! | `run`, `pmix`, `pmi`, `alone` | `estafet run`, a PMIx server, PMI-1, and no launcher at all |
-//! | `record` | The seal that shows a value to be the one that was asked for |
-//! | `events` | News that waits for its handler |
+//! | `record` | The header and checksum that identify a stored value |
+//! | `events` | Events, queued until there is a handler |
 //! | `yama` | Letting the launcher's other ranks attach to this one's memory |
-//! | `job` | Deadlines and seals over any launcher, and its failures in words |
+//! | `job` | Deadlines, record checks and error messages over any launcher |
 
 mod alone;
 mod detect;
+mod error;
 mod events;
 mod inherited;
 mod job;
@@ -26,9 +27,10 @@ mod yama;
 use std::time::Duration;
 
 pub use detect::{apparent_place, is_launched};
+pub use error::Error;
 use estafet_mca::{Param, Spec};
 pub use events::{Event, Events};
-pub use job::{Error, Job};
+pub use job::Job;
 pub use launcher::{LONGEST_VALUE, Launcher, Members, Place};
 pub use record::Key;
 pub use run::Exchange;

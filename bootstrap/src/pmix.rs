@@ -14,13 +14,13 @@ use crate::launcher::{list_ranks, no_answer};
 use crate::{Events, Launcher, Members, Place};
 
 /// For asking the server who is missing, after a fence has timed out.
-const INQUIRY: Duration = Duration::from_secs(5);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Pmix {
     client: Client,
     place: Place,
     neighbours: Vec<usize>,
-    realm: Option<String>,
+    server_name: Option<String>,
     /// A rank that has arrived has put a value under it.
     first_key: OnceLock<String>,
     /// A call has not returned. Relaxed: it guards no other memory.
@@ -35,9 +35,9 @@ fn within<T: Send + 'static>(
     timeout: Duration,
     call: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
-    let (tell, told) = mpsc::channel();
-    let thread = estafet_sys::spawn_with_signals_blocked("estafet-pmix", move || _ = tell.send(call()))?;
-    let result = told.recv_timeout(timeout).map_err(|_| no_answer(timeout))?;
+    let (sender, receiver) = mpsc::channel();
+    let thread = estafet_sys::spawn_with_signals_blocked("estafet-pmix", move || _ = sender.send(call()))?;
+    let result = receiver.recv_timeout(timeout).map_err(|_| no_answer(timeout))?;
     let _ = thread.join();
     result
 }
@@ -54,7 +54,7 @@ impl Pmix {
             Ok(Self {
                 client,
                 neighbours: peers.split(',').filter_map(|rank| rank.parse().ok()).collect(),
-                realm: client.text(&job, Some(rank), PMIX_SERVER_NSPACE).ok().filter(|_| !is_slurms(&job)),
+                server_name: client.text(&job, Some(rank), PMIX_SERVER_NSPACE).ok().filter(|_| !is_slurms(&job)),
                 place: Place::new(job, rank, size),
                 first_key: OnceLock::new(),
                 is_stuck: AtomicBool::new(false),
@@ -70,7 +70,8 @@ impl Pmix {
         timeout: Duration,
         call: impl FnOnce(Client) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        let (client, is_open) = (self.client, self.is_open.read().unwrap_or_else(PoisonError::into_inner));
+        let client = self.client;
+        let is_open = self.is_open.read().unwrap_or_else(PoisonError::into_inner);
         if !*is_open {
             return Err(io::Error::other("this rank has left its job"));
         }
@@ -80,12 +81,14 @@ impl Pmix {
 
     /// A server knows of its own host's ranks alone until the fence has ended.
     fn missing_here(&self) -> Option<Vec<usize>> {
-        let (job, key, mut ranks) = (self.place.job.clone(), self.first_key.get()?.clone(), self.neighbours.clone());
-        let inquire = move |client: Client| {
+        let job = self.place.job.clone();
+        let key = self.first_key.get()?.clone();
+        let mut ranks = self.neighbours.clone();
+        let query = move |client: Client| {
             ranks.retain(|&rank| client.bytes(&job, rank, &key, Lookup::AtServer).is_err());
             Ok(ranks)
         };
-        self.call(INQUIRY, inquire).ok().filter(|missing| !missing.is_empty())
+        self.call(QUERY_TIMEOUT, query).ok().filter(|missing| !missing.is_empty())
     }
 }
 
@@ -105,13 +108,15 @@ impl Launcher for Pmix {
 
     fn put(&self, key: &str, value: &[u8], timeout: Duration) -> io::Result<()> {
         self.first_key.get_or_init(|| key.into());
-        let (key, value) = (key.to_owned(), value.to_owned());
+        let key = key.to_owned();
+        let value = value.to_owned();
         self.call(timeout, move |client| client.put(&key, &value))
     }
 
     fn fence(&self, timeout: Duration) -> io::Result<()> {
         // Values stay with their own server until they are asked for, unless that may be gone by then.
-        let (job, collects) = (self.place.job.clone(), is_slurms(&self.place.job));
+        let job = self.place.job.clone();
+        let collects = is_slurms(&self.place.job);
         self.call(timeout, move |client| client.fence(&job, collects)).map_err(|error| {
             let Some(missing) = (error.kind() == ErrorKind::TimedOut).then(|| self.missing_here()).flatten() else {
                 return error;
@@ -122,7 +127,8 @@ impl Launcher for Pmix {
     }
 
     fn get(&self, job: &str, rank: usize, key: &str, timeout: Duration) -> io::Result<Vec<u8>> {
-        let (job, key) = (job.to_owned(), key.to_owned());
+        let job = job.to_owned();
+        let key = key.to_owned();
         self.call(timeout, move |client| client.bytes(&job, rank, &key, Lookup::Anywhere))
     }
 
@@ -130,8 +136,8 @@ impl Launcher for Pmix {
         self.neighbours.clone()
     }
 
-    fn realm(&self) -> Option<String> {
-        self.realm.clone()
+    fn server_name(&self) -> Option<String> {
+        self.server_name.clone()
     }
 
     fn connect(&self, members: &Members, timeout: Duration) -> io::Result<()> {
@@ -149,7 +155,8 @@ impl Launcher for Pmix {
     }
 
     fn leave(&self, timeout: Duration) {
-        let (client, mut is_open) = (self.client, self.is_open.write().unwrap_or_else(PoisonError::into_inner));
+        let client = self.client;
+        let mut is_open = self.is_open.write().unwrap_or_else(PoisonError::into_inner);
         // It would pull the library out from under a call that was left behind.
         if std::mem::take(&mut *is_open) && !self.is_stuck.load(Ordering::Relaxed) {
             let _ = within(timeout, move || client.close());

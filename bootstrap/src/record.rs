@@ -1,4 +1,4 @@
-//! A value that says what it is. A launcher's store may hand back another value than the one asked for, even one
+//! A stored value with a header that identifies it. A launcher's store may hand back another value than the one asked for, even one
 //! of the same type, and the reader must not act on that.
 //!
 //! ```text
@@ -21,9 +21,9 @@ pub struct Key<'a> {
     pub version: u16,
 }
 
-/// Which value of whose.
+/// The key and the owner of a value.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Label<'a> {
+pub(crate) struct RecordId<'a> {
     pub key: Key<'a>,
     pub job: &'a str,
     pub rank: usize,
@@ -38,23 +38,23 @@ pub(crate) enum Mismatch {
     Version(String),
 }
 
-impl Label<'_> {
-    pub fn seal(&self, value: &[u8]) -> Vec<u8> {
-        let mut record = postcard::to_extend(self, vec![FORMAT]).expect("a vector takes any label");
+impl RecordId<'_> {
+    pub fn encode(&self, value: &[u8]) -> Vec<u8> {
+        let mut record = postcard::to_extend(self, vec![FORMAT]).expect("a vector takes any header");
         record.extend(value);
         record.extend(crc32fast::hash(&record).to_le_bytes());
         record
     }
 
-    /// The value in `record`, if that has this label.
-    pub fn open<'r>(&self, record: &'r [u8]) -> Result<&'r [u8], Mismatch> {
+    /// The value in `record`, if its header matches this one.
+    pub fn decode<'r>(&self, record: &'r [u8]) -> Result<&'r [u8], Mismatch> {
         let damaged = || Mismatch::Returned(format!("{} bytes that are damaged, or not Estafet's", record.len()));
         let intact = record.split_last_chunk().filter(|(body, sum)| crc32fast::hash(body).to_le_bytes() == **sum);
         let (&format, body) = intact.and_then(|(body, _)| body.split_first()).ok_or_else(damaged)?;
         if format != FORMAT {
             return Err(Mismatch::Version(format!("format {format}, and this rank reads format {FORMAT}")));
         }
-        let (Label { key, job, rank }, value) = postcard::take_from_bytes(body).map_err(|_| damaged())?;
+        let (RecordId { key, job, rank }, value) = postcard::take_from_bytes(body).map_err(|_| damaged())?;
         if (key.name, key.kind, job, rank) != (self.key.name, self.key.kind, self.job, self.rank) {
             let of_job = if job == self.job { String::new() } else { format!(" of job {job:?}") };
             return Err(Mismatch::Returned(format!("{:?} of rank {rank}{of_job}, of type {:?}", key.name, key.kind)));
@@ -71,36 +71,36 @@ mod tests {
     use super::*;
 
     const KEY: Key = Key { name: "pml", kind: "text", version: 3 };
-    const ASKED: Label = Label { key: KEY, job: "a", rank: 2 };
+    const ASKED: RecordId = RecordId { key: KEY, job: "a", rank: 2 };
 
     #[test]
     fn any_other_value_than_the_one_asked_for_is_named() {
-        assert_eq!(ASKED.open(&ASKED.seal(b"estafet")), Ok(&b"estafet"[..]));
+        assert_eq!(ASKED.decode(&ASKED.encode(b"estafet")), Ok(&b"estafet"[..]));
         let returned = |text: &str| Mismatch::Returned(text.into());
         for (found, mismatch) in [
-            (Label { key: Key { name: "tcp", ..KEY }, ..ASKED }, returned(r#""tcp" of rank 2, of type "text""#)),
-            (Label { key: Key { kind: "cpus", ..KEY }, ..ASKED }, returned(r#""pml" of rank 2, of type "cpus""#)),
-            (Label { rank: 1, ..ASKED }, returned(r#""pml" of rank 1, of type "text""#)),
-            (Label { job: "b", ..ASKED }, returned(r#""pml" of rank 2 of job "b", of type "text""#)),
+            (RecordId { key: Key { name: "tcp", ..KEY }, ..ASKED }, returned(r#""tcp" of rank 2, of type "text""#)),
+            (RecordId { key: Key { kind: "cpus", ..KEY }, ..ASKED }, returned(r#""pml" of rank 2, of type "cpus""#)),
+            (RecordId { rank: 1, ..ASKED }, returned(r#""pml" of rank 1, of type "text""#)),
+            (RecordId { job: "b", ..ASKED }, returned(r#""pml" of rank 2 of job "b", of type "text""#)),
             (
-                Label { key: Key { version: 4, ..KEY }, ..ASKED },
+                RecordId { key: Key { version: 4, ..KEY }, ..ASKED },
                 Mismatch::Version("version 4, and this rank has version 3".into()),
             ),
         ] {
-            assert_eq!(ASKED.open(&found.seal(b"estafet")), Err(mismatch));
+            assert_eq!(ASKED.decode(&found.encode(b"estafet")), Err(mismatch));
         }
     }
 
     #[test]
     fn every_flipped_bit_and_every_cut_is_damage() {
-        let record = ASKED.seal(b"estafet");
+        let record = ASKED.encode(b"estafet");
         let flipped = (0..8 * record.len()).map(|bit| {
             let mut record = record.clone();
             record[bit / 8] ^= 1 << (bit % 8);
             record
         });
         for damaged in flipped.chain((0..record.len()).map(|len| record[..len].to_vec())) {
-            assert!(matches!(ASKED.open(&damaged), Err(Mismatch::Returned(text)) if text.contains("damaged")));
+            assert!(matches!(ASKED.decode(&damaged), Err(Mismatch::Returned(text)) if text.contains("damaged")));
         }
     }
 }

@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 use directory::Directory;
 pub use exchange::Exchange;
 use rustix::event::PollFlags;
-use wire::{FromRank, ToRank, hear, say};
+use wire::{FromRank, ToRank, receive_message, send_message};
 
 use crate::launcher::no_answer;
 use crate::{Event, Events, Launcher, Place, inherited};
@@ -55,7 +55,8 @@ impl Run {
             let fields: Vec<u64> = fields.split(':').map(|field| field.parse().ok()).collect::<Option<_>>()?;
             let [socket, socket_inode, file, file_inode, hold] = fields[..] else { return None };
             let take = |number, inode| inherited::descriptor(number as usize, |found| found.st_ino == inode);
-            let (rank, size) = (inherited::number(RANK_VARIABLE)?, inherited::number(SIZE_VARIABLE)?);
+            let rank = inherited::number(RANK_VARIABLE)?;
+            let size = inherited::number(SIZE_VARIABLE)?;
             Some(Self {
                 place: Place::new(file_inode.to_string(), rank, size),
                 socket: take(socket, socket_inode)?,
@@ -73,7 +74,7 @@ impl Run {
     /// Posts the events that have come, up to the answer to the fence.
     fn read(&self) -> Option<io::Result<()>> {
         loop {
-            match hear(&self.socket).transpose()? {
+            match receive_message(&self.socket).transpose()? {
                 Ok(ToRank::Released) => self.events.post(Event::Released),
                 Ok(ToRank::Died(rank)) => self.events.post(Event::Died(self.place.job.clone(), rank)),
                 Ok(ToRank::Fenced) => return Some(Ok(())),
@@ -107,7 +108,7 @@ impl Launcher for Run {
         let values = std::mem::take(&mut *estafet_sys::lock(&self.values));
         let values = postcard::to_stdvec(&values).expect("a vector takes any values");
         // If the launcher has ended, the next read says so.
-        let _ = say(&self.socket, &FromRank::Arrived { pid: std::process::id(), timeout, values });
+        let _ = send_message(&self.socket, &FromRank::Arrived { pid: std::process::id(), timeout, values });
         let deadline = Instant::now() + timeout + GRACE;
         while inherited::is_ready(&self.socket, PollFlags::IN, deadline) {
             if let Some(answer) = self.read() {
@@ -137,7 +138,7 @@ impl Launcher for Run {
         self.has_ended.get().is_none().then(|| self.socket.as_fd())
     }
 
-    fn attend(&self) {
+    fn poll_events(&self) {
         // Nobody is left who could release us.
         if self.read().is_some() && self.has_ended.set(()).is_ok() {
             self.events.post(Event::Released);
@@ -149,7 +150,7 @@ impl Launcher for Run {
     }
 
     fn leave(&self, _: Duration) {
-        // A launcher that has ended needs no farewell.
-        let _ = say(&self.socket, &FromRank::Leaving);
+        // This fails only if the launcher has ended.
+        let _ = send_message(&self.socket, &FromRank::Leaving);
     }
 }

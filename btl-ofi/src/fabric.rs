@@ -46,7 +46,7 @@ struct Handle<T> {
 // SAFETY: the domain is asked for as one whose objects any thread may use, one at a time. They all belong to one
 // transport, which does so through `&mut`.
 unsafe impl<T> Send for Handle<T> {}
-// SAFETY: as above.
+// SAFETY: a shared handle gives access to nothing but its pointer, which is used only through that `&mut`.
 unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {

@@ -7,16 +7,16 @@
 //! |---|---|
 //! | `fabric` | The library, behind safe types |
 //! | `wire`, `link` | Packets, and each peer's state |
-//! | `calling`, `traffic` | The handshake, and all that follows it |
+//! | `wireup`, `progress` | The handshake, and all that follows it |
 
-mod calling;
 mod fabric;
 mod link;
 pub mod params;
+mod progress;
 #[cfg(test)]
 mod tests;
-mod traffic;
 mod wire;
+mod wireup;
 
 use std::collections::HashMap;
 use std::hash::RandomState;
@@ -36,7 +36,7 @@ use estafet_rcache::{Access, Budget, Cache, Lease, Statistics, Watcher};
 use fabric::{Completed, Port, Refused, Registrar};
 use link::{Link, WINDOW};
 use slab::Slab;
-use wire::{Entry, HEAD_LEN, Head, Purpose};
+use wire::{Entry, PACKET_HEADER_LEN, PacketHeader, PacketType};
 
 /// Its name in the `btl` parameter and in addresses.
 pub const NAME: &str = "ofi";
@@ -63,10 +63,10 @@ pub struct OfiBtl {
     gone: HashMap<u64, (u64, u64)>,
     connections: Connections,
     calls: HashMap<Call, usize>,
-    /// The peers that are being dialled, with their names.
-    dials: HashMap<Identity, (PeerId, Vec<u8>)>,
+    /// The peers that we are connecting to, with their names.
+    connecting: HashMap<Identity, (PeerId, Vec<u8>)>,
     /// The links that a poll must look at, perhaps more than once each.
-    stirred: Vec<usize>,
+    active: Vec<usize>,
     completed: Vec<Completed<Tag>>,
     ended_rdmas: Vec<(u64, usize, bool)>,
     /// The packet that is being made.
@@ -74,7 +74,7 @@ pub struct OfiBtl {
     limits: Limits,
     timeout: Duration,
     next_tick: Instant,
-    next_beat: Instant,
+    next_heartbeat: Instant,
     /// The provider had nothing when it was last asked.
     is_drained: bool,
     is_closing: bool,
@@ -95,8 +95,9 @@ impl OfiBtl {
     /// Opens an endpoint, and says where in `own`.
     pub fn open(settings: &Settings, own: &mut Address) -> io::Result<Self> {
         let eager = settings.get(&params::EAGER_LIMIT);
-        let longest = HEAD_LEN + MAX_HEADER + eager;
-        let (port, Budget { bytes, regions }) = (Port::open(settings, longest)?, Budget::new(settings));
+        let longest = PACKET_HEADER_LEN + MAX_HEADER + eager;
+        let port = Port::open(settings, longest)?;
+        let Budget { bytes, regions } = Budget::new(settings);
         let budget = Budget { bytes: bytes.saturating_sub(port.pinned()), regions };
         let transport = Self {
             cache: Cache::new(port.registrar.clone(), Watcher::new(settings)?, budget),
@@ -107,15 +108,15 @@ impl OfiBtl {
             gone: HashMap::new(),
             connections: Connections::new(own, Token::random()?),
             calls: HashMap::new(),
-            dials: HashMap::new(),
-            stirred: Vec::new(),
+            connecting: HashMap::new(),
+            active: Vec::new(),
             completed: Vec::new(),
             ended_rdmas: Vec::new(),
             packet: Vec::new(),
             limits: Limits::new(eager, eager, port.longest_rdma.min(LONGEST_RDMA)).staging(),
             timeout: settings.get(&params::TIMEOUT),
             next_tick: Instant::now(),
-            next_beat: Instant::now(),
+            next_heartbeat: Instant::now(),
             is_drained: true,
             is_closing: false,
             port,
@@ -145,13 +146,14 @@ impl Drop for OfiBtl {
 // SAFETY: a peer is reported lost only once `Link::may_touch_buffers` is false, and its keys are then closed.
 unsafe impl Transport for OfiBtl {
     fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
-        let (ours, longest) = (&self.port.provider, HEAD_LEN + MAX_HEADER + self.limits.eager);
+        let ours = &self.port.provider;
+        let longest = PACKET_HEADER_LEN + MAX_HEADER + self.limits.eager;
         let Some(entry) = entry_of(address).filter(|it| it.provider == ours && it.longest == longest) else {
             let theirs = entry_of(address).map_or("damaged", |entry| entry.provider);
             let why = format!("by libfabric, its provider ({theirs}) or its eager limit is not this rank's ({ours})");
             return Err(Failure::unreachable(why, "give every rank the same btl_ofi_ parameters"));
         };
-        self.dials.insert(address.token.identity(), (peer, entry.name.into()));
+        self.connecting.insert(address.token.identity(), (peer, entry.name.into()));
         self.connections.dial(address.token, &address.name, Instant::now());
         self.next_tick = Instant::now();
         Ok(())
@@ -160,28 +162,28 @@ unsafe impl Transport for OfiBtl {
     fn send(&mut self, peer: PeerId, kind: u8, header: &[u8], mut payload: Payload<'_>) -> Result<(), Full> {
         let index = self.index_of(peer).ok_or(Full)?;
         let link = &mut self.links[index];
-        if link.end.is_some() || !link.outbox.is_empty() || link.sent - link.delivered >= WINDOW {
+        if link.end.is_some() || !link.send_queue.is_empty() || link.sent - link.delivered >= WINDOW {
             return Err(Full);
         }
-        let head = Head { kind, header_len: header.len() as u8, ..link.head(Purpose::Frame) };
+        let head = PacketHeader { kind, header_len: header.len() as u8, ..link.head(PacketType::Frame) };
         self.packet.clear();
         self.packet.extend(head.to_bytes().iter().chain(header));
         let start = self.packet.len();
         self.packet.resize(start + payload.remaining(), 0);
         payload.take(&mut self.packet[start..]);
         if !link.route.is_some_and(|route| self.port.inject(route, &self.packet)) {
-            self.emit(index);
+            self.send_packet(index);
         }
         Ok(())
     }
 
     fn staged(&mut self, peer: PeerId) -> Range<u64> {
         let link = self.index_of(peer).map(|index| &self.links[index]);
-        link.map_or(0..0, |link| link.sent.saturating_sub(link.outbox.len() as u64)..link.sent)
+        link.map_or(0..0, |link| link.sent.saturating_sub(link.send_queue.len() as u64)..link.sent)
     }
 
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        !self.is_closing && self.pump() | self.shake_hands(sink) | self.serve(sink)
+        !self.is_closing && self.poll_provider() | self.run_handshakes(sink) | self.poll_links(sink)
     }
 
     fn split(&mut self, _: PeerId, len: usize) -> Split {
@@ -204,7 +206,9 @@ unsafe impl Transport for OfiBtl {
 
     fn deregister(&mut self, peer: PeerId, RemoteKey { address, key }: RemoteKey) {
         let mut leases = self.exposed.remove(&(address, key)).unwrap_or_default();
-        leases.pop().into_iter().for_each(|lease| self.cache.release(lease));
+        if let Some(lease) = leases.pop() {
+            self.cache.release(lease);
+        }
         self.exposed.extend((!leases.is_empty()).then_some(((address, key), leases)));
         match self.index_of(peer) {
             Some(index) => self.links[index].exposed -= 1,
@@ -221,7 +225,8 @@ unsafe impl Transport for OfiBtl {
             Rdma::Get(into, _) => (into.start().cast_const(), into.capacity(), Access::LocalWrite),
             Rdma::Put(from, _) => (from.bytes().as_ptr(), from.bytes().len(), Access::LocalRead),
         };
-        let (start, mut lease) = (start.expose_provenance(), None);
+        let start = start.expose_provenance();
+        let mut lease = None;
         if self.port.registrar.needs_local() {
             let Some(local) = self.cache.acquire(start..start + len, access) else { return Started::Refused };
             lease = Some(local);
@@ -233,7 +238,9 @@ unsafe impl Transport for OfiBtl {
             link.rdmas += 1;
             return Started::Pending;
         };
-        tag.and_then(|(_, lease)| lease).into_iter().for_each(|lease| self.cache.release(lease));
+        if let Some(lease) = tag.and_then(|(_, lease)| lease) {
+            self.cache.release(lease);
+        }
         // With nothing of its own under way, nothing would wake us to try again.
         if !matches!(refusal, Refused::ForGood(_)) && link.rdmas > 0 { Started::Full } else { Started::Refused }
     }
@@ -249,11 +256,11 @@ unsafe impl Transport for OfiBtl {
 
     fn sever(&mut self, peer: PeerId, failure: Failure) {
         let Some(index) = self.index_of(peer) else { return };
-        self.say(index, Purpose::Reset, &[]);
+        self.send_control(index, PacketType::Reset, &[]);
         self.links[index].fail(failure);
-        self.links[index].is_shunned = true;
-        self.empty_inbox(index);
-        self.stirred.push(index);
+        self.links[index].is_severed = true;
+        self.clear_reorder_queue(index);
+        self.active.push(index);
     }
 
     fn arm(&mut self) -> Armed {
@@ -262,11 +269,11 @@ unsafe impl Transport for OfiBtl {
         };
         if self.is_closing {
             Armed::Briefly
-        } else if self.pump() || self.stirred.iter().filter_map(|&index| self.links.get(index)).any(has_work) {
+        } else if self.poll_provider() || self.active.iter().filter_map(|&index| self.links.get(index)).any(has_work) {
             Armed::Busy
         } else {
-            // What the provider has refused, it may take at any time without a word.
-            self.port.arm().min(if self.stirred.is_empty() { Armed::Soundly } else { Armed::Briefly })
+            // What the provider has refused, it may take at any time without an event.
+            self.port.arm().min(if self.active.is_empty() { Armed::Soundly } else { Armed::Briefly })
         }
     }
 
@@ -277,14 +284,17 @@ unsafe impl Transport for OfiBtl {
         if !std::mem::replace(&mut self.is_closing, true) {
             for &index in up.iter() {
                 if self.links[index].end.is_none() {
-                    self.say(index, Purpose::Farewell, &[]);
+                    self.send_control(index, PacketType::Goodbye, &[]);
                 }
             }
-            self.next_beat = Instant::now() + self.timeout;
+            self.next_heartbeat = Instant::now() + self.timeout;
         }
-        self.pump();
-        up.iter().for_each(|&index| (self.empty_inbox(index), self.flush_outbox(index)).1);
-        let is_owed = |link: &&Link| link.end.is_none() && (link.sends > 0 || !link.outbox.is_empty());
-        up.iter().map(|&index| &self.links[index]).find(is_owed).filter(|_| Instant::now() < self.next_beat)?.peer
+        self.poll_provider();
+        for &index in up.iter() {
+            self.clear_reorder_queue(index);
+            self.flush_send_queue(index);
+        }
+        let is_owed = |link: &&Link| link.end.is_none() && (link.sends > 0 || !link.send_queue.is_empty());
+        up.iter().map(|&index| &self.links[index]).find(is_owed).filter(|_| Instant::now() < self.next_heartbeat)?.peer
     }
 }

@@ -7,15 +7,15 @@ use estafet_btl::connection::Call;
 use estafet_btl::{Failure, Identity, PeerId};
 
 use crate::fabric::Slot;
-use crate::wire::{Head, Purpose};
+use crate::wire::{PacketHeader, PacketType};
 
 /// The frames that may be on their way to a peer, or waiting there.
 pub const WINDOW: u64 = 32;
 
 /// A packet that has arrived. One that has to wait is copied out, so that no peer can hold our buffers.
 pub enum Packet {
-    Lent(Slot),
-    Kept(Vec<u8>),
+    InSlot(Slot),
+    Copied(Vec<u8>),
 }
 
 pub struct Link {
@@ -27,8 +27,8 @@ pub struct Link {
     pub route: Option<u64>,
     /// Until it is up.
     pub call: Option<Call>,
-    /// Whom we have dialled.
-    pub dialled: Option<Identity>,
+    /// The peer that this end has called.
+    pub connecting_to: Option<Identity>,
     pub peer: Option<PeerId>,
     /// Counts of numbered packets: sent, taken in by the peer, taken in here, and what the peer knows of that.
     pub sent: u64,
@@ -36,9 +36,9 @@ pub struct Link {
     pub taken: u64,
     pub reported: u64,
     /// By number, from `taken` on.
-    pub inbox: VecDeque<Option<Packet>>,
+    pub reorder_queue: VecDeque<Option<Packet>>,
     /// What the provider has had no room for, and since when.
-    pub outbox: VecDeque<Vec<u8>>,
+    pub send_queue: VecDeque<Vec<u8>>,
     pub refused_since: Option<Instant>,
     /// How many the peer has sent for certain, and since when the next of those has been missing.
     pub announced: u64,
@@ -50,12 +50,12 @@ pub struct Link {
     pub exposed: usize,
     /// The peer's RMA is known to have stopped: it has said so, or the provider has no connection to it.
     pub is_fenced: bool,
-    /// Whether anything has been sent since the last beat was due.
-    pub has_spoken: bool,
+    /// Whether anything has been sent since the last heartbeat was due.
+    pub has_sent: bool,
     /// Why it has ended, and since when. It stays until its last packets have been dealt with.
     pub end: Option<(Failure, Instant)>,
     /// Nothing more is taken from it. After a failure of the provider, what the peer had sent still is.
-    pub is_shunned: bool,
+    pub is_severed: bool,
     /// The user has been told that its RDMA keeps it from ending.
     pub is_overdue: bool,
 }
@@ -68,14 +68,14 @@ impl Link {
             name: name.into(),
             route: None,
             call: Some(call),
-            dialled: None,
+            connecting_to: None,
             peer: None,
             sent: 0,
             delivered: 0,
             taken: 0,
             reported: 0,
-            inbox: VecDeque::new(),
-            outbox: VecDeque::new(),
+            reorder_queue: VecDeque::new(),
+            send_queue: VecDeque::new(),
             refused_since: None,
             announced: 0,
             missing_since: None,
@@ -83,19 +83,21 @@ impl Link {
             rdmas: 0,
             exposed: 0,
             is_fenced: false,
-            has_spoken: false,
+            has_sent: false,
             end: None,
-            is_shunned: false,
+            is_severed: false,
             is_overdue: false,
         }
     }
 
-    /// The head of the next packet.
-    pub fn head(&mut self, purpose: Purpose) -> Head {
-        let (number, taken) = (self.sent, self.taken);
-        self.sent += u64::from(!matches!(purpose, Purpose::Handshake | Purpose::Beat));
-        (self.reported, self.has_spoken) = (taken, true);
-        Head { cookie: self.their_cookie, number, taken, purpose, kind: 0, header_len: 0 }
+    /// The header of the next packet.
+    pub fn head(&mut self, packet_type: PacketType) -> PacketHeader {
+        let number = self.sent;
+        let taken = self.taken;
+        self.sent += u64::from(!matches!(packet_type, PacketType::Handshake | PacketType::Heartbeat));
+        self.reported = taken;
+        self.has_sent = true;
+        PacketHeader { cookie: self.their_cookie, number, taken, packet_type, kind: 0, header_len: 0 }
     }
 
     /// The first reason counts.
@@ -108,8 +110,8 @@ impl Link {
         self.rdmas > 0 || (self.exposed > 0 && !self.is_fenced)
     }
 
-    /// Takes in what a head tells. Returns false if that cannot be true. A farewell needs no credit.
-    pub fn hear(&mut self, head: Head) -> bool {
+    /// Takes in what a header tells. Returns false if that cannot be true. A goodbye needs no credit.
+    pub fn apply_header(&mut self, head: PacketHeader) -> bool {
         self.delivered = self.delivered.max(head.taken.min(self.sent));
         self.announced = self.announced.max(head.number);
         head.taken <= self.sent && head.number <= self.taken + WINDOW + 1
@@ -118,12 +120,12 @@ impl Link {
     /// The place of a numbered packet, if that is still empty.
     pub fn place(&mut self, number: u64) -> Option<&mut Option<Packet>> {
         let at = number.checked_sub(self.taken)? as usize;
-        self.inbox.resize_with(self.inbox.len().max(at + 1), || None);
-        Some(&mut self.inbox[at]).filter(|place| place.is_none())
+        self.reorder_queue.resize_with(self.reorder_queue.len().max(at + 1), || None);
+        Some(&mut self.reorder_queue[at]).filter(|place| place.is_none())
     }
 
     pub fn has_packet(&self) -> bool {
-        matches!(self.inbox.front(), Some(Some(_)))
+        matches!(self.reorder_queue.front(), Some(Some(_)))
     }
 
     /// Whether one packet has been missing for all of `timeout`.

@@ -44,7 +44,7 @@ impl Sink for Record {
 
 type End = (OfiBtl, Record);
 
-/// The first has dialled the second.
+/// The first has connecting_to the second.
 fn pair() -> [End; 2] {
     let values = [("btl_ofi_provider_include", "tcp"), ("btl_ofi_domain_include", "lo"), ("btl_ofi_timeout", "2s")];
     let assignments = values.map(|(name, text)| Assignment::new(name, text, Level::CommandLine, "test")).into();
@@ -60,7 +60,9 @@ fn until(ends: &mut [End], mut done: impl FnMut(&mut [End]) -> bool) {
     let began = Instant::now();
     while !done(ends) {
         assert!(began.elapsed() < Duration::from_secs(20), "stuck");
-        ends.iter_mut().for_each(|(transport, record)| _ = transport.poll(record));
+        for (transport, record) in ends.iter_mut() {
+            _ = transport.poll(record);
+        }
     }
 }
 
@@ -85,7 +87,8 @@ fn a_peer_that_has_been_given_up_on_learns_of_it() {
 
 #[test]
 fn a_dial_that_is_taken_and_never_answered_fails_when_its_peer_ends() {
-    let (mut ends, began) = (pair(), Instant::now());
+    let mut ends = pair();
+    let began = Instant::now();
     until(&mut ends, |ends| ends[1].0.close().is_none() && began.elapsed() > Duration::from_millis(500));
     let [caller, callee] = ends;
     drop(callee);
@@ -94,8 +97,11 @@ fn a_dial_that_is_taken_and_never_answered_fails_when_its_peer_ends() {
 
 #[test]
 fn a_failed_send_loses_nothing_that_has_arrived() {
-    let (mut ends, began) = (linked(), Instant::now());
-    (0..WINDOW).for_each(|_| assert!(ends[1].0.send(PEER, 1, &[], Payload::Bytes(&[7])).is_ok()));
+    let mut ends = linked();
+    let began = Instant::now();
+    for _ in 0..WINDOW {
+        assert!(ends[1].0.send(PEER, 1, &[], Payload::Bytes(&[7])).is_ok());
+    }
     until(&mut ends[1..], |_| began.elapsed() > Duration::from_millis(500));
     let index = ends[0].0.index_of(PEER).unwrap();
     ends[0].0.break_link(index, Failure::died());
@@ -108,7 +114,8 @@ fn a_failed_send_loses_nothing_that_has_arrived() {
 fn a_stalled_peer_is_not_lost_while_it_can_still_write_a_buffer() {
     const LEN: usize = 4 << 20;
     let mut ends = linked();
-    let (source, mut target) = (vec![7; LEN], vec![0; LEN]);
+    let source = vec![7; LEN];
+    let mut target = vec![0; LEN];
     // SAFETY: both are left alone until the link has ended.
     let (from, into) = unsafe { (Region::new(source.as_ptr(), LEN), RegionMut::new(target.as_mut_ptr(), LEN)) };
     let key = ends[0].0.register(PEER, Exposed::Writable(into)).unwrap();

@@ -10,7 +10,7 @@
 //!
 //! Where `/proc` is closed to us, the [`wireup`](crate::wireup) fetches the segment through a socket.
 //!
-//! An end that lets go of a link says so in the headers of its rings. It makes no CMA call after that, so the other
+//! An end that releases a link says so in the headers of its rings. It makes no CMA call after that, so the other
 //! end's buffers are safe again. A process that dies says nothing, and is found by a look at its socket.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -306,7 +306,7 @@ impl Links {
         any
     }
 
-    /// Reports the links whose peers have let go, as soon as their last frames have been delivered.
+    /// Reports the links that their peers have released, as soon as their last frames have been delivered.
     pub fn disconnect_ended(&mut self, mailbox: &Mailbox, rings: &mut Rings<'_>, sink: &mut impl Sink) {
         let is_corrupt = |peer: &&PeerId| rings.receivers.get(**peer).is_some_and(Inbound::is_corrupt);
         for peer in Vec::from_iter(self.links.keys().filter(is_corrupt).copied()) {
@@ -324,8 +324,9 @@ impl Links {
             if link.severed.is_none() && rings.receivers.get(peer).is_some_and(has_closed) {
                 failure = Failure::closed();
             }
-            let (outbound, inbound) = (rings.senders.remove(peer), rings.receivers.remove(peer));
-            let_go(outbound.as_deref(), inbound.as_deref(), EndState::Dropped);
+            let outbound = rings.senders.remove(peer);
+            let inbound = rings.receivers.remove(peer);
+            release_rings(outbound.as_deref(), inbound.as_deref(), EndState::Dropped);
             // A peer that has severed the link still reads our answer in the header.
             if let Some(ring) = inbound.filter(|ring| has_closed(ring) || self.notifier.to(link.identity).is_gone()) {
                 ring.into_memory().free_pages();
@@ -334,30 +335,31 @@ impl Links {
         }
     }
 
-    /// Gives up on `peer`. It is reported lost once it has let go too.
+    /// Gives up on `peer`. It is reported lost once it has released the link too.
     pub fn sever(&mut self, peer: PeerId, failure: Failure, rings: &mut Rings<'_>) {
         let Some(link) = self.links.get_mut(&peer).filter(|link| link.severed.is_none()) else { return };
-        let (outbound, inbound) = (rings.senders.remove(peer), rings.receivers.remove(peer));
-        let_go(outbound.as_deref(), inbound.as_deref(), EndState::Dropped);
+        let outbound = rings.senders.remove(peer);
+        let inbound = rings.receivers.remove(peer);
+        release_rings(outbound.as_deref(), inbound.as_deref(), EndState::Dropped);
         if let Some(ring) = &outbound {
-            ring.hasten_disconnect();
+            ring.signal_disconnect();
         }
         link.severed = Some(Severed { failure, outbound, inbound });
     }
 
-    /// Lets go of every link, and takes no more.
+    /// Releases every link, and takes no more.
     pub fn close(&mut self, state: EndState, rings: &mut Rings<'_>) {
         self.manager.close();
         self.requested.clear();
         self.peers.clear();
         for peer in std::mem::take(&mut self.links).into_keys() {
-            let_go(rings.senders.remove(peer).as_deref(), rings.receivers.remove(peer).as_deref(), state);
+            release_rings(rings.senders.remove(peer).as_deref(), rings.receivers.remove(peer).as_deref(), state);
         }
     }
 }
 
 impl Link {
-    /// Why the link is to be reported lost, if the peer has let go of it.
+    /// Why the link is to be reported lost, if the peer has released it.
     fn end(&self, peer: PeerId, rings: &Rings<'_>) -> Option<Failure> {
         let (outbound, inbound) = match &self.severed {
             Some(severed) => (severed.outbound.as_deref(), severed.inbound.as_deref()),
@@ -386,7 +388,7 @@ fn refusal() -> Failure {
 }
 
 /// Tells the peer that this end has done with a link. Without a ring of ours, we have never been able to answer it.
-fn let_go(outbound: Option<&Outbound>, inbound: Option<&Inbound>, state: EndState) {
+fn release_rings(outbound: Option<&Outbound>, inbound: Option<&Inbound>, state: EndState) {
     if let Some(ring) = inbound {
         let is_refusal = outbound.is_none() && state == EndState::Dropped;
         ring.memory().set_reader_state(if is_refusal { EndState::Refused } else { state });

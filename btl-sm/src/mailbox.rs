@@ -9,7 +9,7 @@ use crate::ring::Padded;
 
 /// The low bits of the doorbell tell the owner which of its unpolled rings to look at. Peers share them.
 pub const GROUPS: usize = 61;
-/// There is a new ring, or news of a connection.
+/// There is a new ring, or a connection has changed state.
 pub const CONNECT: u64 = 1 << 61;
 /// A link may have ended.
 pub const DISCONNECT: u64 = 1 << 62;

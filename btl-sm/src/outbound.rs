@@ -81,7 +81,7 @@ impl Outbound {
     }
 
     /// Has the peer see soon that the link has ended, even if its program computes.
-    pub fn hasten_disconnect(&self) {
+    pub fn signal_disconnect(&self) {
         self.ring_doorbell(DISCONNECT);
         self.reader.wake(Target::ServiceThread);
     }

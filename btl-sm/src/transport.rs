@@ -119,19 +119,19 @@ impl SmBtl {
         bits & (CONNECT | DISCONNECT) != 0
     }
 
-    fn let_go_of_links(&mut self, state: EndState) {
+    fn release_links(&mut self, state: EndState) {
         self.links.close(state, &mut Rings { senders: &mut self.senders, receivers: &mut self.receivers });
     }
 }
 
 impl Drop for SmBtl {
     fn drop(&mut self) {
-        self.let_go_of_links(EndState::Dropped);
+        self.release_links(EndState::Dropped);
     }
 }
 
 #[expect(unsafe_code)]
-// SAFETY: our copies end within their call, and a peer is reported lost only when it has let go of the link or died.
+// SAFETY: our copies end within their call, and a peer is reported lost only when it has released the link or died.
 unsafe impl Transport for SmBtl {
     fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
         self.links.request(peer, address);
@@ -207,7 +207,7 @@ unsafe impl Transport for SmBtl {
     #[cold]
     fn sever(&mut self, peer: PeerId, failure: Failure) {
         self.links.sever(peer, failure, &mut Rings { senders: &mut self.senders, receivers: &mut self.receivers });
-        // The peer may have let go already.
+        // The peer may have released the link already.
         self.ring_own_doorbell(DISCONNECT);
     }
 
@@ -222,7 +222,7 @@ unsafe impl Transport for SmBtl {
 
     fn close(&mut self) -> Option<PeerId> {
         self.mailbox.set_closed();
-        self.let_go_of_links(EndState::Closed);
+        self.release_links(EndState::Closed);
         None
     }
 }

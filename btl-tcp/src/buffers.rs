@@ -1,4 +1,4 @@
-//! Buffers, lent to a socket only while it has bytes in them. So a quiet peer costs none, and the
+//! A pool of buffers. A socket holds one only while it has bytes in it. So a quiet peer costs none, and the
 //! same few stay in cache.
 
 /// The most that is staged for one write, or taken by one read.
@@ -55,7 +55,7 @@ pub struct Buffers(Vec<Buffer>);
 impl Buffers {
     /// Gives `place` memory, unless it has some.
     #[inline(always)]
-    pub fn lend(&mut self, place: &mut Buffer) {
+    pub fn acquire(&mut self, place: &mut Buffer) {
         if place.bytes.capacity() == 0 {
             *place = self.0.pop().unwrap_or_else(fresh);
         }
@@ -63,7 +63,7 @@ impl Buffers {
 
     /// Takes back the memory of `place`, if nothing is queued there.
     #[inline]
-    pub fn take_back(&mut self, place: &mut Buffer) {
+    pub fn release(&mut self, place: &mut Buffer) {
         if place.is_empty() && place.bytes.capacity() > 0 {
             place.compact();
             let buffer = std::mem::take(place);

@@ -31,13 +31,15 @@ impl Burst {
     pub fn may_stage(&mut self, epoch: u64, now: Instant) -> bool {
         let goes_on = self.epoch == epoch && now < self.last_send + PAUSE;
         self.frames = if goes_on { self.frames.saturating_add(1) } else { 1 };
-        (self.epoch, self.last_send) = (epoch, now);
+        self.epoch = epoch;
+        self.last_send = now;
         self.frames > self.at_once && now < *self.staged_since.get_or_insert(now) + LONGEST_STAGING
     }
 
     /// The burst goes on after a write that ended `now`, and has left something staged.
     pub fn continued(&mut self, now: Instant) {
-        (self.last_send, self.staged_since) = (now, Some(now));
+        self.last_send = now;
+        self.staged_since = Some(now);
     }
 
     /// All that was staged has been written, in a call from `began` to `ended`.

@@ -67,7 +67,8 @@ mod tests {
             let subnet: IpNet = subnet.parse().unwrap();
             (Attachment { interface: "e".into(), subnet, speed: 0 }, if subnet.addr().is_ipv4() { 4 } else { 6 })
         };
-        let (mut own, mut room) = (Address::new(Token([0; 16]), ""), [0; 27]);
+        let mut own = Address::new(Token([0; 16]), "");
+        let mut room = [0; 27];
         let mut back = own.clone();
         own.add_entry(
             NAME,

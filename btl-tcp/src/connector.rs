@@ -127,11 +127,11 @@ impl Connector {
 
     fn start(&mut self, number: usize, resources: &mut Resources<'_>, now: Instant) {
         let Path { from, to, .. } = self.destination.paths[number];
-        let dialled = resources.options.dial(from, to).and_then(|socket| {
+        let connecting = resources.options.connect(from, to).and_then(|socket| {
             let flags = EventFlags::IN | EventFlags::OUT | EventFlags::ET;
             epoll::add(resources.epoll, &socket, data_of(self.call, number), flags).map(|()| socket)
         });
-        match dialled {
+        match connecting {
             Ok(socket) => {
                 self.attempts[number].stage = Stage::Connecting { socket: HandshakeSocket::new(socket), since: now }
             }

@@ -100,12 +100,12 @@ impl Inbound {
             if self.is_deferred || !self.readable {
                 break;
             }
-            buffers.lend(&mut self.unread);
+            buffers.acquire(&mut self.unread);
             self.read(socket, target, counts)?;
             self.is_deferred = !self.deliver(target, counts)?;
         }
         self.is_deferred &= !self.unread.is_empty();
-        buffers.take_back(&mut self.unread);
+        buffers.release(&mut self.unread);
         Ok(())
     }
 
@@ -127,7 +127,9 @@ impl Inbound {
         match if reads_ahead { socket.scatter(landing, bytes, more) } else { socket.read(bytes) } {
             Ok(0) => return Err(End::Stream(None)),
             Ok(len) => {
-                (self.readable, self.has_received, counts.active) = (self.ending || len == room + more, true, true);
+                self.readable = self.ending || len == room + more;
+                self.has_received = true;
+                counts.active = true;
                 if room > 0 && matches!(self.rest, Rest::Frame(_)) {
                     target.sink.landed(target.peer, len.min(room));
                 }
@@ -175,7 +177,8 @@ impl Inbound {
         let Some((record, len, after)) = wire::decode(self.unread.queued()).map_err(End::ProtocolError)? else {
             return Ok(None);
         };
-        let (mut flow, mut end) = (Flow::Continue, self.unread.len() - after.len());
+        let mut flow = Flow::Continue;
+        let mut end = self.unread.len() - after.len();
         match record {
             Record::Frame { .. } if after.len() < len && len < LONG => return Ok(None),
             Record::Frame { kind, header } if target.is_first => {

@@ -34,7 +34,8 @@ pub struct Interfaces {
 impl Interfaces {
     /// Those that are up. Link-local IPv6 addresses are left out: only their own host knows their scope.
     pub fn find(settings: &Settings) -> io::Result<Self> {
-        let (include, exclude) = (settings.get(&IF_INCLUDE), settings.get(&IF_EXCLUDE));
+        let include = settings.get(&IF_INCLUDE);
+        let exclude = settings.get(&IF_EXCLUDE);
         let found = nix::ifaddrs::getifaddrs()?
             .filter(|found| found.flags.contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING))
             .filter_map(|found| {

@@ -113,7 +113,7 @@ impl Link {
 
     /// Gives each rail that has room one chunk and one write. Says whether there was one.
     #[inline]
-    pub fn pump(&mut self, buffers: &mut Buffers) -> bool {
+    pub fn write_rails(&mut self, buffers: &mut Buffers) -> bool {
         let is_striped = self.rails.len() > 1;
         let mut any = false;
         let most = if is_striped { STRIPE } else { CHUNK };
@@ -138,7 +138,9 @@ impl Link {
         }
         let first = &mut self.rails[0];
         if !first.outbound.has_chunk() {
-            first.in_flight.drain(..).for_each(|put| complete_chunk(&mut self.puts, &mut self.done, put));
+            for put in first.in_flight.drain(..) {
+                complete_chunk(&mut self.puts, &mut self.done, put);
+            }
         }
         any
     }
@@ -153,14 +155,17 @@ impl Link {
                 Err(end) => self.drop_rail(number, end),
             }
         }
-        let (first, mut counts) = (&mut self.rails[0], Counts::default());
+        let first = &mut self.rails[0];
+        let mut counts = Counts::default();
         let mut target = Target { peer, sink, registry: &self.registry, is_first: true };
         if let Err(end) = first.inbound.turn(&first.socket, buffers, &mut target, &mut counts) {
             return Err(self.rail_failure.take().unwrap_or_else(|| self.failure(end)));
         }
         self.has_carried_put |= counts.puts > 0;
-        active |= counts.active | self.pump(buffers) | !self.done.is_empty();
-        self.done.drain(..).for_each(|ticket| sink.rdma_done(ticket, true));
+        active |= counts.active | self.write_rails(buffers) | !self.done.is_empty();
+        for ticket in self.done.drain(..) {
+            sink.rdma_done(ticket, true);
+        }
         Ok(active)
     }
 
@@ -182,7 +187,8 @@ impl Link {
         sink: &mut impl Sink,
         buffers: &mut Buffers,
     ) -> Result<bool, End> {
-        let (rail, mut counts) = (&mut self.rails[number], Counts::default());
+        let rail = &mut self.rails[number];
+        let mut counts = Counts::default();
         let mut target = Target { peer, sink, registry: &self.registry, is_first: false };
         let result = rail.inbound.turn(&rail.socket, buffers, &mut target, &mut counts);
         let written = rail.in_flight.len() - usize::from(rail.outbound.has_chunk());
@@ -191,8 +197,12 @@ impl Link {
                 "receipts for bytes that it cannot have, or more bytes than it awaits receipts for",
             ));
         }
-        rail.in_flight.drain(..counts.landings).for_each(|put| complete_chunk(&mut self.puts, &mut self.done, put));
-        (0..counts.puts).for_each(|_| rail.outbound.stage(buffers, wire::LANDED, &[], Payload::NONE));
+        for put in rail.in_flight.drain(..counts.landings) {
+            complete_chunk(&mut self.puts, &mut self.done, put);
+        }
+        for _ in 0..counts.puts {
+            rail.outbound.stage(buffers, wire::LANDED, &[], Payload::NONE);
+        }
         result.map(|()| counts.active)
     }
 

@@ -82,7 +82,7 @@ impl Outbound {
         let offered = &payload[..payload.len() - usize::from(then == Then::More)];
         let written = self.write_with(socket, offered, then);
         self.stage.bytes.extend_from_slice(&payload[written..]);
-        buffers.take_back(&mut self.stage);
+        buffers.release(&mut self.stage);
     }
 
     /// Queues a `PUT`. There is no other chunk.
@@ -95,12 +95,12 @@ impl Outbound {
     #[inline]
     pub fn write(&mut self, socket: &Socket, buffers: &mut Buffers, then: Then) {
         self.write_with(socket, &[], then);
-        buffers.take_back(&mut self.stage);
+        buffers.release(&mut self.stage);
     }
 
     #[inline(always)]
     fn begin(&mut self, buffers: &mut Buffers, prefix: [u8; PREFIX_LEN], header: &[u8]) {
-        buffers.lend(&mut self.stage);
+        buffers.acquire(&mut self.stage);
         self.stage.bytes.extend_from_slice(&prefix);
         self.stage.bytes.extend_from_slice(header);
     }

@@ -70,7 +70,7 @@ pub(crate) static MAX_SEND_SIZE: Param<usize> = Param::number(
 pub(crate) static TIMEOUT: Param<Duration> = Param::duration(
     "btl_tcp_timeout",
     "60s",
-    "How long a peer's host may fail to answer, in a dial or on a link, before the peer is lost. At least 2s. \
+    "How long a peer's host may fail to answer, while connecting or on a link, before the peer is lost. At least 2s. \
      The host's kernel answers for a rank that is busy or stopped.",
 );
 

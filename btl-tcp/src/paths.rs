@@ -11,7 +11,7 @@ use crate::interfaces::{Attachment, Interfaces};
 /// The name of this transport, and of its entry in an address.
 pub const NAME: &str = "tcp";
 pub const MOST_RAILS: usize = 64;
-/// A host with more addresses is dialled at the best of them.
+/// Of a host with more addresses, only the best are tried.
 pub const MOST_PATHS: usize = 32;
 
 /// This transport's entry in an address.

@@ -2,7 +2,7 @@
 //!
 //! Epoll names those that have an event, once for each. The link that had traffic last is *hot*: it is read without
 //! asking epoll, so that its next message takes one system call and not two. If it stays hot it leaves epoll, whose
-//! bookkeeping adds a tenth to the time of each message.
+//! accounting adds a tenth to the time of each message.
 
 use std::io;
 use std::mem::MaybeUninit;

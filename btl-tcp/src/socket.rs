@@ -50,7 +50,7 @@ impl Options {
         if self.receive_buffer > 0 {
             sockopt::set_socket_recv_buffer_size(&socket, self.receive_buffer)?;
         }
-        // The kernels keep a quiet link talking, and `keepalive` judges it long before they would.
+        // The kernels probe a quiet link, and `keepalive` declares it dead long before they would.
         let interval = Duration::from_secs((self.timeout.as_secs() / 4).clamp(1, 120));
         sockopt::set_socket_keepalive(&socket, true)?;
         sockopt::set_tcp_keepidle(&socket, interval)?;
@@ -61,7 +61,7 @@ impl Options {
     }
 
     /// Starts to connect. The socket becomes writable when that has ended.
-    pub fn dial(&self, from: Option<IpAddr>, to: SocketAddr) -> Result<Socket> {
+    pub fn connect(&self, from: Option<IpAddr>, to: SocketAddr) -> Result<Socket> {
         let socket = self.open(to.ip())?;
         if let Some(from) = from {
             // Otherwise each socket would take a port of its own, and a host has only so many.
@@ -152,7 +152,8 @@ impl Socket {
         let mut len = info.len() as libc::socklen_t;
         // SAFETY: the kernel writes at most `len` bytes.
         unsafe {
-            let (socket, into) = (self.as_fd().as_raw_fd(), info.as_mut_ptr().cast());
+            let socket = self.as_fd().as_raw_fd();
+            let into = info.as_mut_ptr().cast();
             libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, into, &raw mut len);
         }
         let [_state, _congestion, retransmits, probes, .., a, b, c, d] = info;

@@ -72,7 +72,7 @@ impl TcpBtl {
         Ok((transport, manager))
     }
 
-    /// What an armed transport wakes. Keepalive it edge-triggered.
+    /// What an armed transport wakes. Watch it edge-triggered.
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.poll_set.as_fd()
     }
@@ -268,7 +268,7 @@ unsafe impl Transport for TcpBtl {
             return Started::Refused;
         };
         link.start_put(from, at, ticket);
-        link.pump(&mut self.buffers);
+        link.write_rails(&mut self.buffers);
         let done = link.done.pop_if(|done| *done == ticket).is_some();
         self.poll_set.activate(&mut self.links, peer);
         if done { Started::Done } else { Started::Pending }

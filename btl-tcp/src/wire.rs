@@ -48,7 +48,8 @@ pub type Decoded<'a> = (Record<'a>, usize, &'a [u8]);
 #[inline(always)]
 pub fn decode(bytes: &[u8]) -> Result<Option<Decoded<'_>>, ProtocolError> {
     let Some((&[kind, header_len, padding, a, b, c, d], rest)) = bytes.split_first_chunk() else { return Ok(None) };
-    let (header_len, len) = (usize::from(header_len), u32::from_le_bytes([a, b, c, d]) as usize);
+    let header_len = usize::from(header_len);
+    let len = u32::from_le_bytes([a, b, c, d]) as usize;
     if header_len > MAX_HEADER || len > LONGEST_PAYLOAD {
         return Err("a record that is too long");
     }

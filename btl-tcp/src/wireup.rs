@@ -185,7 +185,7 @@ impl TcpWireup {
     }
 
     /// Takes the socket of a finished call out of the handshakes, with its path if the call is ours.
-    fn hand_over(&mut self, call: Call) -> (Arc<Socket>, Option<Path>) {
+    fn take_socket(&mut self, call: Call) -> (Arc<Socket>, Option<Path>) {
         let (handshake, path) = self.handshakes.remove(&call).expect("its last message has just been read");
         // It fails only for one that was never added.
         let _ = epoll::delete(&self.epoll, &*handshake.socket);
@@ -243,7 +243,7 @@ impl Wireup for TcpWireup {
     }
 
     fn establish(&mut self, context: &mut Context<Event>, call: Call, peer: Peer, _: Instant) -> Result<(), Failure> {
-        let (socket, path) = self.hand_over(call);
+        let (socket, path) = self.take_socket(call);
         let rails = peer.address.zip(path).map(|(address, first)| Route {
             token: address.token,
             paths: paths::rails(&first, &self.destination(&address).paths, &self.interfaces, self.links),
@@ -253,7 +253,7 @@ impl Wireup for TcpWireup {
     }
 
     fn add_rail(&mut self, context: &mut Context<Event>, call: Call, peer: Identity) {
-        context.post(Event::Rail(peer, self.hand_over(call).0));
+        context.post(Event::Rail(peer, self.take_socket(call).0));
     }
 
     fn close(&mut self, call: Call) {

@@ -45,7 +45,8 @@ pub struct Sizes {
 
 impl Sizes {
     fn new(settings: &Settings, ActivePort { device, port, .. }: &ActivePort, budget: usize) -> io::Result<Self> {
-        let (limits, page) = (&device.limits, rustix::param::page_size());
+        let limits = &device.limits;
+        let page = rustix::param::page_size();
         let slot = settings.get(&params::EAGER_LIMIT).next_multiple_of(SLOT_OVERHEAD) + SLOT_OVERHEAD;
         let mut receives =
             settings.get(&params::SRQ_SIZE).min(limits.max_srq_wr as usize).min(limits.max_cqe as usize / 2);
@@ -60,7 +61,8 @@ impl Sizes {
         // Adapters add one entry, and round up to a power of two.
         let wanted = settings.get(&params::CQ_SIZE).min(budget / (64 * COMPLETION_LEN));
         let entries = (wanted.max(2 * receives).max(64).next_power_of_two() - 1).min(limits.max_cqe as usize);
-        let (completions, pinned) = (entries - receives, pinned(receives, sends) + (entries + 1) * COMPLETION_LEN);
+        let completions = entries - receives;
+        let pinned = pinned(receives, sends) + (entries + 1) * COMPLETION_LEN;
         if pinned > budget {
             return Err(io::Error::new(io::ErrorKind::OutOfMemory, format!("its buffers need {} KiB", pinned >> 10)));
         }
@@ -147,7 +149,8 @@ impl Adapter {
     pub fn address(&self, path: &Path) -> ibv_ah_attr {
         let dgid = ibv_gid { raw: path.to.address.octets() };
         let grh = ibv_global_route { dgid, sgid_index: path.from.index, hop_limit: HOP_LIMIT, ..Default::default() };
-        let (dlid, is_global) = (path.lid.unwrap_or(0), path.is_global.into());
+        let dlid = path.lid.unwrap_or(0);
+        let is_global = path.is_global.into();
         self.with_traffic_class(ibv_ah_attr { grh, dlid, is_global, port_num: self.port, ..Default::default() })
     }
 
@@ -168,7 +171,8 @@ impl Adapter {
         let path = ibv_qp_attr { ah_attr: self.with_traffic_class(path.ah_attr), min_rnr_timer, ..path };
         let peer = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
         qp.modify(path, peer | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER)?;
-        let (retry_cnt, rnr_retry) = (retry_cnt.min(MOST_RETRIES), RNR_RETRY_FOR_EVER);
+        let retry_cnt = retry_cnt.min(MOST_RETRIES);
+        let rnr_retry = RNR_RETRY_FOR_EVER;
         let ready = ibv_qp_attr { timeout, retry_cnt, rnr_retry, ..attributes(IBV_QPS_RTS)? };
         qp.modify(ready, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC)
     }

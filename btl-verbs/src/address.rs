@@ -89,7 +89,8 @@ impl PortAddress {
         let mut gids: Vec<_> = forced.map_or(0..=last, |index| index..=index).filter_map(gid).collect();
         gids.sort_by_key(Gid::class);
         gids.truncate(MOST_GIDS);
-        let (name, lid) = (format!("{}:{number}", device.name), choice.is_infiniband().then_some(port.lid));
+        let name = format!("{}:{number}", device.name);
+        let lid = choice.is_infiniband().then_some(port.lid);
         let needs_gids = lid.is_none() || port.flags & IBV_QPF_GRH_REQUIRED != 0;
         Self { name, lid, needs_gids, gids, forced, listener: Listener::Listeners(Vec::new()) }
     }

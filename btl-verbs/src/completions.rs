@@ -26,8 +26,10 @@ impl VerbsBtl {
 
     #[inline(always)]
     fn complete(&mut self, completion: &Completion) {
-        let (qp, number) = (completion.qp_num, completion.wr_id as u32);
-        let (is_send, succeeded) = (completion.wr_id & SEND != 0, completion.status == IBV_WC_SUCCESS);
+        let qp = completion.qp_num;
+        let number = completion.wr_id as u32;
+        let is_send = completion.wr_id & SEND != 0;
+        let succeeded = completion.status == IBV_WC_SUCCESS;
         if !is_send && succeeded {
             return self.reports.push_back(Report::Received { qp, slot: number, len: completion.byte_len });
         }
@@ -73,13 +75,13 @@ impl VerbsBtl {
     #[inline]
     pub(crate) fn report(&mut self, sink: &mut impl Sink) -> bool {
         let mut any = false;
-        while let Some(&reports) = self.reports.front() {
-            let flow = self.report_one(reports, sink);
+        while let Some(&report) = self.reports.front() {
+            let flow = self.report_one(report, sink);
             if flow == Flow::Leave {
                 break;
             }
             self.reports.pop_front();
-            if let Report::Received { slot, .. } = reports {
+            if let Report::Received { slot, .. } = report {
                 self.repost(slot);
             }
             any = true;
@@ -91,15 +93,16 @@ impl VerbsBtl {
     }
 
     #[inline(always)]
-    fn report_one(&mut self, reports: Report, sink: &mut impl Sink) -> Flow {
-        let (Report::Received { qp, .. } | Report::RdmaDone { qp, .. } | Report::Drained { qp }) = reports;
+    fn report_one(&mut self, report: Report, sink: &mut impl Sink) -> Flow {
+        let (Report::Received { qp, .. } | Report::RdmaDone { qp, .. } | Report::Drained { qp }) = report;
         let Some(&index) = self.by_qp.get(&qp) else { return Flow::Continue };
         let link = &mut self.links[index];
-        match (reports, &link.phase, link.peer) {
+        match (report, &link.phase, link.peer) {
             (Report::Received { slot, len, .. }, Phase::Up | Phase::Draining(_, true), Some(peer)) => {
                 match wire::decode(self.inbound.bytes(slot, len as usize)) {
                     Some(frame) if frame.kind < KINDS => {
-                        (link.heartbeats, link.has_received) = (0, true);
+                        link.heartbeats = 0;
+                        link.has_received = true;
                         return sink.frame(peer, frame);
                     }
                     Some(Frame { kind: GOODBYE, .. }) => self.on_goodbye(index, sink),
@@ -116,7 +119,8 @@ impl VerbsBtl {
 
     #[cold]
     fn on_ready(&mut self, index: usize, slot: u32, len: usize, sink: &mut impl Sink) {
-        let (sizes, identity) = (self.adapter.sizes, self.links[index].identity);
+        let sizes = self.adapter.sizes;
+        let identity = self.links[index].identity;
         let Some((most, name)) = wire::decode(self.inbound.bytes(slot, len)).and_then(wire::read_ready) else {
             return self.drain(index, Failure::protocol("a malformed first frame"), false);
         };

@@ -25,7 +25,7 @@ struct Handle<T>(NonNull<T>);
 
 // SAFETY: the libraries lock their objects themselves.
 unsafe impl<T> Send for Handle<T> {}
-// SAFETY: as above.
+// SAFETY: every verb may be called from several threads at once.
 unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {
@@ -58,6 +58,6 @@ fn named(what: &str, error: io::Error) -> io::Error {
 /// # Safety
 /// `string` is a C string.
 unsafe fn text(string: *const c_char) -> String {
-    // SAFETY: by the caller's word.
+    // SAFETY: `string` ends in NUL, and the library does not change it.
     unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
 }

@@ -45,7 +45,7 @@ impl VerbsBtl {
 
     /// Only a request shows that a peer has died, so a link that has none is probed.
     fn heartbeat(&mut self) {
-        self.adapter.cache().catch_up();
+        self.adapter.cache().apply_changes();
         for index in self.links.iter().map(|(index, _)| index).collect::<Vec<_>>() {
             let link = &mut self.links[index];
             link.heartbeats = link.heartbeats.saturating_add(1);
@@ -77,7 +77,7 @@ impl VerbsBtl {
     /// Ends a link because the adapter has reported `what`.
     #[cold]
     pub(crate) fn break_link(&mut self, index: usize, what: &str) {
-        let port = self.port_event.as_ref().map_or(String::new(), |trouble| format!(", after \"{trouble}\""));
+        let port = self.port_event.as_ref().map_or(String::new(), |event| format!(", after \"{event}\""));
         let why = format!("{} reports \"{what}\"{port}", self.adapter.name);
         let remedy = "see whether it still runs; if so, check the fabric (`ibv_devinfo`, the kernel log), or raise btl_verbs_ib_timeout";
         self.drain(index, Failure::cut_off(why, remedy), true);
@@ -90,7 +90,7 @@ impl VerbsBtl {
         }
     }
 
-    /// Stops the queue pair. When one last request has been flushed, the adapter has let go of our memory.
+    /// Stops the queue pair. When one last request has been flushed, the adapter no longer touches our memory.
     #[cold]
     pub(crate) fn drain(&mut self, index: usize, failure: Failure, delivers: bool) {
         let link = &mut self.links[index];
@@ -139,7 +139,7 @@ impl VerbsBtl {
         let requested = self.manager.finish(link.identity);
         link.peer.inspect(|peer| self.by_peer[peer.index()] = usize::MAX);
         let peer = link.peer.or(requested);
-        // Nothing else makes the adapter let go of the requests' memory.
+        // Nothing else makes the adapter stop touching the requests' memory.
         if link.is_stuck {
             self.destroy(index);
         }
@@ -151,8 +151,8 @@ impl VerbsBtl {
     /// Says goodbye on every link, and returns a peer that has not acknowledged that yet.
     pub(crate) fn send_goodbyes(&mut self) -> Option<PeerId> {
         self.poll_cq();
-        while let Some(reports) = self.reports.pop_front() {
-            let Report::Received { qp, slot, len } = reports else { continue };
+        while let Some(report) = self.reports.pop_front() {
+            let Report::Received { qp, slot, len } = report else { continue };
             if let (Some(&index), [GOODBYE, ..]) = (self.by_qp.get(&qp), self.inbound.bytes(slot, len as usize)) {
                 // It may not stay to acknowledge ours, and needs none.
                 self.links[index].sent_goodbye = true;

@@ -1,7 +1,7 @@
 //! One peer's queue pair, and the accounting of its send queue.
 //!
 //! ```text
-//!              READY both paths              GOODBYE
+//!              READY both ways               GOODBYE
 //!   starting ──────────────────► up ─────────────────────────────► gone
 //!       └─────────────────────────┴──► draining ───────────────────┘
 //!          an error, or we give up               the last request is flushed

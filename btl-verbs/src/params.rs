@@ -80,7 +80,7 @@ pub(crate) static HEARTBEAT: Param<Duration> = Param::duration(
 pub(crate) static CONNECT_TIMEOUT: Param<Duration> = Param::duration(
     "btl_verbs_connect_timeout",
     "30s",
-    "How long a dial may stay unanswered before the next transport is tried.",
+    "How long a connection request may stay unanswered before the next transport is tried.",
 );
 
 pub(crate) static EAGER_LIMIT: Param<usize> = Param::number(

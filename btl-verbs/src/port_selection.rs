@@ -48,9 +48,12 @@ pub fn choose(settings: &Settings) -> Result<ActivePort, Unavailable> {
         return Err(Unavailable::NoDevice("this host has no RDMA device".into()));
     }
     let api = estafet_sys::verbs().map_err(|why| Unavailable::NoDevice(format!("{why}; install rdma-core")))?;
-    let (include, exclude) = (settings.get(&IF_INCLUDE), settings.get(&IF_EXCLUDE));
+    let include = settings.get(&IF_INCLUDE);
+    let exclude = settings.get(&IF_EXCLUDE);
     let lists = |list: &[String], name: &str| list.iter().any(|item| item.eq_ignore_ascii_case(name));
-    let (mut choices, mut passed_over, mut trouble) = (Vec::new(), Vec::new(), None);
+    let mut choices = Vec::new();
+    let mut passed_over = Vec::new();
+    let mut trouble = None;
     for (name, device) in Device::open_all(api, |name| !lists(&exclude, name)) {
         let Ok(device) = device.inspect_err(|error| trouble = Some(format!("{name}: {error}"))) else { continue };
         for number in 1..=device.limits.phys_port_cnt {

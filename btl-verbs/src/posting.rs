@@ -63,8 +63,11 @@ impl VerbsBtl {
             std::hint::cold_path();
             self.poll_cq();
         }
-        let (signal, free, head) = (signal || self.is_cq_half_full(), self.free_slots.len(), head.bytes());
-        let (link, len) = (self.open_link(index)?, head.len() + payload.remaining());
+        let signal = signal || self.is_cq_half_full();
+        let free = self.free_slots.len();
+        let head = head.bytes();
+        let link = self.open_link(index)?;
+        let len = head.len() + payload.remaining();
         if let (Payload::Bytes(bytes), true) = (&payload, len <= link.qp.most_inline) {
             let signal = signal || link.is_signal_due();
             self.post(index, Operation::Inline([head, bytes]), signal.then_some(Held::Nothing));

@@ -65,7 +65,8 @@ fn local_addresses() -> io::Result<Vec<IpAddr>> {
 impl Rdmacm {
     /// Listens at the addresses of our port, and says so in `port`.
     pub fn open(adapter: &Arc<Adapter>, port: &mut PortAddress) -> io::Result<Self> {
-        let (channel, mut listeners) = (Channel::open()?, Vec::new());
+        let channel = Channel::open()?;
+        let mut listeners = Vec::new();
         let is_allowed = |ip: &IpAddr| port.lid.is_some() || port.gids.iter().any(|gid| gid.ip() == *ip);
         for ip in local_addresses()?.into_iter().filter(is_allowed) {
             let id = Id::new(&channel)?;
@@ -82,7 +83,8 @@ impl Rdmacm {
             )));
         }
         port.listener = Listener::Listeners(listeners.iter().map(|(_, at)| *at).collect());
-        let (first_tag, (handshakes, by_id, by_tag)) = (Token::random()?.word() as u32, Default::default());
+        let first_tag = Token::random()?.word() as u32;
+        let (handshakes, by_id, by_tag) = Default::default();
         Ok(Self { handshakes, by_id, by_tag, first_tag, listeners, channel, adapter: Arc::clone(adapter) })
     }
 
@@ -107,16 +109,19 @@ impl Rdmacm {
         match self.handshakes.get_mut(&call) {
             Some(handshake) if handshake.is_connected => self.close(call),
             Some(handshake) if !handshake.paths.is_empty() => {
-                (handshake.last_error, handshake.retry) =
-                    (Some(format!("{}: {why}", handshake.paths[0][1])), Some(now + PAUSE));
+                handshake.last_error = Some(format!("{}: {why}", handshake.paths[0][1]));
+                handshake.retry = Some(now + PAUSE);
                 handshake.paths.rotate_left(1);
             }
             _ => {}
         }
     }
 
-    fn terms(&self, handshake: &Handshake) -> ConnectionParams {
-        ConnectionParams { qp_number: handshake.qp_number.expect("it is dialled or joined"), reads: self.adapter.reads }
+    fn params(&self, handshake: &Handshake) -> ConnectionParams {
+        ConnectionParams {
+            qp_number: handshake.qp_number.expect("its queue pair has been made"),
+            reads: self.adapter.reads,
+        }
     }
 
     fn take_request(
@@ -150,7 +155,8 @@ impl ConnectMethod for Rdmacm {
             IpAddr::V6(ip) => ip,
         };
         paths.sort_by_key(|&[from, to]| (from.is_ipv6(), Reverse(closeness(as_v6(from), as_v6(to)))));
-        let (tag, has_path) = (self.first_tag.wrapping_add(call.0 as u32).to_le_bytes(), !paths.is_empty());
+        let tag = self.first_tag.wrapping_add(call.0 as u32).to_le_bytes();
+        let has_path = !paths.is_empty();
         self.handshakes.extend(has_path.then(|| {
             (call, Handshake { tag, paths: paths.into(), qp_number: Some(qp_number), ..Handshake::default() })
         }));
@@ -164,9 +170,9 @@ impl ConnectMethod for Rdmacm {
             return self.request(call, now);
         }
         let handshake = &self.handshakes[&call];
-        // An answer that cannot be given is one that the dialler does not get.
+        // An answer that cannot be given is one that the initiator does not get.
         let _ = handshake.id.as_ref().map(|id| {
-            if handshake.is_connected { id.accept(self.terms(handshake), &message) } else { id.reject(&message) }
+            if handshake.is_connected { id.accept(self.params(handshake), &message) } else { id.reject(&message) }
         });
         if !handshake.is_connected {
             self.set_id(call, None);
@@ -175,14 +181,15 @@ impl ConnectMethod for Rdmacm {
 
     fn connect_qp(&mut self, call: Call, qp: &Qp) -> io::Result<()> {
         let handshake = self.handshakes.get_mut(&call).expect("its last message has just been read");
-        let id = handshake.id.as_ref().expect("what was heard came by an id");
+        let id = handshake.id.as_ref().expect("the message came by an id");
         self.adapter.connect(qp, |state| {
             let attr = id.attributes(state)?;
             let [max_rd_atomic, max_dest_rd_atomic] =
                 [attr.max_rd_atomic, attr.max_dest_rd_atomic].map(|n| n.min(self.adapter.reads));
             Ok(ibv_qp_attr { max_rd_atomic, max_dest_rd_atomic, ..attr })
         })?;
-        (handshake.qp_number, handshake.is_connected) = (Some(qp.number), true);
+        handshake.qp_number = Some(qp.number);
+        handshake.is_connected = true;
         if handshake.paths.is_empty() { Ok(()) } else { id.establish() }
     }
 
@@ -209,7 +216,7 @@ impl ConnectMethod for Rdmacm {
             let id = handshake.id.as_ref().expect("it is found by its id");
             let result = match event {
                 Event::AddressResolved => id.resolve_route(),
-                Event::RouteResolved => id.connect(self.terms(handshake), &handshake.request_data),
+                Event::RouteResolved => id.connect(self.params(handshake), &handshake.request_data),
                 Event::Answer(data) if !handshake.paths.is_empty() && !handshake.is_connected => {
                     return Some((call, data));
                 }
@@ -225,7 +232,9 @@ impl ConnectMethod for Rdmacm {
             .handshakes
             .iter_mut()
             .filter_map(|(&call, handshake)| handshake.retry.take_if(|due| *due <= now).map(|_| call));
-        due.collect::<Vec<_>>().into_iter().for_each(|call| self.request(call, now));
+        for call in due.collect::<Vec<_>>() {
+            self.request(call, now);
+        }
         self.handshakes.values().filter_map(|handshake| handshake.retry).min()
     }
 

@@ -17,7 +17,7 @@ impl VerbsBtl {
             self.poll_cq();
         }
         let mut active = false;
-        // After the poll_cq: the event of a queue pair comes before any completion that it has.
+        // After the poll of the queue: the event of a queue pair comes before any completion that it has.
         if self.manager.has_events() {
             while let Some(outcome) = self.manager.next_outcome() {
                 match outcome {

@@ -1,7 +1,7 @@
 //! The handshake in unreliable datagrams, which needs nothing of the fabric but its addresses.
 //!
 //! The initiator asks again until it is answered, at first by each path in turn. The path that brings
-//! an answer is the one that the link takes. The listener answers a repeated question from memory.
+//! an answer is the one that the link takes. The listener answers a repeated request with its last reply.
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -23,7 +23,7 @@ use crate::ibv::{Ah, Batch, Completion, Cq, Operation, Qp, Slots};
 const QKEY: u32 = 0x4553_5446;
 /// Each receive starts with room for the global route header.
 const GRH_LEN: usize = 40;
-/// The pause before a question is repeated is a quarter of the time that it has waited, within these.
+/// The pause before a request is repeated is a quarter of the time that it has waited, within these.
 const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
 /// For how long an acceptance can be repeated.
 const ANSWER_LIFETIME: Duration = Duration::from_secs(120);
@@ -41,7 +41,7 @@ struct Packet {
     version: u16,
     /// Random. It names the call, and gives the queue pairs their first sequence number.
     id: u64,
-    /// Of the question, from 1.
+    /// Of the request, from 1.
     round: u8,
     is_answer: bool,
     from: (Gid, Option<u16>),
@@ -60,9 +60,9 @@ struct Handshake {
     remote_qp: u32,
     qp_number: u32,
     theirs: QpInfo,
-    /// What we have last_sent in this round.
+    /// What we have sent in this round.
     last_sent: Option<Vec<u8>>,
-    /// For a question, since when it is open and when to repeat it. For an acceptance, when to forget it.
+    /// For a request, since when it is open and when to repeat it. For an acceptance, when to forget it.
     since: Instant,
     due: Option<Instant>,
     last_error: Option<String>,
@@ -88,8 +88,8 @@ impl Udcm {
     /// Says in `port` where it takes calls.
     pub fn open(adapter: &Arc<Adapter>, port: &mut PortAddress) -> io::Result<Self> {
         let count = adapter.sizes.datagrams;
-        let (queue, slots) =
-            (Cq::new(&adapter.device, 2 * count)?, Slots::new(&adapter.device, 2 * count, DATAGRAM_SLOT)?);
+        let queue = Cq::new(&adapter.device, 2 * count)?;
+        let slots = Slots::new(&adapter.device, 2 * count, DATAGRAM_SLOT)?;
         let qp = Qp::unreliable(&queue, count)?;
         let attr =
             ibv_qp_attr { pkey_index: adapter.pkey_index, port_num: adapter.port, qkey: QKEY, ..Default::default() };
@@ -99,7 +99,8 @@ impl Udcm {
         qp.modify(ibv_qp_attr { qp_state: IBV_QPS_RTS, ..attr }, IBV_QP_SQ_PSN)?;
         queue.arm()?;
         port.listener = Listener::Datagrams(qp.number);
-        let (first_id, (handshakes, calls, arrivals, sending, sent)) = (Token::random()?.word(), Default::default());
+        let first_id = Token::random()?.word();
+        let (handshakes, calls, arrivals, sending, sent) = Default::default();
         Ok(Self {
             handshakes,
             calls,
@@ -115,7 +116,7 @@ impl Udcm {
         })
     }
 
-    /// Sends what was last last_sent on `call`. It may get lost anyway, so a full queue drops it.
+    /// Repeats the last message of `call`. It may get lost anyway, so a full queue drops it.
     fn transmit(&mut self, call: Call) {
         let (Some(handshake), count) = (self.handshakes.get_mut(&call), self.adapter.sizes.datagrams) else { return };
         let (Some(message), path, true) = (handshake.last_sent.clone(), handshake.paths[0], self.sending.len() < count)
@@ -123,8 +124,10 @@ impl Udcm {
             return;
         };
         let qp_info = QpInfo { qp_number: handshake.qp_number, mtu: self.adapter.mtu, reads: self.adapter.reads };
-        let (id, round, is_answer, from) =
-            (handshake.id, handshake.round, !handshake.is_ours, (path.from, self.port.lid));
+        let id = handshake.id;
+        let round = handshake.round;
+        let is_answer = !handshake.is_ours;
+        let from = (path.from, self.port.lid);
         let Path { to, is_global, .. } = path;
         let packet = Packet { version: WIRE_VERSION, id, round, is_answer, from, to, is_global, qp_info, message };
         let slot = (count + self.sent % count) as u32;
@@ -147,13 +150,15 @@ impl Udcm {
     fn poll_cq(&mut self) {
         let count = self.adapter.sizes.datagrams;
         self.queue.take_events();
-        // A queue that has failed raises an event of the device's, and all dials then time out.
+        // A queue that has failed raises an event of the device's, and all connects then time out.
         let _ = self.queue.arm();
         let mut space = Batch::new();
         while self.arrivals.len() < count
             && let batch @ [_, ..] = self.queue.poll(&mut space)
         {
-            batch.iter().for_each(|done| self.complete(done));
+            for done in batch.iter() {
+                self.complete(done);
+            }
         }
     }
 
@@ -232,8 +237,11 @@ impl Udcm {
             packet.round > handshake.round
         };
         if is_new {
-            (handshake.round, handshake.paths, handshake.theirs, handshake.last_sent, handshake.due) =
-                (packet.round, [path].into(), packet.qp_info, None, None);
+            handshake.round = packet.round;
+            handshake.paths = [path].into();
+            handshake.theirs = packet.qp_info;
+            handshake.last_sent = None;
+            handshake.due = None;
         } else if !handshake.is_ours && packet.round == handshake.round {
             handshake.paths = [path].into();
             self.transmit(call);
@@ -266,15 +274,18 @@ impl ConnectMethod for Udcm {
         let Some(handshake) = self.handshakes.get_mut(&call) else { return };
         handshake.last_sent = Some(message);
         if handshake.is_ours {
-            (handshake.round, handshake.since, handshake.due) = (handshake.round + 1, now, Some(now + PAUSES[0]));
+            handshake.round += 1;
+            handshake.since = now;
+            handshake.due = Some(now + PAUSES[0]);
         }
         self.transmit(call);
     }
 
     fn connect_qp(&mut self, call: Call, qp: &Qp) -> io::Result<()> {
-        let (handshake, adapter) =
-            (self.handshakes.get_mut(&call).expect("its last message has just been read"), &self.adapter);
-        let (first_psn, reads) = (handshake.id as u32 & 0xff_ffff, adapter.reads.min(handshake.theirs.reads));
+        let handshake = self.handshakes.get_mut(&call).expect("its last message has just been read");
+        let adapter = &self.adapter;
+        let first_psn = handshake.id as u32 & 0xff_ffff;
+        let reads = adapter.reads.min(handshake.theirs.reads);
         let attr = ibv_qp_attr {
             pkey_index: adapter.pkey_index,
             port_num: adapter.port,
@@ -288,7 +299,8 @@ impl ConnectMethod for Udcm {
             ..Default::default()
         };
         adapter.connect(qp, |qp_state| Ok(ibv_qp_attr { qp_state, ..attr }))?;
-        (handshake.qp_number, handshake.due) = (qp.number, Some(Instant::now() + ANSWER_LIFETIME));
+        handshake.qp_number = qp.number;
+        handshake.due = Some(Instant::now() + ANSWER_LIFETIME);
         if handshake.is_ours {
             self.close(call);
         }
@@ -296,7 +308,7 @@ impl ConnectMethod for Udcm {
     }
 
     fn close(&mut self, call: Call) {
-        // A caller whose proof we cannot place is told so with an empty answer, and dials again.
+        // A caller whose proof we cannot place is told so with an empty answer, and connects again.
         if self
             .handshakes
             .get(&call)

@@ -4,7 +4,7 @@
 use estafet_btl::{Frame, KINDS, MAX_HEADER};
 
 /// The first send each way. Its header is the size of the sender's buffers, and its payload the sender's name.
-/// The dialler's shows the listener that both queue pairs are ready, and the answer that the path works.
+/// The initiator's shows the listener that both queue pairs are ready, and the answer that the path works.
 pub const READY: u8 = KINDS;
 /// The sender has closed in good order.
 pub const GOODBYE: u8 = KINDS + 1;

@@ -94,13 +94,13 @@ impl Address {
 
     /// The same for a new endpoint on this host.
     pub fn local(name: impl Into<String>) -> io::Result<Self> {
-        // Without /proc all hosts look alike, and a dial tells them apart.
+        // Without /proc all hosts look alike, and only an attempt to connect tells them apart.
         let host = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let network = rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.st_ino);
         Ok(Self { host, network, ..Self::new(Token::random()?, name) })
     }
 
-    /// Whether both have one loopback interface, and one set of abstract sockets.
+    /// Whether both are in one network namespace, and so share loopback and abstract sockets.
     pub fn is_beside(&self, other: &Self) -> bool {
         self.host == other.host && self.network == other.network
     }

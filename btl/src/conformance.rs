@@ -28,10 +28,10 @@ macro_rules! conformance_suite {
     ($pair:expr) => {
         $crate::conformance_suite!(looped: $pair);
         $crate::conformance_suite!(@each $pair;
-            crossing_dials_make_one_link
+            crossing_connects_make_one_link
             a_close_comes_after_the_last_frame
             a_death_comes_after_the_last_frame
-            a_dial_to_nobody_fails
+            a_connect_to_nobody_fails
         );
     };
 }
@@ -126,19 +126,25 @@ impl<T: Transport> Pair<T> {
 
     /// Gives each end a service thread, which ends with it.
     pub fn with_services(mut self, services: [ServiceThread; 2]) -> Self {
-        self.0.iter_mut().zip(services).for_each(|(end, service)| end.service = Some(service));
+        for (end, service) in self.0.iter_mut().zip(services) {
+            end.service = Some(service);
+        }
         self
     }
 
     /// Says that the transport's RDMA is PUT alone.
     pub fn without_get(mut self) -> Self {
-        self.0.iter_mut().for_each(|end| end.has_get = false);
+        for end in &mut self.0 {
+            end.has_get = false;
+        }
         self
     }
 
     /// Says that the transport has no RDMA.
     pub fn without_rdma(mut self) -> Self {
-        self.0.iter_mut().for_each(|end| end.has_put = false);
+        for end in &mut self.0 {
+            end.has_put = false;
+        }
         self.without_get()
     }
 
@@ -168,14 +174,14 @@ impl<T: Transport> Pair<T> {
         }
     }
 
-    fn dial(&mut self, from: usize, to: &Address) {
+    fn start_connect(&mut self, from: usize, to: &Address) {
         self.0[from].transport.connect(PEER, to).expect("the peer is in reach");
     }
 
-    /// Only the sender knows its peer, so the receiver meets a stranger.
+    /// Only the sender knows its peer, so the receiver accepts an unknown one.
     fn connect(&mut self) -> Limits {
         let to = self.receiver().address.clone();
-        self.dial(0, &to);
+        self.start_connect(0, &to);
         self.until(|pair| pair.0.iter().all(|end| end.record.link.is_some()));
         assert_eq!(self.receiver().record.link.map(|link| link.0), Some(self.sender().address.token.identity()));
         self.sender().record.link.expect("it is up").1
@@ -260,7 +266,9 @@ pub fn a_frame_that_is_left_comes_again<T: Transport>(mut pair: Pair<T>) {
     pair.connect();
     pair.receiver().record.leave = true;
     pair.send(&frame(1, 200));
-    (0..100).for_each(|_| pair.poll());
+    for _ in 0..100 {
+        pair.poll();
+    }
     pair.receiver().record.leave = false;
     pair.expect(&[frame(1, 200)]);
 }
@@ -292,7 +300,8 @@ pub fn rdma_moves_exactly_the_bytes_named<T: Transport>(mut pair: Pair<T>) {
     const LEN: usize = 100_000;
     pair.connect();
     for put in [true, false] {
-        let (source, mut target) = (noise(7, LEN), vec![0; LEN]);
+        let source = noise(7, LEN);
+        let mut target = vec![0; LEN];
         // SAFETY: both vectors are left alone until the operation has ended.
         let (from, into) = unsafe { (Region::new(source.as_ptr(), LEN), RegionMut::new(target.as_mut_ptr(), LEN)) };
         let exposed = if put { Exposed::Writable(into) } else { Exposed::Readable(from) };
@@ -323,14 +332,17 @@ pub fn rdma_moves_exactly_the_bytes_named<T: Transport>(mut pair: Pair<T>) {
 }
 
 /// For a transport whose keys confine a peer: RDMA in the wrong direction, or one byte beyond either
-/// end, moves nothing. Returns how the trespasser's link ends each time.
+/// end, moves nothing. Returns how the offender's link ends each time.
 #[expect(unsafe_code)]
-pub fn trespasses<T: Transport>(pair: impl Fn() -> Pair<T>) -> [Failure; 4] {
+pub fn access_violations<T: Transport>(pair: impl Fn() -> Pair<T>) -> [Failure; 4] {
     const LEN: usize = 100;
     [(true, false, 0), (false, true, 0), (true, true, 1), (false, false, usize::MAX)].map(|(writable, put, offset)| {
-        let (mut ours, mut theirs, mut pair) = (noise(1, LEN), noise(2, 3 * LEN), pair());
+        let mut ours = noise(1, LEN);
+        let mut theirs = noise(2, 3 * LEN);
+        let mut pair = pair();
         pair.connect();
-        let (near, far) = (ours.as_mut_ptr(), theirs[LEN..].as_mut_ptr());
+        let near = ours.as_mut_ptr();
+        let far = theirs[LEN..].as_mut_ptr();
         // SAFETY: both vectors are left alone until the link has ended.
         let [near, far] = [near, far].map(|start| unsafe { (Region::new(start, LEN), RegionMut::new(start, LEN)) });
         let exposed = if writable { Exposed::Writable(far.1) } else { Exposed::Readable(far.0) };
@@ -351,10 +363,12 @@ pub fn a_severed_peer_is_lost_with_the_reason_given<T: Transport>(mut pair: Pair
     assert_ne!(pair.loss(pair.0.len() - 1).kind, FailureKind::Closed);
 }
 
-/// Both ends dial at once.
-pub fn crossing_dials_make_one_link<T: Transport>(mut pair: Pair<T>) {
+/// Both ends connect at once.
+pub fn crossing_connects_make_one_link<T: Transport>(mut pair: Pair<T>) {
     let addresses = [pair.sender().address.clone(), pair.receiver().address.clone()];
-    (0..2).for_each(|end| pair.dial(end, &addresses[1 - end]));
+    for end in 0..2 {
+        pair.start_connect(end, &addresses[1 - end]);
+    }
     pair.until(|pair| pair.0.iter().all(|end| end.record.link.is_some()));
     for _ in 0..2 {
         pair.send(&frame(1, 10));
@@ -363,11 +377,13 @@ pub fn crossing_dials_make_one_link<T: Transport>(mut pair: Pair<T>) {
     }
 }
 
-fn last_words<T: Transport>(mut pair: Pair<T>, close: bool) -> FailureKind {
+fn failure_after_last_frames<T: Transport>(mut pair: Pair<T>, close: bool) -> FailureKind {
     pair.connect();
     pair.receiver().record.leave = true;
     let frames = [frame(1, 8), frame(2, 250)];
-    frames.iter().for_each(|frame| pair.send(frame));
+    for frame in frames.iter() {
+        pair.send(frame);
+    }
     if close {
         pair.until(|pair| pair.sender().transport.close().is_none());
     } else {
@@ -384,17 +400,17 @@ fn last_words<T: Transport>(mut pair: Pair<T>, close: bool) -> FailureKind {
 
 /// What a closed peer sent still arrives.
 pub fn a_close_comes_after_the_last_frame<T: Transport>(pair: Pair<T>) {
-    assert_eq!(last_words(pair, true), FailureKind::Closed);
+    assert_eq!(failure_after_last_frames(pair, true), FailureKind::Closed);
 }
 
 /// So does what a dead one sent.
 pub fn a_death_comes_after_the_last_frame<T: Transport>(pair: Pair<T>) {
-    assert_eq!(last_words(pair, false), FailureKind::Died);
+    assert_eq!(failure_after_last_frames(pair, false), FailureKind::Died);
 }
 
-/// A peer that ended before it was ever dialled.
-pub fn a_dial_to_nobody_fails<T: Transport>(mut pair: Pair<T>) {
+/// A peer that ended before anybody connected to it.
+pub fn a_connect_to_nobody_fails<T: Transport>(mut pair: Pair<T>) {
     let gone = pair.0.remove(1).address.clone();
-    pair.dial(0, &gone);
+    pair.start_connect(0, &gone);
     assert_eq!(pair.loss(0).kind, FailureKind::Unreachable);
 }

@@ -38,7 +38,7 @@ const MAX_UNAUTHENTICATED: usize = 256;
 const ATTEMPTS: u32 = 10;
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 
-/// One attempt at a link, dialled or accepted.
+/// One attempt at a link, outgoing or incoming.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Call(pub u64);
 
@@ -87,7 +87,7 @@ enum Stage {
 
 /// A call of ours that is not up.
 #[derive(Clone, Copy)]
-struct Dialled {
+struct Outgoing {
     peer: Identity,
     token: Token,
     rail: bool,
@@ -112,7 +112,7 @@ pub struct Connections {
     peers: HashMap<Identity, State>,
     /// Those of them that are connecting, so that a tick need not look at the others.
     connecting: HashSet<Identity>,
-    dialled: HashMap<Call, Dialled>,
+    outgoing: HashMap<Call, Outgoing>,
     /// Oldest first.
     unauthenticated: BTreeMap<Call, Unauthenticated>,
     actions: VecDeque<Action>,
@@ -129,7 +129,7 @@ impl Connections {
             serial: 0,
             peers: HashMap::new(),
             connecting: HashSet::new(),
-            dialled: HashMap::new(),
+            outgoing: HashMap::new(),
             unauthenticated: BTreeMap::new(),
             actions: VecDeque::new(),
         }
@@ -173,7 +173,7 @@ impl Connections {
     #[doc(hidden)]
     pub fn is_answer(&self, call: Call, bytes: &[u8]) -> bool {
         let Some(message) = Message::from_bytes(bytes) else { return false };
-        self.dialled.get(&call).is_some_and(|dialled| self.check_challenge(dialled, &message).is_some())
+        self.outgoing.get(&call).is_some_and(|outgoing| self.check_challenge(outgoing, &message).is_some())
     }
 
     /// Hangs up on the oldest caller that has had a second and has not said hello, to free its descriptor.
@@ -196,8 +196,8 @@ impl Connections {
 
     /// A message has arrived on a call that is not up.
     pub fn heard(&mut self, call: Call, bytes: &[u8], now: Instant) {
-        let understood = Message::from_bytes(bytes).and_then(|message| match self.dialled.get(&call) {
-            Some(&dialled) => self.receive_as_initiator(call, dialled, message),
+        let understood = Message::from_bytes(bytes).and_then(|message| match self.outgoing.get(&call) {
+            Some(&outgoing) => self.receive_as_initiator(call, outgoing, message),
             None => self.receive_as_listener(call, message),
         });
         if understood.is_none() {
@@ -209,7 +209,7 @@ impl Connections {
     /// A call that is not up has ended.
     pub fn hung_up(&mut self, call: Call, now: Instant) {
         self.unauthenticated.remove(&call);
-        let Some(Dialled { peer, rail: false, .. }) = self.dialled.remove(&call) else { return };
+        let Some(Outgoing { peer, rail: false, .. }) = self.outgoing.remove(&call) else { return };
         let Some(State::Connecting(dial)) = self.peers.get_mut(&peer) else { return };
         if dial.attempts < ATTEMPTS {
             dial.stage = Stage::Paused { until: now + FIRST_PAUSE * (1 << dial.attempts) };
@@ -270,7 +270,7 @@ impl Connections {
         let call = self.new_call();
         let peer = token.identity();
         let nonce = nonce(&self.seed, call.0);
-        self.dialled.insert(call, Dialled { peer, token, rail, nonce: Some(nonce) });
+        self.outgoing.insert(call, Outgoing { peer, token, rail, nonce: Some(nonce) });
         let hello = Message::Hello { from: self.me, to: peer, nonce, rail };
         self.actions.extend([Action::Dial(call, peer), Action::Say(call, hello.to_bytes())]);
         call
@@ -281,27 +281,27 @@ impl Connections {
         self.connecting.remove(&peer);
         if let Some(State::Connecting(dial)) = self.peers.insert(peer, state)
             && let Stage::SentHello(call) | Stage::SentProof(call) = dial.stage
-            && self.dialled.remove(&call).is_some()
+            && self.outgoing.remove(&call).is_some()
         {
             self.actions.push_back(Action::HangUp(call));
         }
     }
 
-    fn check_challenge(&self, dialled: &Dialled, message: &Message) -> Option<Transcript> {
-        let (&Dialled { peer, token, rail, nonce: ours }, Message::Challenge { nonce, proof }) = (dialled, message)
+    fn check_challenge(&self, outgoing: &Outgoing, message: &Message) -> Option<Transcript> {
+        let (&Outgoing { peer, token, rail, nonce: ours }, Message::Challenge { nonce, proof }) = (outgoing, message)
         else {
             return None;
         };
-        let transcript = Transcript { dialler: self.me, listener: peer, nonces: [ours?, *nonce], rail };
+        let transcript = Transcript { initiator: self.me, listener: peer, nonces: [ours?, *nonce], rail };
         transcript.verify(Role::Listener, &token, proof).then_some(transcript)
     }
 
     /// `None` ends the call.
-    fn receive_as_initiator(&mut self, call: Call, dialled: Dialled, message: Message) -> Option<()> {
-        let peer = dialled.peer;
-        if dialled.nonce.is_some() {
-            let proof = self.check_challenge(&dialled, &message)?.prove(Role::Dialler, &dialled.token);
-            self.dialled.insert(call, Dialled { nonce: None, ..dialled });
+    fn receive_as_initiator(&mut self, call: Call, outgoing: Outgoing, message: Message) -> Option<()> {
+        let peer = outgoing.peer;
+        if outgoing.nonce.is_some() {
+            let proof = self.check_challenge(&outgoing, &message)?.prove(Role::Initiator, &outgoing.token);
+            self.outgoing.insert(call, Outgoing { nonce: None, ..outgoing });
             if let Some(State::Connecting(dial)) = self.peers.get_mut(&peer) {
                 dial.stage = Stage::SentProof(call);
             }
@@ -315,11 +315,11 @@ impl Connections {
         match (self.peers.get_mut(&peer)?, message) {
             (State::Connecting(dial), Message::Accept) => {
                 self.actions.push_back(Action::Up(call, peer, std::mem::take(&mut dial.name)));
-                self.dialled.remove(&call);
+                self.outgoing.remove(&call);
                 self.enter(peer, State::Up);
             }
             (State::Up, Message::Accept) => {
-                self.dialled.remove(&call);
+                self.outgoing.remove(&call);
                 self.actions.push_back(Action::Rail(call, peer));
             }
             (State::Connecting(_), Message::Refuse) => {
@@ -338,14 +338,14 @@ impl Connections {
         match (caller.challenged, message) {
             (None, Message::Hello { from, to, nonce: theirs, rail }) if to == self.me && from != self.me => {
                 let ours = nonce(&self.seed, call.0);
-                let transcript = Transcript { dialler: from, listener: to, nonces: [theirs, ours], rail };
+                let transcript = Transcript { initiator: from, listener: to, nonces: [theirs, ours], rail };
                 caller.challenged = Some(transcript);
                 let challenge =
                     Message::Challenge { nonce: ours, proof: transcript.prove(Role::Listener, &self.token) };
                 self.actions.push_back(Action::Say(call, challenge.to_bytes()));
             }
             (Some(transcript), Message::Proof { name, proof }) => {
-                transcript.verify(Role::Dialler, &self.token, &proof).then_some(())?;
+                transcript.verify(Role::Initiator, &self.token, &proof).then_some(())?;
                 self.unauthenticated.remove(&call);
                 self.admit(call, transcript, name);
             }
@@ -354,7 +354,7 @@ impl Connections {
         Some(())
     }
 
-    fn admit(&mut self, call: Call, Transcript { dialler: peer, rail, .. }: Transcript, name: String) {
+    fn admit(&mut self, call: Call, Transcript { initiator: peer, rail, .. }: Transcript, name: String) {
         let refusal = match self.peers.get(&peer) {
             Some(State::Up) if rail => {
                 let accept = Action::Offer(call, peer, Message::Accept.to_bytes());

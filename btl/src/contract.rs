@@ -112,7 +112,7 @@ impl Payload<'_> {
     }
 }
 
-/// The start of a frame, on loan from the transport. It will gain no field.
+/// The start of a frame, borrowed from the transport. It will gain no field.
 #[derive(Clone, Copy, Debug)]
 pub struct Frame<'a> {
     /// Below [`KINDS`]. It means nothing to the transport.

@@ -29,7 +29,8 @@ pub fn limit() -> u64 {
 
 /// Not straight to the hard limit: programs that close every descriptor in a child take time in proportion.
 fn raise() -> bool {
-    let (Rlimit { maximum, .. }, current) = (getrlimit(Resource::Nofile), limit());
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let current = limit();
     let raised = current.saturating_add(current / 2 + 2 * HEADROOM).min(maximum.unwrap_or(u64::MAX));
     raised > current && setrlimit(Resource::Nofile, Rlimit { current: Some(raised), maximum }).is_ok()
 }

@@ -86,7 +86,8 @@ impl Failure {
     /// That of [`unreachable`](Self::unreachable), when another transport has failed to make a link before.
     #[doc(hidden)]
     pub fn after(self, earlier: &Self) -> Self {
-        let (cause, remedy) = (self.cause.trim_start_matches(UNREACHABLE), &self.remedy);
+        let cause = self.cause.trim_start_matches(UNREACHABLE);
+        let remedy = &self.remedy;
         Self::new(self.kind, &format!("{}, and {cause}", earlier.cause), &format!("{}, or {remedy}", earlier.remedy))
     }
 

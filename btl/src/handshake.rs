@@ -2,7 +2,7 @@
 //! neither sends it.
 //!
 //! ```text
-//!   dialler                                 listener
+//!   initiator                               listener
 //!      Hello {from, to, nonce}        ──►
 //!                                     ◄──   Challenge {nonce, proof}
 //!      Proof {name, proof} + offer    ──►
@@ -40,7 +40,7 @@ pub(crate) enum Message {
     Accept,
     /// The listener's own dial is the one to keep.
     Crossed,
-    /// The listener has given up on the dialler for good.
+    /// The listener has given up on the initiator for good.
     Refuse,
 }
 
@@ -56,14 +56,14 @@ impl Message {
 
 #[derive(Clone, Copy, Serialize)]
 pub(crate) enum Role {
-    Dialler,
+    Initiator,
     Listener,
 }
 
-/// All that a proof vouches for. It names both ends, so no answer can pass for another peer's.
+/// All that a proof covers. It names both ends, so no answer can pass for another peer's.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub(crate) struct Transcript {
-    pub dialler: Identity,
+    pub initiator: Identity,
     pub listener: Identity,
     pub nonces: [Nonce; 2],
     pub rail: bool,

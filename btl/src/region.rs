@@ -1,4 +1,4 @@
-//! Memory that a request has been lent for longer than a borrow can say.
+//! A user's buffer, which a request holds for longer than a borrow can express.
 #![expect(unsafe_code)]
 
 use std::ops::Range;
@@ -12,9 +12,9 @@ pub struct Region(NonNull<[u8]>);
 #[derive(Clone, Copy, Debug)]
 pub struct RegionMut(NonNull<[u8]>);
 
-// SAFETY: whoever made the region vouched for it on every thread.
+// SAFETY: the contract of `new` holds on every thread.
 unsafe impl Send for Region {}
-// SAFETY: as above.
+// SAFETY: the contract of `new` gives the region's holder sole access, on whichever thread.
 unsafe impl Send for RegionMut {}
 
 /// C may pass null for an empty buffer.
@@ -42,7 +42,7 @@ impl Region {
     /// The bytes.
     #[inline(always)]
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: by the contract of `new`.
+        // SAFETY: `new` requires the bytes to be valid and unchanged while the region is in use.
         unsafe { self.0.as_ref() }
     }
 

@@ -6,16 +6,17 @@
 //! | Module | Its job |
 //! |---|---|
 //! | `endpoint` | The [`Transport`](crate::Transport) |
-//! | `link` | Dials, and the life of each end of a link |
+//! | `end`, `link` | The state of each end of a link; connecting, and its events |
 //! | `channel` | A link's one ordered channel of frames |
-//! | `rails` | Its RDMA, which is ordered only within a rail |
+//! | `rdma` | Its RDMA, which is ordered only within a rail |
 //! | `faults` | Deaths, cuts, firewalls and damage, and the count of all that has gone wrong |
 
 mod channel;
+mod end;
 mod endpoint;
 mod faults;
 mod link;
-mod rails;
+mod rdma;
 #[cfg(test)]
 mod tests;
 
@@ -26,11 +27,11 @@ use std::rc::Rc;
 
 use crate::registry::Registry;
 use crate::{Address, Identity, Limits, PeerId, Token};
+use end::End;
 pub use endpoint::SimBtl;
 pub use faults::{Fault, InFlight};
-use link::End;
 
-/// How unkind the network is. Every chance is from 0 to 1.
+/// How the network misbehaves. Every chance is from 0 to 1.
 #[derive(Clone, Copy, Debug)]
 pub struct Conditions {
     /// What every link can carry.
@@ -39,18 +40,18 @@ pub struct Conditions {
     pub queue: usize,
     /// The rails of a link. At least 1.
     pub rails: usize,
-    /// The chance, below 1, that something which could happen now is put off.
+    /// The chance, below 1, that something which could happen now is delayed.
     pub delay: f32,
-    /// The chance, below 1, that the last rail of a link puts it off once more.
+    /// The chance, below 1, that the last rail of a link delays it once more.
     pub slowness: f32,
     /// The chance that an operation stalls its rail for a while.
     pub stall: f32,
     /// The chance that a registration or an RDMA operation is refused.
     pub refusal: f32,
-    /// The most polls that an endpoint takes to notice that a link or a dial has failed.
-    pub unawareness: u32,
-    /// The chance that a dial which cannot succeed fails at once.
-    pub haste: f32,
+    /// The most polls that an endpoint takes to notice that a link or a connect has failed.
+    pub detection_delay: u32,
+    /// The chance that a connect which cannot succeed fails at once.
+    pub immediate_failure: f32,
     /// The chance, below 1, that a `close` with frames on their way must be called again.
     pub linger: f32,
 }
@@ -66,15 +67,15 @@ impl Conditions {
             slowness: 0.0,
             stall: 0.0,
             refusal: 0.0,
-            unawareness: 0,
-            haste: 0.0,
+            detection_delay: 0,
+            immediate_failure: 0.0,
             linger: 0.0,
         }
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Life {
+enum NodeState {
     Open,
     Closing,
     Gone,
@@ -83,16 +84,16 @@ enum Life {
 struct Node {
     identity: Identity,
     name: String,
-    life: Life,
+    state: NodeState,
     /// By the node at the other end.
     ends: BTreeMap<usize, End>,
-    /// Those of them that may have news. A poll looks at no others.
-    stirred: BTreeSet<usize>,
+    /// Those of them that may have events. A poll looks at no others.
+    ready: BTreeSet<usize>,
     /// The node behind each of its peers.
     peers: BTreeMap<PeerId, usize>,
     registry: Registry,
     /// It has been refused by chance, so no event will tell it to try again.
-    was_put_off: bool,
+    was_refused: bool,
     is_asleep: bool,
 }
 
@@ -104,10 +105,10 @@ struct World {
     /// The registrations and RDMA operations so far, and those of them that are refused for certain.
     pinnings: usize,
     refused: Range<usize>,
-    /// Diallers, and the listeners that they cannot reach.
+    /// Initiators, and the listeners that they cannot reach.
     blocked: BTreeSet<(usize, usize)>,
-    /// Pairs whose link or dial has met a fault, the lesser node first.
-    harmed: BTreeSet<(usize, usize)>,
+    /// Pairs whose link or connect has met a fault, the lesser node first.
+    faulty: BTreeSet<(usize, usize)>,
     faults: BTreeMap<Fault, usize>,
 }
 
@@ -126,7 +127,7 @@ impl Network {
             pinnings: 0,
             refused: 0..0,
             blocked: BTreeSet::new(),
-            harmed: BTreeSet::new(),
+            faulty: BTreeSet::new(),
             faults: BTreeMap::new(),
         })))
     }
@@ -145,12 +146,12 @@ impl Network {
         world.nodes.push(Node {
             identity: address.token.identity(),
             name,
-            life: Life::Open,
+            state: NodeState::Open,
             ends: BTreeMap::new(),
-            stirred: BTreeSet::new(),
+            ready: BTreeSet::new(),
             peers: BTreeMap::new(),
             registry: Registry::default(),
-            was_put_off: false,
+            was_refused: false,
             is_asleep: false,
         });
         (SimBtl::new(self.clone(), me), address)
@@ -174,12 +175,12 @@ impl Network {
     /// How many registrations the living endpoints hold.
     pub fn registrations(&self) -> usize {
         let world = self.0.borrow();
-        world.nodes.iter().filter(|node| node.life != Life::Gone).map(|node| node.registry.len()).sum()
+        world.nodes.iter().filter(|node| node.state != NodeState::Gone).map(|node| node.registry.len()).sum()
     }
 
     /// Whether `node` has been given the start of a frame, and not yet its end.
-    pub fn is_amid_frame(&self, node: usize) -> bool {
-        self.0.borrow().nodes[node].ends.values().any(|end| end.inbound.is_amid_frame())
+    pub fn is_mid_frame(&self, node: usize) -> bool {
+        self.0.borrow().nodes[node].ends.values().any(|end| end.inbound.is_mid_frame())
     }
 }
 
@@ -188,7 +189,7 @@ impl World {
         self.nodes[me].ends.entry(other).or_default()
     }
 
-    /// That end, with the dice.
+    /// That end, with the random generator.
     fn end_and_rng(&mut self, me: usize, other: usize) -> (&mut End, &mut fastrand::Rng) {
         (self.nodes[me].ends.entry(other).or_default(), &mut self.rng)
     }
@@ -197,15 +198,15 @@ impl World {
         self.rng.f32() < chance
     }
 
-    fn put_off(&mut self) -> bool {
+    fn delays(&mut self) -> bool {
         self.chance(self.conditions.delay)
     }
 
     /// Back-pressure for no reason.
     fn pushes_back(&mut self, me: usize) -> bool {
-        let is_put_off = self.put_off();
-        self.nodes[me].was_put_off |= is_put_off;
-        is_put_off
+        let is_refused = self.delays();
+        self.nodes[me].was_refused |= is_refused;
+        is_refused
     }
 
     fn refuses(&mut self) -> bool {
@@ -213,9 +214,9 @@ impl World {
         self.chance(self.conditions.refusal) || self.refused.contains(&(self.pinnings - 1))
     }
 
-    /// `me` has news of `other`.
-    fn stir(&mut self, me: usize, other: usize) {
-        self.nodes[me].stirred.insert(other);
+    /// `me` has an event from `other`.
+    fn mark_ready(&mut self, me: usize, other: usize) {
+        self.nodes[me].ready.insert(other);
         self.wake(me);
     }
 

@@ -3,7 +3,7 @@
 //! | Module | Its job |
 //! |---|---|
 //! | `options` | The command line |
-//! | `patterns`, `wire` | What each benchmark sends, and its buffers and checks |
+//! | `patterns`, `traffic` | What each benchmark sends, and its buffers and checks |
 //! | `measure` | One job's ranks: repetitions, timings and progress |
 //! | `sweep` | Several jobs in turn, with one parameter varied |
 //! | `results` | What is saved |
@@ -17,7 +17,7 @@ mod patterns;
 mod plot;
 mod results;
 mod sweep;
-mod wire;
+mod traffic;
 
 use std::ffi::OsString;
 use std::process::ExitCode;

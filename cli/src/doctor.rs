@@ -52,9 +52,11 @@ impl Finding {
 }
 
 fn mpis(setup: &Setup) -> Vec<Finding> {
-    let (mut seen, mut findings) = (HashSet::new(), Vec::new());
+    let mut seen = HashSet::new();
+    let mut findings = Vec::new();
     for launcher in LAUNCHERS.iter().flat_map(which::which_all).flatten() {
-        let (path, host) = (launcher.display(), Host::of(launcher.as_os_str()));
+        let path = launcher.display();
+        let host = Host::of(launcher.as_os_str());
         // One MPI has several launchers in one directory.
         let name = host
             .as_ref()
@@ -78,7 +80,8 @@ fn mpis(setup: &Setup) -> Vec<Finding> {
 
 /// Prints each finding as it comes. It fails only if a transfer does.
 pub fn doctor(setup: &Setup) -> Result<ExitCode> {
-    let (settings, mut status) = (&setup.settings, ExitCode::SUCCESS);
+    let settings = &setup.settings;
+    let mut status = ExitCode::SUCCESS;
     let mut tell = |subject: &str, finding: Finding| {
         status = if matches!(finding, Finding::Error(..)) { ExitCode::FAILURE } else { status };
         print(&finding.text(subject)).map(drop)
@@ -101,7 +104,7 @@ pub fn doctor(setup: &Setup) -> Result<ExitCode> {
             tell("CMA", host::cma(settings, *is_direct))?;
         }
         let fine = |_| Finding::Fine(format!("two ranks have swapped short and long messages by {transport}"));
-        let remedy = format!("mend that, or leave it out with btl=^{transport}");
+        let remedy = format!("fix that, or leave it out with btl=^{transport}");
         let failed = |why: String| Finding::from_message(Finding::Error, &format!("by {transport}, {why}"), &remedy);
         tell("transfer", outcome.map_or_else(failed, fine))?;
     }

@@ -8,7 +8,9 @@ const HELP_WIDTH: usize = 96;
 
 /// The parameters whose names contain `part`. Warnings go to stderr.
 pub fn listing(settings: &Settings, part: Option<&str>) -> Result<String> {
-    settings.warnings().iter().for_each(|warning| notice("warning", warning));
+    for warning in settings.warnings().iter() {
+        notice("warning", warning);
+    }
     let part = part.unwrap_or_default().to_ascii_lowercase();
     let entries: Vec<_> = settings.iter().filter(|setting| setting.spec.name.contains(&part)).map(entry).collect();
     ensure!(!entries.is_empty(), "no parameter has {part:?} in its name; `estafet info` lists them all");

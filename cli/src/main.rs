@@ -91,7 +91,7 @@ enum Action {
     },
     /// Say who waits for whom, and why, in your jobs on this machine, without disturbing them
     Stuck(stuck::Options),
-    /// Check this host's limits, devices and MPIs, run a short transfer, and say what to mend
+    /// Check this host's limits, devices and MPIs, run a short transfer, and say what to fix
     Doctor {
         #[command(flatten)]
         params: Params,

@@ -50,12 +50,15 @@ struct Ranks {
 impl Ranks {
     fn signal(&self, signal: Signal) {
         // It fails only for a group that has ended.
-        self.by_pid.keys().for_each(|&pid| _ = killpg(pid, signal));
+        for &pid in self.by_pid.keys() {
+            _ = killpg(pid, signal);
+        }
     }
 
     /// Collects the rank with this pid, if it has ended.
     fn reap(&mut self, pid: Pid) -> Option<()> {
-        let (id, rank) = (WaitId::Pid(rustix::process::Pid::from_raw(pid.as_raw())?), *self.by_pid.get(&pid)?);
+        let id = WaitId::Pid(rustix::process::Pid::from_raw(pid.as_raw())?);
+        let rank = *self.by_pid.get(&pid)?;
         let ended =
             waitid(id.clone(), WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT).ok()??;
         let (status, how) = match (ended.exit_status(), ended.terminating_signal()) {
@@ -103,10 +106,12 @@ pub fn run(setup: &Setup, Shape { size, binding, hold }: Shape, words: &[OsStrin
     let mut places = binding.places().into_iter().cycle();
     let handled: SigSet = FORWARDED.into_iter().chain([Signal::SIGCHLD, Signal::SIGTSTP]).collect();
     handled.thread_block()?;
-    heed_children()?;
+    restore_sigchld()?;
     allow_descriptors(size as u64 + OWN_DESCRIPTORS)?;
     let signals = SignalFd::with_flags(&handled, nix::sys::signalfd::SfdFlags::SFD_CLOEXEC)?;
-    let (mut ranks, mut pids, is_debugged) = (Ranks::default(), Vec::new(), mpir::is_being_debugged());
+    let mut ranks = Ranks::default();
+    let mut pids = Vec::new();
+    let is_debugged = mpir::is_being_debugged();
     let mut exchange = Exchange::new(size, hold || is_debugged)?;
     for rank in 0..size {
         let mut command = setup.command(words);
@@ -150,7 +155,9 @@ fn allow_descriptors(needed: u64) -> rustix::io::Result<()> {
 }
 
 fn list_held(pids: &[u32]) {
-    pids.iter().enumerate().for_each(|(rank, pid)| notice(&format!("rank {rank} (pid {pid})"), "held"));
+    for (rank, pid) in pids.iter().enumerate() {
+        notice(&format!("rank {rank} (pid {pid})"), "held");
+    }
     notice("all ranks are held", format_args!("release them with `kill -USR1 {}`", getpid()));
 }
 
@@ -160,7 +167,9 @@ fn take_signal(signals: &SignalFd, ranks: &mut Ranks, holder: &mut Option<Arc<Ex
         Signal::SIGCHLD => {
             // When several have ended, the signal names the first.
             let pids = [Pid::from_raw(info.ssi_pid as i32)].into_iter().chain(ranks.by_pid.keys().copied());
-            pids.collect::<Vec<_>>().into_iter().for_each(|pid| _ = ranks.reap(pid));
+            for pid in pids.collect::<Vec<_>>() {
+                _ = ranks.reap(pid);
+            }
         }
         Signal::SIGTSTP => {
             ranks.signal(Signal::SIGSTOP);
@@ -174,7 +183,7 @@ fn take_signal(signals: &SignalFd, ranks: &mut Ranks, holder: &mut Option<Arc<Ex
 
 /// If whoever started us ignores SIGCHLD, so do we, and the kernel would discard the ranks' statuses.
 #[expect(unsafe_code)]
-fn heed_children() -> nix::Result<SigHandler> {
+fn restore_sigchld() -> nix::Result<SigHandler> {
     // SAFETY: it installs no handler.
     unsafe { nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigDfl) }
 }

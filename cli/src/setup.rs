@@ -58,7 +58,7 @@ impl Setup {
         sources
             .assignments
             .extend(given.iter().map(|(name, text)| Assignment::new(name, text, Level::CommandLine, "--mca")));
-        // A shell that another installation has switched must not lend us its plug-in.
+        // A shell that another installation has switched must not make us load that installation's plug-in.
         let prefix = sources.prefix.insert(own_prefix()?).clone();
         Ok(Self { prefix, given, settings: load(&sources)? })
     }

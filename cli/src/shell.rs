@@ -50,7 +50,8 @@ impl Format {
                 })
             }
             Change::Prepend { variable, first, otherwise: Some(otherwise) } => {
-                let (first, otherwise) = (quote(first)?, quote(otherwise)?);
+                let first = quote(first)?;
+                let otherwise = quote(otherwise)?;
                 Ok(match self {
                     Self::Sh => format!(
                         "[ -n \"${{{variable}-}}\" ] || {variable}={otherwise};\n\

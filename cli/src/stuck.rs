@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use estafet_inspect::{Detail, Report, Survey, ask_all};
 
 /// A rank that is running answers within milliseconds.
-const PATIENCE: Duration = Duration::from_secs(3);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 /// The reports of 100,000 ranks take a few hundred megabytes.
 const LONGEST_FILE: u64 = 4 << 30;
 const FOREIGN: &str = "it is not what `estafet stuck --json` prints";
@@ -32,7 +32,8 @@ pub struct Options {
 }
 
 fn read(path: &Path) -> Result<Vec<Report>> {
-    let (file, mut text) = (File::open(path)?, String::new());
+    let file = File::open(path)?;
+    let mut text = String::new();
     ensure!(file.metadata()?.len() <= LONGEST_FILE, "it is larger than the limit of 4 GiB");
     file.take(LONGEST_FILE).read_to_string(&mut text)?;
     let mut reports = Vec::new();
@@ -48,7 +49,8 @@ fn read(path: &Path) -> Result<Vec<Report>> {
 
 /// What to print.
 pub fn stuck(Options { pids, all, json, merge }: &Options) -> Result<String> {
-    let mut reports = if merge.is_empty() { ask_all(PATIENCE).context("cannot ask the ranks")? } else { Vec::new() };
+    let mut reports =
+        if merge.is_empty() { ask_all(ANSWER_TIMEOUT).context("cannot ask the ranks")? } else { Vec::new() };
     for path in merge {
         reports.extend(read(path).with_context(|| format!("cannot read {}", path.display()))?);
     }
@@ -67,6 +69,6 @@ pub fn stuck(Options { pids, all, json, merge }: &Options) -> Result<String> {
     let detail = if *all { Detail::Full } else { Detail::Grouped };
     let wrap = |text: &str| textwrap::fill(text, textwrap::Options::new(WIDTH).subsequent_indent("    "));
     let listings: Vec<_> = survey.jobs.iter().map(|job| job.listing(detail, wrap)).collect();
-    // Names come from other processes and from files, and must not steer the terminal.
+    // Names come from other processes and from files, and must not carry escape sequences to the terminal.
     Ok(listings.join("\n").replace(|c: char| c.is_control() && c != '\n', "?"))
 }

@@ -47,7 +47,8 @@ fn directory(prefix: &Path, plug_in: &str, host: &str, option: &str) -> Result<P
 
 fn open_mpi(prefix: &Path, version: &str) -> Result<Vec<Change>> {
     let series = version.split('.').next().unwrap_or_default();
-    let (plug_in, host) = (format!("openmpi{series}/mca_pml_estafet.so"), format!("Open MPI {version}"));
+    let plug_in = format!("openmpi{series}/mca_pml_estafet.so");
+    let host = format!("Open MPI {version}");
     let first = directory(prefix, &plug_in, &host, " --mpicc PATH")?;
     let path =
         Change::Prepend { variable: "OMPI_MCA_mca_base_component_path", first, otherwise: Some(DEFAULT_COMPONENTS) };
@@ -98,7 +99,8 @@ pub fn changes_for(setup: &Setup, host: &Host) -> Result<Vec<Change>> {
 /// Open MPI 5's launcher cannot load a plug-in that would make this check, as 4's does.
 fn check_options(words: &[OsString]) -> Result<()> {
     for option in words.windows(3).filter(|it| ["--mca", "-mca", "--omca"].iter().any(|&flag| it[0] == flag)) {
-        let (pml, advice) = (option[2].display(), "remove it, or leave out `estafet exec`");
+        let pml = option[2].display();
+        let advice = "remove it, or leave out `estafet exec`";
         ensure!(option[1] != "pml" || option[2] == OURS, "`--mca pml {pml}` conflicts with Estafet; {advice}");
     }
     Ok(())
@@ -106,7 +108,8 @@ fn check_options(words: &[OsString]) -> Result<()> {
 
 /// Becomes `words`, with those changes. Anything but a launcher is taken to use the MPI of the `mpirun` on PATH.
 pub fn exec(setup: &Setup, words: &[OsString]) -> Result<ExitCode> {
-    let (mut command, is_launcher) = (setup.command(words), is_launcher(&words[0]));
+    let mut command = setup.command(words);
+    let is_launcher = is_launcher(&words[0]);
     check_options(if is_launcher { words } else { &[] })?;
     for change in changes(setup, if is_launcher { &words[0] } else { "mpirun".as_ref() })? {
         match change {

@@ -18,7 +18,7 @@ pub struct Inspector<C> {
     /// Where such sockets are forbidden, a job runs all the same.
     socket: Option<ReportSocket>,
     observer: Observer<C>,
-    /// After how long a standstill it reports, if at all, and whether it has for this one.
+    /// How long nothing must move before it prints a report, if it ever does, and whether it has for this stall.
     report_after: Option<Duration>,
     has_reported: bool,
 }

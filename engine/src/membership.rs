@@ -129,7 +129,7 @@ impl<C: Runnable> ServiceTask for DeathReports<C> {
     }
 
     fn run(&mut self, _: Instant) -> TaskResult {
-        self.job.launcher().attend();
+        self.job.launcher().poll_events();
         let mut result = TaskResult::default();
         for (job, rank) in self.deaths.try_iter() {
             // One whose address is not to be had cannot have been named, nor will it be.

@@ -4,7 +4,8 @@ const TOKEN: u32 = 0;
 
 fn main() -> estafet::Result<()> {
     let world = estafet::init()?;
-    let (rank, size) = (world.rank(), world.size());
+    let rank = world.rank();
+    let size = world.size();
     let mut hops = [0u64];
     if rank > 0 {
         world.recv(rank - 1, TOKEN, &mut hops)?;

@@ -109,7 +109,9 @@ impl Communicator {
 
     /// Sends `parts`, one after another, as one message.
     pub fn send_vectored(&self, to: usize, tag: u32, parts: &[IoSlice<'_>]) -> Result<()> {
-        let (len, mut parts, mut part) = (parts.iter().map(|part| part.len()).sum(), parts.iter(), &[][..]);
+        let len = parts.iter().map(|part| part.len()).sum();
+        let mut parts = parts.iter();
+        let mut part = &[][..];
         self.send_packed(to, tag, len, |mut into| {
             while !into.is_empty() {
                 if part.is_empty() {
@@ -148,8 +150,9 @@ impl Communicator {
         tag: impl Into<Option<u32>>,
         parts: &mut [IoSliceMut<'_>],
     ) -> Result<Status> {
-        let (capacity, mut parts, mut part) =
-            (parts.iter().map(|part| part.len()).sum(), parts.iter_mut(), &mut [][..]);
+        let capacity = parts.iter().map(|part| part.len()).sum();
+        let mut parts = parts.iter_mut();
+        let mut part = &mut [][..];
         self.recv_unpacked(from, tag, capacity, |mut bytes| {
             while !bytes.is_empty() {
                 if part.is_empty() {

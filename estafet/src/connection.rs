@@ -6,7 +6,7 @@
 //!                               ◄──      its JobInfo, or why there is none
 //! ```
 //!
-//! Each then tells its own ranks. Jobs in one launcher's realm have that connect them, and ask it for addresses as
+//! Each then tells its own ranks. Jobs under one PMIx server have it connect them, and ask it for addresses as
 //! they need them. Any others carry all their addresses in their `JobInfo`.
 
 mod tree;
@@ -35,11 +35,11 @@ const MOST_RANKS: usize = 1 << 24;
 struct JobInfo {
     job: String,
     size: usize,
-    /// The realm, if the other job is in it too.
-    realm: Option<String>,
+    /// The launcher's server, if the other job has the same one.
+    server_name: Option<String>,
     /// Where its ranks receive.
     channel: Channel,
-    /// That of rank 0, or with no realm those of all.
+    /// That of rank 0, or with no common server those of all.
     addresses: Vec<Vec<u8>>,
 }
 
@@ -50,7 +50,7 @@ struct JobInfo {
 pub struct Connection {
     across: Communicator,
     own: Communicator,
-    is_in_realm: bool,
+    shares_server: bool,
 }
 
 impl World {
@@ -60,7 +60,7 @@ impl World {
         let number = u32::from_le_bytes([a, b, c, d]);
         let job = self.endpoint.job();
         let address = self.endpoint.address_of(&job.place().job, 0)?;
-        Ok(Port(Details { number, realm: job.launcher().realm(), address }))
+        Ok(Port(Details { number, server_name: job.launcher().server_name(), address }))
     }
 
     /// Waits, for at most `bootstrap_timeout`, until a job [connects](Self::connect) to `port`.
@@ -89,8 +89,8 @@ impl World {
             let port = port.ok_or_else(|| Error::Connect("rank 0 has no port; give it the one to use".into()))?;
             lead(self, &port.0, channel)
         })?;
-        let is_in_realm = theirs.realm.is_some();
-        if is_in_realm {
+        let shares_server = theirs.server_name.is_some();
+        if shares_server {
             self.endpoint.job().connect(&theirs.job).map_err(|why| Error::Connect(why.to_string()))?;
         }
         let group = Group::new(&theirs.job, theirs.size, theirs.addresses);
@@ -98,12 +98,13 @@ impl World {
         across.declare_group();
         // No launcher may report that job's deaths. When it is aborted, one link to it is enough to tell.
         self.endpoint.engine.connect(across.group.peer(&self.endpoint, self.rank() % theirs.size)?);
-        Ok(Connection { across, own, is_in_realm })
+        Ok(Connection { across, own, shares_server })
     }
 
     fn request_connection(&self, port: &Details, channel: Channel) -> Result<JobInfo> {
         let at_port = self.to(Group::new("", 1, vec![port.address.clone()]), channel.private(), Channel::PORTS);
-        let request = [at_port.issend(0, port.number, encode(&Ok(self.job_info(channel, port.realm.as_deref())?)))?];
+        let request =
+            [at_port.issend(0, port.number, encode(&Ok(self.job_info(channel, port.server_name.as_deref())?)))?];
         let timeout = self.endpoint.job().timeout();
         let late = || {
             let advice = "make sure that it calls `accept` with this port, or raise bootstrap_timeout";
@@ -135,23 +136,24 @@ impl World {
             }
         };
         let caller = self.to(Group::new("", 1, theirs.addresses[..1].into()), channel, theirs.channel.private());
-        let ours = self.job_info(channel, theirs.realm.as_deref()).map_err(|why| why.to_string());
+        let ours = self.job_info(channel, theirs.server_name.as_deref()).map_err(|why| why.to_string());
         caller.send(0, TAG, &encode(&ours))?;
         ours.map(|_| theirs).map_err(Error::Connect)
     }
 
-    fn job_info(&self, channel: Channel, their_realm: Option<&str>) -> Result<JobInfo> {
+    fn job_info(&self, channel: Channel, their_server: Option<&str>) -> Result<JobInfo> {
         let Place { job, size, .. } = self.endpoint.job().place();
-        let realm = self.endpoint.job().launcher().realm().filter(|realm| Some(&realm[..]) == their_realm);
-        let ranks = 0..if realm.is_some() { 1 } else { *size };
+        let server_name =
+            self.endpoint.job().launcher().server_name().filter(|server_name| Some(&server_name[..]) == their_server);
+        let ranks = 0..if server_name.is_some() { 1 } else { *size };
         let addresses = ranks.map(|rank| self.endpoint.address_of(job, rank)).collect::<Result<_>>()?;
-        Ok(JobInfo { job: job.clone(), size: *size, realm, channel, addresses })
+        Ok(JobInfo { job: job.clone(), size: *size, server_name, channel, addresses })
     }
 }
 
 impl JobInfo {
     fn checked(self) -> Result<Self> {
-        let carried = if self.realm.is_some() { 1 } else { self.size };
+        let carried = if self.server_name.is_some() { 1 } else { self.size };
         let is_sound = (1..=MOST_RANKS).contains(&self.size) && self.addresses.len() == carried;
         if is_sound && self.channel.is_free() { Ok(self) } else { Err(malformed()) }
     }
@@ -170,7 +172,7 @@ impl Connection {
             roots.recv::<u8>(0, TAG, &mut []).map(drop)
         })?;
         endpoint.engine.end_scope(self.across.inbound.scope());
-        if self.is_in_realm {
+        if self.shares_server {
             endpoint.job().disconnect(&self.across.group.job).map_err(|why| Error::Connect(why.to_string()))?;
         }
         Ok(())

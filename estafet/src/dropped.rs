@@ -24,7 +24,7 @@ impl Runnable for Callback {
 pub(crate) fn without_unwinding<R>(f: impl FnOnce() -> R) -> R {
     let guard = AbortOnUnwind::new();
     let result = f();
-    guard.defuse();
+    guard.dismiss();
     result
 }
 

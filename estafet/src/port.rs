@@ -14,7 +14,7 @@ const MARK: &str = "estafet1:";
 pub(crate) struct Details {
     /// The tag of a request to connect.
     pub number: u32,
-    pub realm: Option<String>,
+    pub server_name: Option<String>,
     /// That of rank 0.
     pub address: Vec<u8>,
 }

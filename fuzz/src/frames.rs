@@ -46,7 +46,8 @@ pub fn feed(input: &[u8]) -> (FailureKind, usize) {
     endpoint.poll(&mut pml);
 
     // Five parts, of which the second and the fourth are lent.
-    let (mut memory, source) = (vec![UNTOUCHED; 5 * LEN], [7; LEN]);
+    let mut memory = vec![UNTOUCHED; 5 * LEN];
+    let source = [7; LEN];
     // SAFETY: both outlive the PML, and `memory` is reached through this region alone until the PML is gone.
     let (whole, from) = unsafe { (RegionMut::new(memory.as_mut_ptr(), 5 * LEN), Region::new(source.as_ptr(), LEN)) };
     let parts = [1, 3].map(|part| whole.part(part * LEN..(part + 1) * LEN));
@@ -91,11 +92,13 @@ pub fn feed(input: &[u8]) -> (FailureKind, usize) {
 
 /// Credit, two offers, and then records whose words are those that matter here.
 pub fn sample(seed: u64) -> Vec<u8> {
-    let (mut rng, mut input) = (fastrand::Rng::with_seed(seed), Vec::new());
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let mut input = Vec::new();
     let mut records = vec![(0, 10, vec![1000], 0), (0, 5, vec![5, 300, 0, 0], 0), (0, 5, vec![6, 400, 0, 0], 0)];
     for _ in 0..rng.usize(..8) {
         let [a, b] = [(); 2].map(|()| rng.choice([0, 0, 1, 100, 200, 299, 300, 301, u64::MAX]).unwrap());
-        let (request, len) = (REQUESTS[rng.usize(..4)], rng.choice([1, 100, 200, 300]).unwrap());
+        let request = REQUESTS[rng.usize(..4)];
+        let len = rng.choice([1, 100, 200, 300]).unwrap();
         records.push(match rng.u8(..8) {
             0..3 => (rng.u8(..2), 16, vec![rng.u64(1..3), a], len),
             3 => (0, 3, vec![request, a], len),

@@ -18,7 +18,9 @@ fn endpoint(token: Token, seed: u8) -> Connections {
 
 /// Panics if `input` gets an offer or a link. Returns how many challenges it has drawn.
 pub fn feed(input: &[u8]) -> usize {
-    let (mut victim, now, mut challenges) = (endpoint(VICTIM, 3), Instant::now(), 0);
+    let mut victim = endpoint(VICTIM, 3);
+    let now = Instant::now();
+    let mut challenges = 0;
     victim.dial(PEER, "its peer", now);
     let (Some(Action::Dial(dialled, _)), Some(_hello)) = (victim.next_action(), victim.next_action()) else {
         unreachable!("a dial begins so")
@@ -50,9 +52,11 @@ pub fn feed(input: &[u8]) -> usize {
 
 /// What an eavesdropper could replay: the messages of another handshake between the same two ranks.
 pub fn sample(seed: u64) -> Vec<u8> {
-    let (mut ends, now, mut rng) =
-        ([endpoint(PEER, 4), endpoint(VICTIM, 5)], Instant::now(), fastrand::Rng::with_seed(seed));
-    let (first, mut input) = (usize::from(rng.bool()), Vec::new());
+    let mut ends = [endpoint(PEER, 4), endpoint(VICTIM, 5)];
+    let now = Instant::now();
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let first = usize::from(rng.bool());
+    let mut input = Vec::new();
     ends[first].dial([VICTIM, PEER][first], "the other", now);
     let call = ends[1 - first].accept(now);
     for from in [first, 1 - first].repeat(2) {

@@ -11,7 +11,9 @@ use std::os::unix::net::UnixStream;
 /// Our end, and the end that is under test.
 fn socket_pair() -> (UnixStream, OwnedFd) {
     let ends = <[_; 2]>::from(UnixStream::pair().unwrap());
-    ends.iter().for_each(|end| end.set_nonblocking(true).unwrap());
+    for end in ends.iter() {
+        end.set_nonblocking(true).unwrap();
+    }
     let [ours, theirs] = ends;
     (ours, theirs.into())
 }

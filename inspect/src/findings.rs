@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use serde::Serialize;
 
 use crate::graph::{Graph, awaited};
-use crate::job::{Roster, Who};
+use crate::names::{PeerName, PeerNames};
 use crate::phrases::{list, subject, time};
 use crate::{Activity, Connection, Direction, LinkState, MOST_LISTED, Message, Operation, Report, Stage};
 
 /// Of each kind. The last that is shown counts the others.
 const MOST_SHOWN: usize = 3;
 /// A longer cycle is given by its ends.
-const LONGEST_SPELT: usize = 6;
+const LONGEST_CYCLE_SHOWN: usize = 6;
 
 /// One conclusion.
 #[derive(Clone, Debug, Serialize)]
@@ -66,10 +66,10 @@ impl FindingKind {
     }
 }
 
-struct Case<'a> {
+struct Analysis<'a> {
     ranks: &'a [Report],
     graph: &'a Graph<'a>,
-    roster: Roster<'a>,
+    peer_names: PeerNames<'a>,
     /// The blocked ranks that wait for each peer.
     waiters: BTreeMap<&'a str, Vec<&'a Report>>,
 }
@@ -78,20 +78,22 @@ struct Case<'a> {
 pub fn of(ranks: &[Report], graph: &Graph<'_>) -> Vec<Finding> {
     let mut waiters = BTreeMap::<_, Vec<_>>::new();
     for report in ranks.iter().filter(|report| report.is_blocked()) {
-        awaited(report).for_each(|(_, peer)| waiters.entry(peer).or_default().push(report));
+        for (_, peer) in awaited(report) {
+            waiters.entry(peer).or_default().push(report);
+        }
     }
-    let case = Case { ranks, graph, roster: Roster::new(ranks), waiters };
+    let analysis = Analysis { ranks, graph, peer_names: PeerNames::new(ranks), waiters };
     let mut findings = Vec::new();
     for (kind, mut texts) in [
-        (FindingKind::DeadPeer, case.dead_peers()),
-        (FindingKind::Stopped, Vec::from_iter(case.stopped())),
-        (FindingKind::StalledLink, case.stalled_links()),
-        (FindingKind::NearMiss, case.near_misses(true)),
-        (FindingKind::WaitCycle, graph.cycles(ranks).iter().map(|cycle| case.spell(cycle)).collect()),
-        (FindingKind::NotCalling, Vec::from_iter(case.not_calling())),
-        (FindingKind::NearMiss, case.near_misses(false)),
-        (FindingKind::NothingPending, Vec::from_iter(case.nothing_pending())),
-        (FindingKind::Elsewhere, Vec::from_iter(case.elsewhere())),
+        (FindingKind::DeadPeer, analysis.dead_peers()),
+        (FindingKind::Stopped, Vec::from_iter(analysis.stopped())),
+        (FindingKind::StalledLink, analysis.stalled_links()),
+        (FindingKind::NearMiss, analysis.near_misses(true)),
+        (FindingKind::WaitCycle, graph.cycles(ranks).iter().map(|cycle| analysis.describe_cycle(cycle)).collect()),
+        (FindingKind::NotCalling, Vec::from_iter(analysis.not_calling())),
+        (FindingKind::NearMiss, analysis.near_misses(false)),
+        (FindingKind::NothingPending, Vec::from_iter(analysis.nothing_pending())),
+        (FindingKind::Elsewhere, Vec::from_iter(analysis.elsewhere())),
     ] {
         if let Some(more @ 1..) = texts.len().checked_sub(MOST_SHOWN) {
             texts[MOST_SHOWN - 1] += &format!(" There are {more} more of this kind.");
@@ -99,25 +101,25 @@ pub fn of(ranks: &[Report], graph: &Graph<'_>) -> Vec<Finding> {
         findings.extend(texts.into_iter().take(MOST_SHOWN).map(|text| Finding { kind, text }));
     }
     if findings.is_empty() {
-        findings.push(case.otherwise());
+        findings.push(analysis.otherwise());
     }
     findings
 }
 
-impl<'a> Case<'a> {
-    fn names(&self, reports: impl IntoIterator<Item = &'a Report>) -> BTreeSet<Who> {
-        reports.into_iter().map(|report| self.roster.of(report)).collect()
+impl<'a> Analysis<'a> {
+    fn names(&self, reports: impl IntoIterator<Item = &'a Report>) -> BTreeSet<PeerName> {
+        reports.into_iter().map(|report| self.peer_names.of(report)).collect()
     }
 
     /// The awaited peers whose report, or lack of one, `fits`, and the ranks that wait for them.
-    fn culprits(&self, fits: impl Fn(Option<&Report>) -> bool) -> (BTreeSet<Who>, BTreeSet<Who>) {
+    fn blockers(&self, fits: impl Fn(Option<&Report>) -> bool) -> (BTreeSet<PeerName>, BTreeSet<PeerName>) {
         let found = self.waiters.iter().filter(|(peer, _)| fits(self.graph.report(peer)));
         let waiters = self.names(found.clone().flat_map(|(_, waiters)| waiters).copied());
-        (found.map(|(peer, _)| self.roster.who(Some(peer))).collect(), waiters)
+        (found.map(|(peer, _)| self.peer_names.name_of(Some(peer))).collect(), waiters)
     }
 
     fn dead_peers(&self) -> Vec<String> {
-        let mut witnesses = BTreeMap::<_, Vec<_>>::new();
+        let mut reporters = BTreeMap::<_, Vec<_>>::new();
         for report in self.ranks {
             // Only a probe that is repeated can go on waiting for a peer that has closed.
             let named: HashSet<_> = report.operations.iter().flat_map(|operation| &operation.peer).collect();
@@ -125,29 +127,30 @@ impl<'a> Case<'a> {
                 |it: &Connection| it.state == LinkState::Closed && report.is_blocked() && named.contains(&it.peer);
             let is_gone = |it: &&Connection| it.state == LinkState::Lost || is_missed(it);
             for lost in report.connections.iter().filter(is_gone) {
-                witnesses
-                    .entry((self.roster.who(Some(&lost.peer)), &lost.name, &lost.failure))
+                reporters
+                    .entry((self.peer_names.name_of(Some(&lost.peer)), &lost.name, &lost.failure))
                     .or_default()
                     .push(report);
             }
         }
-        let tell = |((_, name, failure), witnesses): ((_, _, &Option<String>), Vec<_>)| {
+        let describe = |((_, name, failure), reporters): ((_, _, &Option<String>), Vec<_>)| {
             format!(
                 "{name} {}. That is known to {}.",
                 failure.as_deref().unwrap_or("is lost"),
-                list(&self.names(witnesses))
+                list(&self.names(reporters))
             )
         };
-        witnesses.into_iter().map(tell).collect()
+        reporters.into_iter().map(describe).collect()
     }
 
     fn stopped(&self) -> Option<String> {
         let silent = self.ranks.iter().filter(|report| report.activity == Activity::Silent);
-        let (pid, who) = (silent.clone().next()?.pid, subject(&self.names(silent), ["does", "do"]));
+        let pid = silent.clone().next()?.pid;
+        let ranks = subject(&self.names(silent), ["does", "do"]);
         let advice = format!(
             "Look for a signal or a debugger that has stopped it (`ps {pid}`), a host that swaps, or a lack of descriptors"
         );
-        Some(format!("{who} not answer. {advice}."))
+        Some(format!("{ranks} not answer. {advice}."))
     }
 
     /// Bytes also stand still while their other end does not call, and that is another finding.
@@ -158,8 +161,9 @@ impl<'a> Case<'a> {
                 |it: &Operation, peer| it.stage == Stage::Connecting || (it.is_in_transit() && is_there(peer));
             let (operation, peer) = awaited(report).find(|&(operation, peer)| is_stalled(operation, peer))?;
             let link = report.connections.iter().find(|connection| connection.peer == peer)?;
-            let (me, phrase, transport) =
-                (self.roster.of(report), operation.direction.phrase(), link.transport.as_ref()?);
+            let me = self.peer_names.of(report);
+            let phrase = operation.direction.phrase();
+            let transport = link.transport.as_ref()?;
             let advice = "Check the network and its firewalls; the transport's timeout will make this an error";
             Some(format!("{me} is in a {phrase} {} by {transport}: {}. {advice}.", link.name, operation.stage))
         };
@@ -179,13 +183,16 @@ impl<'a> Case<'a> {
             let receives = report.operations.iter().filter(is_candidate).take(MOST_LISTED + 1);
             let mut pairs = receives.flat_map(|receive| messages.iter().map(move |message| (receive, message)));
             let (receive, message) = pairs.find(|(receive, message)| is_near_miss(receive, message))?;
-            let (sender, wanted, sent) = (self.roster.who(Some(&message.peer)), &receive.heading, &message.heading);
+            let sender = self.peer_names.name_of(Some(&message.peer));
+            let wanted = &receive.heading;
+            let sent = &message.heading;
             let (sent, advice) = match &wanted.purpose {
                 _ if wanted.communicator != sent.communicator => (sent.to_string(), "the communicator at both ends"),
-                Some(_) => (sent.topic(), "that every rank calls its collectives in the same order"),
-                None => (sent.topic(), "the tag at both ends"),
+                Some(_) => (sent.tag_text(), "that every rank calls its collectives in the same order"),
+                None => (sent.tag_text(), "the tag at both ends"),
             };
-            let (me, from) = (self.roster.of(report), self.roster.who(receive.peer.as_deref()));
+            let me = self.peer_names.of(report);
+            let from = self.peer_names.name_of(receive.peer.as_deref());
             let check = if are_final { "Check" } else { "Unless the right one is still to come, check" };
             Some(format!(
                 "{me} waits for {wanted} from {from}, and what it has from {sender} is {sent}. {check} {advice}."
@@ -194,13 +201,14 @@ impl<'a> Case<'a> {
         self.ranks.iter().filter(|report| report.is_blocked()).filter_map(at).collect()
     }
 
-    fn spell(&self, cycle: &[(&Report, &Operation)]) -> String {
+    fn describe_cycle(&self, cycle: &[(&Report, &Operation)]) -> String {
         let step = |(report, operation): &(&Report, &Operation)| {
-            let (me, peer) = (self.roster.of(report), self.roster.who(operation.peer.as_deref()));
-            format!("{me} is in a {} {peer} ({})", operation.direction.phrase(), operation.heading.topic())
+            let me = self.peer_names.of(report);
+            let peer = self.peer_names.name_of(operation.peer.as_deref());
+            format!("{me} is in a {} {peer} ({})", operation.direction.phrase(), operation.heading.tag_text())
         };
         let steps = match cycle {
-            [first, second, between @ .., last] if cycle.len() > LONGEST_SPELT => {
+            [first, second, between @ .., last] if cycle.len() > LONGEST_CYCLE_SHOWN => {
                 vec![step(first), step(second), format!("so on through {} more", between.len()), step(last)]
             }
             _ => cycle.iter().map(step).collect(),
@@ -220,13 +228,13 @@ impl<'a> Case<'a> {
 
     fn not_calling(&self) -> Option<String> {
         let is_outside = |report: &Report| report.activity == Activity::Outside;
-        let (mut culprits, mut waiters) = self.culprits(|report| report.is_some_and(is_outside));
+        let (mut blockers, mut waiters) = self.blockers(|report| report.is_some_and(is_outside));
         let mut outside: Vec<_> = self.waiters.keys().flat_map(|peer| self.graph.report(peer)).collect();
-        if culprits.is_empty() {
+        if blockers.is_empty() {
             // One with no operation is in MPI_Finalize, or in a wait that its host's own transports serve.
             let takes_any = |it: &Report| it.operations.is_empty() || it.operations.iter().any(|it| it.peer.is_none());
             outside = self.ranks.iter().filter(|report| is_outside(report)).collect();
-            culprits = self.names(outside.iter().copied());
+            blockers = self.names(outside.iter().copied());
             waiters = self.names(self.ranks.iter().filter(|report| report.is_blocked() && takes_any(report)));
         }
         let longest = outside
@@ -236,27 +244,28 @@ impl<'a> Case<'a> {
         let Report { name, outside_seconds, .. } = longest.filter(|_| !waiters.is_empty())?;
         Some(format!(
             "{} not called the library for {}, and {} for that. See what {name} does, with `gdb -p` or `top`.",
-            subject(&culprits, ["has", "have"]),
+            subject(&blockers, ["has", "have"]),
             time(*outside_seconds),
             subject(&waiters, ["waits", "wait"])
         ))
     }
 
     fn nothing_pending(&self) -> Option<String> {
-        let (culprits, waiters) = self.culprits(|it| it.is_some_and(|it| it.is_blocked() && it.operations.is_empty()));
-        let (waiters, idle) = (subject(&waiters, ["waits", "wait"]), subject(&culprits, ["is", "are"]));
+        let (blockers, waiters) = self.blockers(|it| it.is_some_and(|it| it.is_blocked() && it.operations.is_empty()));
+        let waiters = subject(&waiters, ["waits", "wait"]);
+        let idle = subject(&blockers, ["is", "are"]);
         let advice = "Look there for a send or a receive that was left out";
         let text =
             format!("{idle} in the library with nothing to do, as in MPI_Finalize, and {waiters} for that. {advice}.");
-        (!culprits.is_empty()).then_some(text)
+        (!blockers.is_empty()).then_some(text)
     }
 
     fn elsewhere(&self) -> Option<String> {
-        let (culprits, waiters) = self.culprits(|report| report.is_none());
+        let (blockers, waiters) = self.blockers(|report| report.is_none());
         let advice = "Run `estafet stuck --json` on every host, and give the files to `estafet stuck --merge`";
         let text =
-            format!("{} for {}, of which there is no report.", subject(&waiters, ["waits", "wait"]), list(&culprits));
-        (!culprits.is_empty()).then(|| format!("{text} {advice}."))
+            format!("{} for {}, of which there is no report.", subject(&waiters, ["waits", "wait"]), list(&blockers));
+        (!blockers.is_empty()).then(|| format!("{text} {advice}."))
     }
 
     fn otherwise(&self) -> Finding {
@@ -288,11 +297,12 @@ impl<'a> Case<'a> {
 
 /// It has not matched, so with the same communicator the tags differ.
 fn is_near_miss(receive: &Operation, message: &Message) -> bool {
-    let (wanted, sent) = (&receive.heading, &message.heading);
+    let wanted = &receive.heading;
+    let sent = &message.heading;
     let is_from_there = receive.peer.as_ref().is_none_or(|peer| *peer == message.peer);
-    let is_same_topic = wanted.tag.is_some() && wanted.tag == sent.tag;
+    let is_same_tag = wanted.tag.is_some() && wanted.tag == sent.tag;
     let is_alike = wanted.purpose.is_some() == sent.purpose.is_some();
     is_from_there
         && is_alike
-        && if wanted.communicator == sent.communicator { wanted.tag != sent.tag } else { is_same_topic }
+        && if wanted.communicator == sent.communicator { wanted.tag != sent.tag } else { is_same_tag }
 }

@@ -30,21 +30,26 @@ pub struct Graph<'a> {
 
 impl<'a> Graph<'a> {
     pub fn new(jobs: impl Iterator<Item = &'a [Report]>) -> Self {
-        let (mut reports, mut stuck, mut waiters) = (HashMap::new(), HashSet::new(), HashMap::<_, Vec<_>>::new());
+        let mut reports = HashMap::new();
+        let mut stuck = HashSet::new();
+        let mut waiters = HashMap::<_, Vec<_>>::new();
         for ranks in jobs {
-            let has_life = ranks.iter().any(|report| !report.is_blocked() || report.size > ranks.len());
+            let has_running_rank = ranks.iter().any(|report| !report.is_blocked() || report.size > ranks.len());
             for report in ranks {
                 let is_cut = report.totals.operations > report.operations.len() as u64;
                 let takes_any = is_cut || report.operations.iter().any(|operation| operation.peer.is_none());
-                let has_hope = (has_life && takes_any) || report.operations.iter().any(Operation::is_in_transit);
+                let can_progress =
+                    (has_running_rank && takes_any) || report.operations.iter().any(Operation::is_in_transit);
                 reports.insert(&report.identity[..], report);
-                stuck.extend((report.is_blocked() && !has_hope).then_some(&report.identity[..]));
-                awaited(report).for_each(|(_, peer)| waiters.entry(peer).or_default().push(&report.identity[..]));
+                stuck.extend((report.is_blocked() && !can_progress).then_some(&report.identity[..]));
+                for (_, peer) in awaited(report) {
+                    waiters.entry(peer).or_default().push(&report.identity[..]);
+                }
             }
         }
-        let mut helpers: Vec<_> = waiters.keys().copied().filter(|peer| !stuck.contains(peer)).collect();
-        while let Some(helper) = helpers.pop() {
-            helpers.extend(waiters.get(helper).into_iter().flatten().filter(|waiter| stuck.remove(*waiter)));
+        let mut unstuck: Vec<_> = waiters.keys().copied().filter(|peer| !stuck.contains(peer)).collect();
+        while let Some(peer) = unstuck.pop() {
+            unstuck.extend(waiters.get(peer).into_iter().flatten().filter(|waiter| stuck.remove(*waiter)));
         }
         Self { reports, stuck }
     }
@@ -59,9 +64,11 @@ impl<'a> Graph<'a> {
 
     /// Cycles of stuck ranks that can be reached from `ranks`, as each member with the operation that leads on.
     pub fn cycles(&self, ranks: &'a [Report]) -> Vec<Vec<(&'a Report, &'a Operation)>> {
-        let (mut seen, mut cycles) = (HashSet::new(), Vec::new());
+        let mut seen = HashSet::new();
+        let mut cycles = Vec::new();
         for start in ranks.iter().filter(|report| self.is_stuck(&report.identity)) {
-            let (mut path, mut at) = (Vec::new(), start);
+            let mut path = Vec::new();
+            let mut at = start;
             while seen.insert(&at.identity) {
                 let onward = awaited(at).filter_map(|(operation, peer)| Some((operation, self.report(peer)?)));
                 // A send that waits is the surer sign: programs often post receives long before they need them.

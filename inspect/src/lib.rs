@@ -2,16 +2,17 @@
 //!
 //! | Module | Its job |
 //! |---|---|
-//! | `report` | What a rank says of itself. It has no field for a payload or a token. |
+//! | `report` | A rank's report of its own state. It has no field for a payload or a token. |
 //! | `socket` | The socket at which a rank hands that to its own user, and the asking end |
 //! | `job` | Reports, sorted into jobs |
 //! | `graph`, `findings` | Who waits for whom, and what that adds up to |
-//! | `listing`, `phrases` | The same for people |
+//! | `listing`, `names`, `phrases` | The same as text |
 
 mod findings;
 mod graph;
 mod job;
 mod listing;
+mod names;
 mod phrases;
 mod report;
 mod socket;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use crate::job::{Roster, Who};
+use crate::names::{PeerName, PeerNames};
 use crate::phrases::{bytes, count, list, time};
 use crate::{Activity, Direction, Heading, Job, LinkState, Operation, Report, Stage};
 
@@ -27,7 +27,7 @@ fn shape(operation: &Operation) -> Shape<'_> {
 }
 
 /// What ranks must share to be shown together.
-fn likeness(report: &Report) -> (Activity, bool, BTreeSet<Shape<'_>>) {
+fn grouping_key(report: &Report) -> (Activity, bool, BTreeSet<Shape<'_>>) {
     let operations = report.operations.iter().filter(|_| report.is_still());
     (report.activity, report.is_still(), operations.map(shape).collect())
 }
@@ -35,13 +35,13 @@ fn likeness(report: &Report) -> (Activity, bool, BTreeSet<Shape<'_>>) {
 /// Who has such an operation or message, and with whom.
 #[derive(Default)]
 struct Line {
-    peers: BTreeMap<Who, BTreeSet<Who>>,
+    peers: BTreeMap<PeerName, BTreeSet<PeerName>>,
     count: usize,
     age_seconds: f64,
 }
 
 impl Line {
-    fn add(&mut self, rank: Who, peer: Who) {
+    fn add(&mut self, rank: PeerName, peer: PeerName) {
         self.peers.entry(rank).or_default().insert(peer);
         self.count += 1;
     }
@@ -49,8 +49,8 @@ impl Line {
     /// The peers, as what all of the `size` ranks' have in common.
     fn peers(&self, size: usize) -> String {
         let all: BTreeSet<_> = self.peers.values().flatten().cloned().collect();
-        let step = |(rank, peers): (&Who, &BTreeSet<Who>)| match (rank, Vec::from_iter(peers).as_slice()) {
-            (&Who::Rank(rank), &[&Who::Rank(peer)]) if rank.max(peer) < size => {
+        let step = |(rank, peers): (&PeerName, &BTreeSet<PeerName>)| match (rank, Vec::from_iter(peers).as_slice()) {
+            (&PeerName::Rank(rank), &[&PeerName::Rank(peer)]) if rank.max(peer) < size => {
                 Some(peer.checked_sub(rank).unwrap_or_else(|| size - (rank - peer)))
             }
             _ => None,
@@ -75,7 +75,7 @@ impl Line {
 
 struct Group<'a> {
     members: Vec<&'a Report>,
-    roster: &'a Roster<'a>,
+    peer_names: &'a PeerNames<'a>,
     most_lines: usize,
 }
 
@@ -107,29 +107,31 @@ impl Group<'_> {
         let mut lines = BTreeMap::<_, Line>::new();
         for (report, operation) in self.members.iter().flat_map(|it| it.operations.iter().map(move |op| (it, op))) {
             let line = lines.entry(shape(operation)).or_default();
-            line.add(self.roster.of(report), self.roster.who(operation.peer.as_deref()));
+            line.add(self.peer_names.of(report), self.peer_names.name_of(operation.peer.as_deref()));
             line.age_seconds = line.age_seconds.max(operation.age_seconds);
         }
-        let spell = |((direction, heading, len, stage), line): (Shape<'_>, Line)| {
-            let (peers, remarks) = (line.peers(self.members[0].size), line.remarks(self.members.len()));
+        let describe = |((direction, heading, len, stage), line): (Shape<'_>, Line)| {
+            let peers = line.peers(self.members[0].size);
+            let remarks = line.remarks(self.members.len());
             let len = if direction == Direction::Probe { String::new() } else { format!(", {}", bytes(len)) };
             let age = time(line.age_seconds);
             (line.count, format!("{} {peers}: {heading}{len}, {stage}, {age} old{remarks}", direction.phrase()))
         };
-        self.cut(lines.into_iter().map(spell), self.sum(|it| it.totals.operations), "other operation")
+        self.cut(lines.into_iter().map(describe), self.sum(|it| it.totals.operations), "other operation")
     }
 
     fn unexpected(&self) -> Vec<String> {
         let mut lines = BTreeMap::<_, Line>::new();
         for (report, message) in self.members.iter().flat_map(|it| it.unexpected.iter().map(move |one| (it, one))) {
             let line = lines.entry((&message.heading, message.bytes)).or_default();
-            line.add(self.roster.of(report), self.roster.who(Some(&message.peer)));
+            line.add(self.peer_names.of(report), self.peer_names.name_of(Some(&message.peer)));
         }
-        let spell = |((heading, len), line): ((&Heading, u64), Line)| {
-            let (peers, remarks) = (line.peers(self.members[0].size), line.remarks(self.members.len()));
+        let describe = |((heading, len), line): ((&Heading, u64), Line)| {
+            let peers = line.peers(self.members[0].size);
+            let remarks = line.remarks(self.members.len());
             (line.count, format!("unexpected from {peers}: {heading}, {}{remarks}", bytes(len)))
         };
-        self.cut(lines.into_iter().map(spell), self.sum(|it| it.totals.unexpected), "other unexpected message")
+        self.cut(lines.into_iter().map(describe), self.sum(|it| it.totals.unexpected), "other unexpected message")
     }
 
     /// Links, deferred work and pinned memory, on one line.
@@ -145,10 +147,12 @@ impl Group<'_> {
                 LinkState::Closed => "closed",
                 LinkState::Lost => "lost",
             };
-            links.entry(how).or_default().insert(self.roster.who(Some(&connection.peer)));
+            links.entry(how).or_default().insert(self.peer_names.name_of(Some(&connection.peer)));
         }
         let mut parts: Vec<_> = links.iter().map(|(how, peers)| format!("{how} to {}", list(peers))).collect();
-        parts.first_mut().into_iter().for_each(|first| first.insert_str(0, "links: "));
+        if let Some(first) = parts.first_mut() {
+            first.insert_str(0, "links: ");
+        }
         let deferred = [
             (self.sum(|it| it.deferred.headers), "header"),
             (self.sum(|it| it.deferred.sends), "send"),
@@ -166,7 +170,12 @@ impl fmt::Display for Group<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.members[..] {
             [only] => write!(f, "{}: {}", only.name, self.state())?,
-            _ => write!(f, "{}: {}", list(&self.members.iter().map(|it| self.roster.of(it)).collect()), self.state())?,
+            _ => write!(
+                f,
+                "{}: {}",
+                list(&self.members.iter().map(|it| self.peer_names.of(it)).collect()),
+                self.state()
+            )?,
         }
         let mut lines = self.operations().into_iter().chain(self.unexpected()).chain(self.resources());
         lines.try_for_each(|line| write!(f, "\n    {line}"))
@@ -176,8 +185,8 @@ impl fmt::Display for Group<'_> {
 /// Its name and state, and an indented line for each thing that it has.
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let roster = Roster::new(std::slice::from_ref(self));
-        Group { members: vec![self], roster: &roster, most_lines: 4 * MOST_LINES }.fmt(f)
+        let peer_names = PeerNames::new(std::slice::from_ref(self));
+        Group { members: vec![self], peer_names: &peer_names, most_lines: 4 * MOST_LINES }.fmt(f)
     }
 }
 
@@ -195,19 +204,22 @@ impl Job {
 
         let mut alike = BTreeMap::<_, Vec<_>>::new();
         for (at, report) in self.ranks.iter().enumerate() {
-            alike.entry(((detail == Detail::Full).then_some(at), likeness(report))).or_default().push(report);
+            alike.entry(((detail == Detail::Full).then_some(at), grouping_key(report))).or_default().push(report);
         }
         let mut groups: Vec<_> = alike.into_values().collect();
-        // The odd ones out are the likelier culprits.
+        // A small group is more likely to hold the cause, so it comes first.
         groups.sort_by_key(|members| (members.len(), members[0].rank()));
         let [most_groups, most_lines] =
             if detail == Detail::Full { [usize::MAX; 2] } else { [MOST_GROUPS, MOST_LINES] };
-        let (roster, left_out) = (Roster::new(&self.ranks), groups.split_off(groups.len().min(most_groups)));
-        lines.extend(groups.into_iter().map(|members| Group { members, roster: &roster, most_lines }.to_string()));
+        let peer_names = PeerNames::new(&self.ranks);
+        let left_out = groups.split_off(groups.len().min(most_groups));
+        lines.extend(
+            groups.into_iter().map(|members| Group { members, peer_names: &peer_names, most_lines }.to_string()),
+        );
         if !left_out.is_empty() {
             lines.push(format!(
                 "--all also shows {}",
-                list(&left_out.concat().iter().map(|it| roster.of(it)).collect())
+                list(&left_out.concat().iter().map(|it| peer_names.of(it)).collect())
             ));
         }
         lines.join("\n") + "\n"

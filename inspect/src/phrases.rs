@@ -1,44 +1,44 @@
-//! Ranks, sizes, times and envelopes in words.
+//! Ranks, sizes, times and envelopes as text.
 
 use std::collections::BTreeSet;
 use std::fmt;
 
-use crate::job::Who;
+use crate::names::PeerName;
 use crate::{Direction, Heading, Stage};
 
 /// A list of ranks ends after this many runs.
 const MOST_RUNS: usize = 8;
 
-impl fmt::Display for Who {
+impl fmt::Display for PeerName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Rank(rank) => write!(f, "rank {rank}"),
             Self::Named(name) => f.write_str(name),
-            Self::Anybody => f.write_str("any rank"),
+            Self::AnySource => f.write_str("any rank"),
         }
     }
 }
 
 /// Such as "ranks 0-3, 7".
-pub fn list(everybody: &BTreeSet<Who>) -> String {
+pub fn list(peers: &BTreeSet<PeerName>) -> String {
     let numbers: Vec<_> =
-        everybody.iter().filter_map(|who| if let Who::Rank(n) = who { Some(*n) } else { None }).collect();
+        peers.iter().filter_map(|peer| if let PeerName::Rank(n) = peer { Some(*n) } else { None }).collect();
     let runs = numbers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
         [first, .., last] => (format!("{first}-{last}"), run.len()),
         _ => (run[0].to_string(), 1),
     });
-    let others = everybody.iter().skip(numbers.len()).map(|who| (who.to_string(), 1));
+    let others = peers.iter().skip(numbers.len()).map(|peer| (peer.to_string(), 1));
     let (parts, counts): (Vec<_>, Vec<usize>) = runs.chain(others).take(MOST_RUNS).unzip();
     let noun = ["", "rank ", "ranks "][numbers.len().min(2)];
-    match everybody.len() - counts.iter().sum::<usize>() {
+    match peers.len() - counts.iter().sum::<usize>() {
         0 => format!("{noun}{}", parts.join(", ")),
         more => format!("{noun}{} and {more} more", parts.join(", ")),
     }
 }
 
 /// That list as the subject of a verb, in the form for one or for many.
-pub fn subject(everybody: &BTreeSet<Who>, [one, many]: [&str; 2]) -> String {
-    format!("{} {}", list(everybody), if everybody.len() == 1 { one } else { many })
+pub fn subject(peers: &BTreeSet<PeerName>, [one, many]: [&str; 2]) -> String {
+    format!("{} {}", list(peers), if peers.len() == 1 { one } else { many })
 }
 
 /// Such as "1 receive" and "2 receives".
@@ -63,7 +63,7 @@ pub fn time(seconds: f64) -> String {
 
 impl Heading {
     /// Without its communicator.
-    pub(crate) fn topic(&self) -> String {
+    pub(crate) fn tag_text(&self) -> String {
         match (&self.purpose, self.tag) {
             (Some(purpose), _) => purpose.clone(),
             (None, Some(tag)) => format!("tag {tag}"),
@@ -74,7 +74,7 @@ impl Heading {
 
 impl fmt::Display for Heading {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} on communicator {}", self.topic(), self.communicator)
+        write!(f, "{} on communicator {}", self.tag_text(), self.communicator)
     }
 }
 

@@ -1,4 +1,4 @@
-//! What a rank says of itself. Users keep it as JSON, so a field may be added, with a default, but never changed.
+//! A rank's report of its own state. Users keep it as JSON, so a field may be added, with a default, but never changed.
 
 use serde::{Deserialize, Serialize};
 
@@ -139,9 +139,9 @@ pub struct Totals {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum LinkState {
-    /// Nobody has dialled yet.
+    /// Neither end has tried to connect yet.
     Idle,
-    /// A dial is under way.
+    /// A connection is being made.
     Connecting,
     /// It carries messages.
     Up,

@@ -15,9 +15,9 @@ use crate::Report;
 
 const PREFIX: &str = "estafet-report-";
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-/// Callers that are taken in one turn, and that may be waiting for the rest of their report.
-const MOST_CALLERS: usize = 8;
-/// How long a caller has for reading, and how often it is offered more.
+/// Clients that are accepted in one turn, and that may be waiting for the rest of their report.
+const MOST_CLIENTS: usize = 8;
+/// How long a client has for reading, and how often it is offered more.
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_millis(2);
 /// Ranks that are asked at once. It is well within the usual limit on descriptors.
@@ -42,13 +42,13 @@ fn pid_if_same_user(socket: &OwnedFd) -> Option<u32> {
     (uid == rustix::process::geteuid().as_raw() && (uid != UNMAPPED || maps_everybody())).then_some(pid)
 }
 
-struct Caller {
+struct Client {
     socket: Uninherited,
     unsent: io::Cursor<Vec<u8>>,
     until: Instant,
 }
 
-impl Caller {
+impl Client {
     /// Writes what fits, and says whether there is more to come.
     fn write(&mut self, now: Instant) -> bool {
         let rest = &self.unsent.get_ref()[self.unsent.position() as usize..];
@@ -64,8 +64,8 @@ impl Caller {
 /// A rank's end. Nothing here blocks.
 pub struct ReportSocket {
     listener: Uninherited,
-    callers: Vec<Caller>,
-    /// There is no room for a caller, so the listener may stay readable.
+    clients: Vec<Client>,
+    /// There is no room for a client, so the listener may stay readable.
     is_full: bool,
 }
 
@@ -75,23 +75,23 @@ impl ReportSocket {
         let listener = Uninherited::from(socket()?);
         net::bind(&listener, &address(identity)?)?;
         net::listen(&listener, i32::MAX)?;
-        Ok(Self { listener, callers: Vec::new(), is_full: false })
+        Ok(Self { listener, clients: Vec::new(), is_full: false })
     }
 
-    /// Readable when somebody calls. Without it, call [`answer`](Self::answer) now and then.
+    /// Readable when a client connects. Without it, call [`answer`](Self::answer) now and then.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         (!self.is_full).then(|| self.listener.as_fd())
     }
 
-    /// Gives each caller a `report`, and returns when to go on with those that are slow to read.
+    /// Gives each client a `report`, and returns when to go on with those that are slow to read.
     pub fn answer(&mut self, now: Instant, mut report: impl FnMut() -> Report) -> Option<Instant> {
-        self.is_full = self.callers.len() == MOST_CALLERS;
-        for _ in self.callers.len()..MOST_CALLERS {
+        self.is_full = self.clients.len() == MOST_CLIENTS;
+        for _ in self.clients.len()..MOST_CLIENTS {
             match net::accept_with(&self.listener, FLAGS) {
                 Ok(socket) if pid_if_same_user(&socket).is_some() => {
                     let socket = Uninherited::from(socket);
                     let unsent = io::Cursor::new(serde_json::to_vec(&report()).expect("a report is plain data"));
-                    self.callers.push(Caller { socket, unsent, until: now + READ_TIMEOUT });
+                    self.clients.push(Client { socket, unsent, until: now + READ_TIMEOUT });
                 }
                 Ok(_other_user) => {}
                 Err(error) => {
@@ -100,8 +100,8 @@ impl ReportSocket {
                 }
             }
         }
-        self.callers.retain_mut(|caller| caller.write(now));
-        (!self.callers.is_empty()).then(|| now + RETRY)
+        self.clients.retain_mut(|client| client.write(now));
+        (!self.clients.is_empty()).then(|| now + RETRY)
     }
 }
 
@@ -113,13 +113,14 @@ pub fn ask_all(timeout: Duration) -> io::Result<Vec<Report>> {
     let identities = Vec::from_iter(names.collect::<BTreeSet<_>>());
     let mut reports = Vec::new();
     for batch in identities.chunks(BATCH) {
-        let calls: Vec<_> = batch.iter().map(|identity| call(identity)).collect::<Result<_, _>>()?;
+        let sockets: Vec<_> = batch.iter().map(|identity| connect(identity)).collect::<Result<_, _>>()?;
         let deadline = Instant::now() + timeout;
-        for (identity, (socket, pid)) in batch.iter().zip(calls).filter_map(|(identity, call)| Some((identity, call?)))
+        for (identity, (socket, pid)) in
+            batch.iter().zip(sockets).filter_map(|(identity, socket)| Some((identity, socket?)))
         {
             let silent =
                 || Report { identity: (*identity).into(), name: format!("process {pid}"), ..Report::default() };
-            match listen(socket, deadline) {
+            match read_report(socket, deadline) {
                 Ok(report) => reports.push(Report { pid, ..report }),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => reports.push(Report { pid, ..silent() }),
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => {
@@ -135,14 +136,15 @@ pub fn ask_all(timeout: Duration) -> io::Result<Vec<Report>> {
 }
 
 /// `None` if it has ended, or is another user's.
-fn call(identity: &str) -> io::Result<Option<(OwnedFd, u32)>> {
+fn connect(identity: &str) -> io::Result<Option<(OwnedFd, u32)>> {
     let socket = socket()?;
     let is_there = address(identity).is_ok_and(|address| net::connect(&socket, &address).is_ok());
     Ok(is_there.then(|| pid_if_same_user(&socket)).flatten().map(|pid| (socket, pid)))
 }
 
-fn listen(socket: OwnedFd, deadline: Instant) -> io::Result<Report> {
-    let (stream, mut bytes) = (UnixStream::from(socket), Vec::new());
+fn read_report(socket: OwnedFd, deadline: Instant) -> io::Result<Report> {
+    let stream = UnixStream::from(socket);
+    let mut bytes = Vec::new();
     stream.set_nonblocking(false)?;
     stream.set_read_timeout(Some(deadline.saturating_duration_since(Instant::now()).max(RETRY)))?;
     // Once it has begun, the rest follows as fast as we read.
@@ -160,9 +162,10 @@ mod tests {
     fn a_long_report_reaches_its_reader_past_a_caller_that_reads_nothing() {
         let identity = format!("test-{}", std::process::id());
         let report = Report { name: "x".repeat(3 << 20), ..Report::default() };
-        let (mut socket, _idle) = (ReportSocket::open(&identity).unwrap(), call(&identity).unwrap().unwrap());
-        let (stream, pid) = call(&identity).unwrap().unwrap();
-        let reader = std::thread::spawn(|| listen(stream, Instant::now() + READ_TIMEOUT));
+        let mut socket = ReportSocket::open(&identity).unwrap();
+        let _idle = connect(&identity).unwrap().unwrap();
+        let (stream, pid) = connect(&identity).unwrap().unwrap();
+        let reader = std::thread::spawn(|| read_report(stream, Instant::now() + READ_TIMEOUT));
         while !reader.is_finished() {
             socket.answer(Instant::now(), || report.clone());
         }

@@ -50,7 +50,8 @@ fn a_cycle_is_none_while_a_rank_that_it_waits_for_may_still_act() {
     assert_eq!(kinds(reports.clone()), [WaitCycle, NothingPending]);
     reports[2].activity = Activity::Outside;
     assert_eq!(kinds(reports.clone()), [NotCalling]);
-    (reports[2].activity, reports[2].still_seconds) = (Activity::Inside, 0.0);
+    reports[2].activity = Activity::Inside;
+    reports[2].still_seconds = 0.0;
     assert_eq!(kinds(reports.clone()), [NotStuck]);
     assert_eq!(kinds(reports[..2].into()), [Elsewhere]);
 }
@@ -110,7 +111,8 @@ fn a_great_ring_and_many_pairs_each_take_a_few_lines() {
         let survey = Survey::new(job(SIZE, |rank| vec![(Direction::Send, Some(peer(rank)))]));
         survey.jobs[0].listing(Detail::Grouped, str::to_owned)
     };
-    let (ring, pairs) = (listing(|rank| (rank + SIZE - 1) % SIZE), listing(|rank| rank ^ 1));
+    let ring = listing(|rank| (rank + SIZE - 1) % SIZE);
+    let pairs = listing(|rank| rank ^ 1);
     assert!(ring.contains("so on through 19997 more") && ring.contains("send to its rank - 1: tag 7"), "{ring}");
     assert!(pairs.contains("There are 9997 more") && pairs.contains("send to some of ranks 0-19999"), "{pairs}");
     assert!(ring.lines().count() < 8 && pairs.lines().count() < 10);

@@ -52,14 +52,16 @@ fn without_comments(mut line: &str, in_comment: &mut bool) -> String {
     loop {
         if *in_comment {
             let Some((_, rest)) = line.split_once("*/") else { return kept };
-            (line, *in_comment) = (rest, false);
+            line = rest;
+            *in_comment = false;
         }
         line = line.trim_start();
         if line.is_empty() || line.starts_with('#') || line.starts_with("//") {
             return kept;
         }
         if let Some(rest) = line.strip_prefix("/*") {
-            (line, *in_comment) = (rest, true);
+            line = rest;
+            *in_comment = true;
             continue;
         }
         let (word, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));

@@ -1,25 +1,9 @@
 //! The value that each parameter ends up with.
 
-use std::io;
-use std::path::PathBuf;
-
-use crate::{Assignment, Level, Param, Sources, Spec, Value};
+use crate::{Assignment, Error, Level, Param, Sources, Spec, Value};
 
 /// How much of a user's text a message repeats.
 const QUOTED_CHARS: usize = 80;
-
-/// Why the parameters cannot be used.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-#[expect(missing_docs, reason = "the messages describe the variants")]
-pub enum Error {
-    #[error("{name} cannot be {text:?} (set by {origin}): it takes {expected}")]
-    BadValue { name: &'static str, text: String, origin: String, expected: String },
-    #[error("{origin}: {problem}")]
-    Syntax { origin: String, problem: &'static str },
-    #[error("cannot read the parameter file {}: {source}", path.display())]
-    Unreadable { path: PathBuf, source: io::Error },
-}
 
 /// One parameter and its value.
 #[derive(Clone, Debug)]
@@ -52,10 +36,10 @@ impl Settings {
             .collect();
         let mut settings = Vec::new();
         for &spec in specs {
-            let mut rivals = assignments.iter().rev().filter(|a| a.name == spec.name);
-            let winner = rivals.next();
+            let mut candidates = assignments.iter().rev().filter(|a| a.name == spec.name);
+            let winner = candidates.next();
             if let Some(fixed) = winner.filter(|a| a.level == Level::Override)
-                && let Some(lost) = rivals.find(|a| a.level != Level::Override)
+                && let Some(lost) = candidates.find(|a| a.level != Level::Override)
             {
                 warnings.push(format!("{} (set by {}) is ignored: {} fixes it", spec.name, lost.origin, fixed.origin));
             }

@@ -25,7 +25,8 @@ struct Parts<R>(VecDeque<R>);
 impl Pack for Parts<Region> {
     fn pack(&mut self, mut into: &mut [u8]) {
         while let Some(part) = self.0.front_mut().filter(|_| !into.is_empty()) {
-            let (len, left) = (part.bytes().len().min(into.len()), part.bytes().len());
+            let len = part.bytes().len().min(into.len());
+            let left = part.bytes().len();
             into.split_off_mut(..len).expect("it has that many").copy_from_slice(&part.bytes()[..len]);
             *part = part.part(len..left);
             self.0.pop_front_if(|_| len == left);
@@ -36,7 +37,8 @@ impl Pack for Parts<Region> {
 impl Unpack for Parts<RegionMut> {
     fn unpack(&mut self, mut from: &[u8]) {
         while let Some(part) = self.0.front_mut().filter(|_| !from.is_empty()) {
-            let (len, left) = (part.capacity().min(from.len()), part.capacity());
+            let len = part.capacity().min(from.len());
+            let left = part.capacity();
             part.write(0, from.split_off(..len).expect("it has that many"));
             *part = part.part(len..left);
             self.0.pop_front_if(|_| len == left);

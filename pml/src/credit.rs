@@ -20,8 +20,8 @@ const OVERHEAD: usize = 160;
 const FLOOR: usize = 128 << 10;
 /// A new peer gets at most this fraction of what is left in the pool.
 const SHARES: usize = 16;
-/// Credit goes back in this many instalments per window.
-const INSTALMENTS: isize = 4;
+/// Credit is returned each time that this fraction of the window is owed.
+const RETURNS_PER_WINDOW: isize = 4;
 
 /// What an eager message of `len` bytes costs.
 #[inline(always)]
@@ -47,7 +47,7 @@ struct Account {
     inject_below: u32,
     /// What we may spend. It is negative if the window turns out to be smaller than what we have spent ahead of it.
     credit: isize,
-    /// An instalment, less what we owe. Pulled messages can make that a debt of the peer's.
+    /// The bytes still to be received before credit is returned. Pulled messages raise it, since they spend credit early.
     until_due: isize,
     /// The cost of the peer's messages that we hold.
     held: isize,
@@ -65,7 +65,7 @@ struct Account {
 
 impl Account {
     fn owed(&self) -> isize {
-        self.window / INSTALMENTS - self.until_due
+        self.window / RETURNS_PER_WINDOW - self.until_due
     }
 
     fn update_inject_limit(&mut self) {
@@ -117,7 +117,7 @@ impl Credits {
         let account = self.account(peer);
         *account = Account {
             credit,
-            until_due: window / INSTALMENTS,
+            until_due: window / RETURNS_PER_WINDOW,
             window,
             eager_limit: limits.eager.try_into().unwrap_or(u32::MAX),
             is_up: true,
@@ -203,7 +203,7 @@ impl Credits {
         Ok(())
     }
 
-    /// Books an eager message that we must hold.
+    /// Accounts for an eager message that we must hold.
     #[inline(always)]
     pub fn hold(&mut self, peer: PeerId, len: usize) -> Result<(), Violation> {
         let account = &mut self.accounts[peer.index()];
@@ -215,7 +215,7 @@ impl Credits {
         Ok(())
     }
 
-    /// Books a message that we are about to pull, if the window has room. The peer pays out of what we will owe it.
+    /// Accounts for a message that we are about to pull, if the window has room. The peer pays out of what we will owe it.
     pub fn reserve(&mut self, peer: PeerId, len: usize) -> bool {
         let account = self.account(peer);
         let has_room = account.held + cost(len) <= account.window + account.extension;

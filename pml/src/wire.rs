@@ -82,7 +82,7 @@ pub struct Offer {
     pub is_starved: bool,
 }
 
-/// "Send me `start..end`, and never mind `settled` other bytes: I have read them, or have no room."
+/// Asks for `start..end`. The receiver has read `settled` other bytes itself, or has no room for them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Ack {
     pub send: RequestId,

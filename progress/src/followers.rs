@@ -73,7 +73,7 @@ impl<S> Followers<S> {
             false if is_interrupted => Woken::Interrupted,
             false => Woken::Otherwise,
         };
-        no_unwinding.defuse();
+        no_unwinding.dismiss();
         (guard, woken)
     }
 

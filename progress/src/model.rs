@@ -115,13 +115,13 @@ impl Pollable for Engine {
 
 /// An engine and three requests.
 #[derive(Clone)]
-struct Rig {
+struct Fixture {
     progress: Arc<Progress<Engine, Arc<Wire>>>,
     wire: Arc<Wire>,
     done: Arc<[AtomicBool; 3]>,
 }
 
-impl Rig {
+impl Fixture {
     fn new(nested_waits: usize) -> Self {
         Self::yielding(nested_waits, 0)
     }
@@ -129,7 +129,8 @@ impl Rig {
     fn yielding(nested_waits: usize, yields: u32) -> Self {
         let wire = Arc::new(Wire::default());
         let engine = Engine { wire: Arc::clone(&wire), completions: VecDeque::new() };
-        let (spin_time, yield_time) = (Duration::ZERO, Duration::MAX);
+        let spin_time = Duration::ZERO;
+        let yield_time = Duration::MAX;
         let policy =
             WaitPolicy { background: false, spin_time, nested_waits, yield_when_idle: Some(true), yields, yield_time };
         let progress = Arc::new(Progress::new(engine, Arc::clone(&wire), policy));
@@ -147,9 +148,9 @@ impl Rig {
             .wait(&NoHost, None, |_| requests.iter().filter(|&&r| self.done[r].load(Relaxed)).count() >= needed)
     }
 
-    fn spawn(&self, f: impl FnOnce(Rig) + 'static) -> thread::JoinHandle<()> {
-        let rig = self.clone();
-        thread::spawn(move || f(rig))
+    fn spawn(&self, f: impl FnOnce(Fixture) + 'static) -> thread::JoinHandle<()> {
+        let fixture = self.clone();
+        thread::spawn(move || f(fixture))
     }
 }
 
@@ -157,11 +158,14 @@ impl Rig {
 fn every_waiter_returns_whoever_polls_and_whoever_leaves_first() {
     for (first, second) in [((&[0][..], 1), (&[1][..], 1)), ((&[2, 1], 1), (&[0, 1], 2))] {
         check(1, move || {
-            let rig = Rig::new(0);
-            let waiters = [first, second].map(|(set, needed)| rig.spawn(move |rig| rig.wait(set, needed).unwrap()));
-            rig.finish(0);
-            rig.finish(1);
-            waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
+            let fixture = Fixture::new(0);
+            let waiters =
+                [first, second].map(|(set, needed)| fixture.spawn(move |fixture| fixture.wait(set, needed).unwrap()));
+            fixture.finish(0);
+            fixture.finish(1);
+            for waiter in waiters {
+                waiter.join().unwrap();
+            }
         });
     }
 }
@@ -169,38 +173,44 @@ fn every_waiter_returns_whoever_polls_and_whoever_leaves_first() {
 #[test]
 fn a_poller_that_steps_aside_strands_nobody() {
     check(0, || {
-        let rig = Rig::yielding(0, 2);
-        let waiters = [1, 2].map(|request| rig.spawn(move |rig| rig.wait(&[request], 1).unwrap()));
-        rig.finish(0);
-        rig.wait(&[0], 1).unwrap();
-        [1, 2].into_iter().for_each(|request| rig.finish(request));
-        waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
+        let fixture = Fixture::yielding(0, 2);
+        let waiters = [1, 2].map(|request| fixture.spawn(move |fixture| fixture.wait(&[request], 1).unwrap()));
+        fixture.finish(0);
+        fixture.wait(&[0], 1).unwrap();
+        for request in [1, 2] {
+            fixture.finish(request);
+        }
+        for waiter in waiters {
+            waiter.join().unwrap();
+        }
     });
 }
 
 #[test]
 fn the_role_passes_down_a_chain_of_three() {
     check(0, || {
-        let rig = Rig::new(0);
+        let fixture = Fixture::new(0);
         let waiters = [1, 2].map(|request| {
-            rig.spawn(move |rig| {
-                rig.wait(&[request], 1).unwrap();
-                rig.finish((request + 1) % 3);
+            fixture.spawn(move |fixture| {
+                fixture.wait(&[request], 1).unwrap();
+                fixture.finish((request + 1) % 3);
             })
         });
-        rig.finish(1);
-        rig.wait(&[0], 1).unwrap();
-        waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
+        fixture.finish(1);
+        fixture.wait(&[0], 1).unwrap();
+        for waiter in waiters {
+            waiter.join().unwrap();
+        }
     });
 }
 
 #[test]
 fn a_completion_run_by_a_bystander_wakes_the_poller() {
     check(3, || {
-        let rig = Rig::new(0);
-        let waiter = rig.spawn(|rig| rig.wait(&[0], 1).unwrap());
-        rig.finish(0);
-        rig.progress.poll();
+        let fixture = Fixture::new(0);
+        let waiter = fixture.spawn(|fixture| fixture.wait(&[0], 1).unwrap());
+        fixture.finish(0);
+        fixture.progress.poll();
         waiter.join().unwrap();
     });
 }
@@ -208,10 +218,10 @@ fn a_completion_run_by_a_bystander_wakes_the_poller() {
 #[test]
 fn work_queued_by_another_thread_wakes_the_poller() {
     check(4, || {
-        let rig = Rig::new(0);
-        let waiter = rig.spawn(|rig| rig.wait(&[0], 1).unwrap());
-        let done = Arc::clone(&rig.done);
-        rig.progress.with(|engine| engine.completions.push_back(Box::new(move || done[0].store(true, Relaxed))));
+        let fixture = Fixture::new(0);
+        let waiter = fixture.spawn(|fixture| fixture.wait(&[0], 1).unwrap());
+        let done = Arc::clone(&fixture.done);
+        fixture.progress.with(|engine| engine.completions.push_back(Box::new(move || done[0].store(true, Relaxed))));
         waiter.join().unwrap();
     });
 }
@@ -219,27 +229,29 @@ fn work_queued_by_another_thread_wakes_the_poller() {
 #[test]
 fn a_wait_inside_a_callback_completes_beside_another_waiter() {
     check(1, || {
-        let rig = Rig::new(1);
-        let inner = rig.clone();
-        rig.wire.deliver(move || {
+        let fixture = Fixture::new(1);
+        let inner = fixture.clone();
+        fixture.wire.deliver(move || {
             inner.wait(&[1], 1).unwrap();
             inner.done[0].store(true, Relaxed);
         });
-        let waiters = [0, 0].map(|request| rig.spawn(move |rig| rig.wait(&[request], 1).unwrap()));
-        rig.finish(1);
-        waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
+        let waiters = [0, 0].map(|request| fixture.spawn(move |fixture| fixture.wait(&[request], 1).unwrap()));
+        fixture.finish(1);
+        for waiter in waiters {
+            waiter.join().unwrap();
+        }
     });
 }
 
 #[test]
 fn a_wait_past_the_depth_limit_fails_at_once() {
     check(1, || {
-        let rig = Rig::new(0);
-        let inner = rig.clone();
-        rig.wire.deliver(move || {
+        let fixture = Fixture::new(0);
+        let inner = fixture.clone();
+        fixture.wire.deliver(move || {
             assert_eq!(inner.wait(&[1], 1), Err(WaitError::TooDeep(0)));
             inner.finish(0);
         });
-        rig.wait(&[0], 1).unwrap();
+        fixture.wait(&[0], 1).unwrap();
     });
 }

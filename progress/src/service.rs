@@ -99,7 +99,7 @@ fn serve(tasks: Vec<Box<dyn ServiceTask>>, new_tasks: &mpsc::Receiver<Box<dyn Se
             match new_tasks.try_recv() {
                 Ok(task) => tasks.push(schedule(task)),
                 Err(TryRecvError::Empty) => break,
-                Err(TryRecvError::Disconnected) => return no_unwinding.defuse(),
+                Err(TryRecvError::Disconnected) => return no_unwinding.dismiss(),
             }
         }
     }

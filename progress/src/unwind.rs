@@ -14,7 +14,7 @@ impl AbortOnUnwind {
 
     /// Ends it.
     #[inline(always)]
-    pub fn defuse(self) {
+    pub fn dismiss(self) {
         std::mem::forget(self);
     }
 }

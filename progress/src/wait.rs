@@ -282,7 +282,7 @@ impl<S: Pollable, Z: Sleep> Progress<S, Z> {
                 self.wake_sleeper(&mut state);
                 let result;
                 (state, result) = self.lead(state, host, Backoff::new(deadline), &mut done);
-                no_unwinding.defuse();
+                no_unwinding.dismiss();
                 let Some(result) = result else { continue };
                 state.depth -= 1;
                 if state.depth == 0 {

@@ -80,14 +80,14 @@ impl<R: Registrar, M: Monitor> Cache<R, M> {
 
     /// Unpins what has been unmapped, as every [`acquire`](Self::acquire) does. Says whether that is all.
     #[inline]
-    pub fn catch_up(&mut self) -> bool {
+    pub fn apply_changes(&mut self) -> bool {
         self.catch_up_for(None)
     }
 
     #[inline]
     fn catch_up_for(&mut self, wanted: Option<&Range<usize>>) -> bool {
         let mut changes = Vec::new();
-        let is_settled = self.monitor.catch_up(wanted, |range| changes.push(range));
+        let is_settled = self.monitor.apply_changes(wanted, |range| changes.push(range));
         self.invalidate(changes);
         is_settled
     }
@@ -124,7 +124,9 @@ impl<R: Registrar, M: Monitor> Cache<R, M> {
         let cached = is_settled && self.monitor.watch(range.clone(), |range| changes.push(range));
         self.invalidate(changes);
         if cached {
-            self.index.within(&range, access).into_iter().for_each(|number| self.uncache(number));
+            for number in self.index.within(&range, access) {
+                self.uncache(number);
+            }
         }
         let Some(registration) = self.register(&range, access) else {
             self.statistics.refusals += 1;

@@ -58,7 +58,7 @@ pub trait Monitor {
 
     /// Tells `changed` of the watched addresses that may mean other pages since the last call. Changes that raise no
     /// event are looked for in `wanted`. Returns false if a change is under way whose addresses are not known yet.
-    fn catch_up(&mut self, wanted: Option<&Range<usize>>, changed: impl FnMut(Range<usize>)) -> bool;
+    fn apply_changes(&mut self, wanted: Option<&Range<usize>>, changed: impl FnMut(Range<usize>)) -> bool;
 }
 
 /// How much may be pinned.

@@ -21,7 +21,8 @@ impl Lru {
     /// Adds one that is not in the list, as the newest.
     #[inline]
     pub fn push(&mut self, number: usize) {
-        let (place, newest) = (number + 1, self.0[0].older);
+        let place = number + 1;
+        let newest = self.0[0].older;
         if place >= self.0.len() {
             self.0.resize(place + 1, Neighbours::default());
         }

@@ -20,7 +20,8 @@ pub fn around(range: &Range<usize>) -> Option<Vec<Mapping>> {
         let text = String::from_utf8_lossy(&line);
         let mut fields = text.split_ascii_whitespace();
         let (start, end) = fields.next()?.split_once('-')?;
-        let (start, end) = (usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?);
+        let start = usize::from_str_radix(start, 16).ok()?;
+        let end = usize::from_str_radix(end, 16).ok()?;
         if end > range.start {
             let is_private = fields.next()?.ends_with('p');
             let inode = fields.nth(2)?;
@@ -82,7 +83,8 @@ mod tests {
         })]
         #[test]
         fn spans_are_a_set(steps in proptest::collection::vec((proptest::bool::ANY, 0..30usize, 1..10usize), 0..40)) {
-            let (mut spans, mut model) = (Spans::default(), [false; 41]);
+            let mut spans = Spans::default();
+            let mut model = [false; 41];
             for (add, start, len) in steps {
                 if add { spans.add(start..start + len) } else { spans.remove(&(start..start + len)) }
                 model[start..start + len].fill(add);

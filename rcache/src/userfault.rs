@@ -84,7 +84,7 @@ impl Userfault {
         self.control(IOCTL_UNREGISTER, Some(&mut [range.start as u64, range.len() as u64, 0, 0]))
     }
 
-    /// Whether some thread has begun to unmap watched memory, and has not been let go. Its addresses
+    /// Whether some thread has begun to unmap watched memory, and is still blocked on that event. Its addresses
     /// may be in use again before its event can be read, and nothing cheaper shows that: the
     /// kernel then refuses this request before it looks at the argument.
     #[inline]
@@ -149,7 +149,8 @@ mod tests {
 
     #[test]
     fn an_unmapping_shows_before_its_event_is_read() {
-        let (userfault, map) = (Userfault::open().unwrap(), memmap2::MmapMut::map_anon(1 << 16).unwrap());
+        let userfault = Userfault::open().unwrap();
+        let map = memmap2::MmapMut::map_anon(1 << 16).unwrap();
         let range = map.as_ptr().addr()..map.as_ptr().addr() + map.len();
         userfault.watch(&range).unwrap();
         assert!(!userfault.is_changing());

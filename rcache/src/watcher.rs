@@ -30,7 +30,7 @@ const QUEUED_CHANGES: usize = 1024;
 /// Memory that cannot be watched is looked up again after this many requests for such memory.
 const REFUSALS_PER_LOOK: u32 = 256;
 
-/// SeqCst throughout, between `read_events` and `catch_up`.
+/// SeqCst throughout, between `read_events` and `apply_changes`.
 struct Shared {
     changes: ArrayQueue<Change>,
     overflowed: AtomicBool,
@@ -56,15 +56,15 @@ pub struct Watcher(Option<Running>);
 
 impl Watcher {
     /// One that watches nothing, so that nothing is cached.
-    pub const BLIND: Self = Self(None);
+    pub const DISABLED: Self = Self(None);
 
     /// As `mpi_leave_pinned` says. It is an error only if the user has asked for what cannot be had.
     pub fn new(settings: &Settings) -> io::Result<Self> {
         match settings.get(&LEAVE_PINNED) {
-            Some(false) => Ok(Self::BLIND),
+            Some(false) => Ok(Self::DISABLED),
             Some(true) => Self::start(),
-            None if is_trustworthy(&uname().release().to_string_lossy()) => Self::start().or(Ok(Self::BLIND)),
-            None => Ok(Self::BLIND),
+            None if is_trustworthy(&uname().release().to_string_lossy()) => Self::start().or(Ok(Self::DISABLED)),
+            None => Ok(Self::DISABLED),
         }
     }
 
@@ -75,8 +75,10 @@ impl Watcher {
 
     /// Starts the thread.
     pub fn start() -> io::Result<Self> {
-        let (userfault, started) = (Arc::new(Userfault::open()?), Arc::new(Barrier::new(2)));
-        let (changes, stop) = (ArrayQueue::new(QUEUED_CHANGES), eventfd(0, EventfdFlags::CLOEXEC)?);
+        let userfault = Arc::new(Userfault::open()?);
+        let started = Arc::new(Barrier::new(2));
+        let changes = ArrayQueue::new(QUEUED_CHANGES);
+        let stop = eventfd(0, EventfdFlags::CLOEXEC)?;
         let shared = Arc::new(Shared { changes, overflowed: false.into(), reading: false.into(), stop });
         let theirs = (Arc::clone(&userfault), Arc::clone(&shared), Arc::clone(&started));
         let thread = estafet_sys::spawn_with_signals_blocked("estafet-rcache", move || {
@@ -85,7 +87,9 @@ impl Watcher {
         // A thread allocates as it starts.
         started.wait();
         let (watched, boundaries, unwatchable, refusals) = Default::default();
-        let (userfault, thread, forks) = (Some(userfault), Some(thread), estafet_sys::forks());
+        let userfault = Some(userfault);
+        let thread = Some(thread);
+        let forks = estafet_sys::forks();
         Ok(Self(Some(Running { userfault, shared, thread, watched, boundaries, unwatchable, refusals, forks })))
     }
 }
@@ -117,14 +121,17 @@ impl Running {
     fn unwatch_all(&mut self) {
         self.boundaries.clear();
         // It is refused where the memory has gone meanwhile.
-        self.watched.take().for_each(|span| _ = self.userfault().unwatch(&span));
+        for span in self.watched.take() {
+            _ = self.userfault().unwatch(&span);
+        }
     }
 
     /// Asks the kernel about a range that we believe to be watched.
     #[inline]
     fn probe(&self, range: &Range<usize>) -> Probed {
         let page = rustix::param::page_size();
-        let (mut start, end) = (range.start / page * page, range.end.next_multiple_of(page));
+        let mut start = range.start / page * page;
+        let end = range.end.next_multiple_of(page);
         for &boundary in self.boundaries.range(start + 1..end).chain([&end]) {
             match self.userfault().probe(&(start..boundary)) {
                 Probed::Watched => start = boundary,
@@ -185,7 +192,7 @@ impl Monitor for Watcher {
     }
 
     #[inline]
-    fn catch_up(&mut self, wanted: Option<&Range<usize>>, mut changed: impl FnMut(Range<usize>)) -> bool {
+    fn apply_changes(&mut self, wanted: Option<&Range<usize>>, mut changed: impl FnMut(Range<usize>)) -> bool {
         let Some(running) = &mut self.0 else { return true };
         // The kernel, the thread and the queue are asked in the order in which a change passes them.
         let wanted = wanted.filter(|range| running.watched.covers(range));
@@ -219,7 +226,7 @@ impl Drop for Running {
     fn drop(&mut self) {
         // A child that no fork handler has seen may hold the descriptor open.
         self.unwatch_all();
-        // The thread closes the descriptor, which lets go whoever waits for it, before it frees anything.
+        // The thread closes the descriptor, which unblocks every thread that waits on an event, before it frees anything.
         self.userfault = None;
         let _ = rustix::io::write(&self.shared.stop, &1u64.to_ne_bytes());
         let _ = self.thread.take().map(JoinHandle::join);

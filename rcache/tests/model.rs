@@ -71,7 +71,7 @@ impl Monitor for Handle {
         range.end <= WATCHABLE * page()
     }
 
-    fn catch_up(&mut self, _: Option<&Range<usize>>, changed: impl FnMut(Range<usize>)) -> bool {
+    fn apply_changes(&mut self, _: Option<&Range<usize>>, changed: impl FnMut(Range<usize>)) -> bool {
         let machine = &mut *self.0.borrow_mut();
         if !machine.lagging {
             machine.untold.drain(..).for_each(changed);
@@ -106,20 +106,23 @@ fn step() -> impl Strategy<Value = Step> {
 
 fn run(budget: Budget, steps: Vec<Step>) {
     let handle = Handle::default();
-    let (mut cache, mut leases) = (Cache::new(handle.clone(), handle.clone(), budget), Vec::new());
+    let mut cache = Cache::new(handle.clone(), handle.clone(), budget);
+    let mut leases = Vec::new();
     // Those that were made while the monitor lagged, or that a larger one has superseded, serve no later request.
     let mut spent = Vec::new();
     for (now, step) in steps.into_iter().enumerate() {
         match step {
             Step::Acquire { start, len, kind, refusals } => {
-                let (range, access) =
-                    (start * page() / 2..((start + len) * page() / 2).min(PAGES * page()), KINDS[kind]);
-                let (is_calm, before, lagging) =
-                    (refusals.is_empty(), handle.0.borrow().pinned.clone(), handle.0.borrow().lagging);
+                let range = start * page() / 2..((start + len) * page() / 2).min(PAGES * page());
+                let access = KINDS[kind];
+                let is_calm = refusals.is_empty();
+                let before = handle.0.borrow().pinned.clone();
+                let lagging = handle.0.borrow().lagging;
                 handle.0.borrow_mut().refusals = refusals;
-                let (hits, lease) = (cache.statistics().hits, cache.acquire(range.clone(), access));
-                let (machine, held) =
-                    (handle.0.borrow(), |it: &Pinned| leases.iter().any(|(_, serial)| *serial == it.serial));
+                let hits = cache.statistics().hits;
+                let lease = cache.acquire(range.clone(), access);
+                let machine = handle.0.borrow();
+                let held = |it: &Pinned| leases.iter().any(|(_, serial)| *serial == it.serial);
                 let is_kept = |it: &&Pinned| {
                     machine.is_fresh(it) && it.range.end <= WATCHABLE * page() && !spent.contains(&it.serial)
                 };
@@ -158,19 +161,25 @@ fn run(budget: Budget, steps: Vec<Step>) {
                 cache.release(lease);
             }
             Step::Replace { page: first, pages } => {
-                let (machine, end) = (&mut *handle.0.borrow_mut(), PAGES.min(first + pages));
-                machine.generations[first..end].iter_mut().for_each(|generation| *generation += 1);
+                let machine = &mut *handle.0.borrow_mut();
+                let end = PAGES.min(first + pages);
+                for generation in machine.generations[first..end].iter_mut() {
+                    *generation += 1;
+                }
                 machine.untold.push(first * page()..end * page());
             }
             Step::Lag(lagging) => handle.0.borrow_mut().lagging = lagging,
         }
-        let (pinned, statistics) = (&handle.0.borrow().pinned, cache.statistics());
+        let pinned = &handle.0.borrow().pinned;
+        let statistics = cache.statistics();
         let bytes = pinned.iter().map(|it| pages_of(&it.range).len() * page()).sum();
         assert_eq!((statistics.bytes, statistics.regions), (bytes, pinned.len()));
         assert!(bytes <= budget.bytes && pinned.len() <= budget.regions);
         assert!(leases.iter().all(|(_, serial)| pinned.iter().any(|it| it.serial == *serial)));
     }
-    leases.into_iter().for_each(|(lease, _)| cache.release(lease));
+    for (lease, _) in leases {
+        cache.release(lease);
+    }
     assert_eq!(cache.room(), budget.bytes);
     drop(cache);
     assert!(handle.0.borrow().pinned.is_empty());

@@ -33,7 +33,8 @@ fn cache(regions: usize) -> (Cached, MutexGuard<'static, ()>) {
 
 /// The word that a registration of `bytes` holds, and whether that was a hit.
 fn look(cache: &mut Cached, bytes: &[u8]) -> (u64, bool) {
-    let (start, hits) = (bytes.as_ptr().expose_provenance(), cache.statistics().hits);
+    let start = bytes.as_ptr().expose_provenance();
+    let hits = cache.statistics().hits;
     let lease = cache.acquire(start..start + bytes.len(), Access::RemoteRead).unwrap();
     let word = *cache.registration(&lease);
     cache.release(lease);
@@ -50,7 +51,9 @@ fn is_kept(cache: &mut Cached, bytes: &[u8]) -> bool {
 
 #[test]
 fn only_private_anonymous_memory_that_nobody_else_watches_is_kept() {
-    let ((mut cache, _turn), heap, stack) = (cache(100), vec![0; 5000], [0; 5000]);
+    let (mut cache, _turn) = cache(100);
+    let heap = vec![0; 5000];
+    let stack = [0; 5000];
     assert!(is_kept(&mut cache, &heap) && is_kept(&mut cache, std::hint::black_box(&stack)));
     let file = rustix::fs::memfd_create("shared", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
     rustix::fs::ftruncate(&file, LEN as u64).unwrap();
@@ -58,22 +61,25 @@ fn only_private_anonymous_memory_that_nobody_else_watches_is_kept() {
     for map in unsafe { [MmapOptions::new().map_mut(&file), MmapOptions::new().map_copy(&file)] } {
         assert!(!is_kept(&mut cache, &map.unwrap()));
     }
-    let mut rival = Cache::new(Snapshots, Watcher::start().unwrap(), Budget { bytes: 1 << 40, regions: 100 });
-    assert!(!is_kept(&mut rival, &heap));
+    let mut second = Cache::new(Snapshots, Watcher::start().unwrap(), Budget { bytes: 1 << 40, regions: 100 });
+    assert!(!is_kept(&mut second, &heap));
 }
 
 #[test]
 fn a_mapping_is_not_split_and_a_change_to_any_part_ends_a_registration() {
-    let ((mut cache, _turn), mut map) = (cache(1000), MmapMut::map_anon(8 * LEN).unwrap());
-    map.chunks(LEN / 8).step_by(2).for_each(|part| _ = look(&mut cache, part));
+    let (mut cache, _turn) = cache(1000);
+    let mut map = MmapMut::map_anon(8 * LEN).unwrap();
+    for part in map.chunks(LEN / 8).step_by(2) {
+        _ = look(&mut cache, part);
+    }
     // SAFETY: nothing borrows it.
     unsafe { map.remap(64 * LEN, RemapOptions::new().may_move(true)) }.unwrap();
     assert!(is_kept(&mut cache, &map[..LEN]) && is_kept(&mut cache, &map[LEN..2 * LEN]));
-    // SAFETY: as above.
+    // SAFETY: nothing borrows the pages that are discarded.
     unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, LEN / 2, LEN / 8) }.unwrap();
     assert!(!look(&mut cache, &map[..LEN]).1 && is_kept(&mut cache, &map[LEN..2 * LEN]));
     drop(map);
-    while !cache.catch_up() {}
+    while !cache.apply_changes() {}
     assert_eq!(cache.statistics().regions, 0);
 }
 
@@ -90,7 +96,8 @@ fn attach_over(bytes: &mut [u8], word: u64) {
 
 #[test]
 fn a_segment_that_is_attached_over_cached_pages_is_noticed() {
-    let ((mut cache, _turn), mut map) = (cache(100), MmapMut::map_anon(4 * LEN).unwrap());
+    let (mut cache, _turn) = cache(100);
+    let mut map = MmapMut::map_anon(4 * LEN).unwrap();
     assert!(is_kept(&mut cache, &map[..LEN]) && is_kept(&mut cache, &map[2 * LEN..3 * LEN]));
     attach_over(&mut map[..LEN], 7);
     assert_eq!(look(&mut cache, &map[..LEN]), (7, false));
@@ -110,7 +117,8 @@ fn a_segment_that_is_attached_over_cached_pages_is_noticed() {
 /// NumPy advises huge pages for all of an array but its first page.
 #[test]
 fn a_buffer_that_spans_mappings_is_kept() {
-    let ((mut cache, _turn), map) = (cache(100), MmapMut::map_anon(2 * LEN).unwrap());
+    let (mut cache, _turn) = cache(100);
+    let map = MmapMut::map_anon(2 * LEN).unwrap();
     assert!(is_kept(&mut cache, &map));
     map.advise_range(memmap2::Advice::DontDump, LEN, LEN).unwrap();
     assert!(is_kept(&mut cache, &map));
@@ -118,13 +126,14 @@ fn a_buffer_that_spans_mappings_is_kept() {
 
 #[test]
 fn more_changes_than_the_queue_holds_lose_none() {
-    let ((mut cache, _turn), map) = (cache(100), MmapMut::map_anon(2 * LEN).unwrap());
+    let (mut cache, _turn) = cache(100);
+    let map = MmapMut::map_anon(2 * LEN).unwrap();
     assert!(is_kept(&mut cache, &map[..LEN]));
     for offset in std::iter::repeat_n(LEN, 2000).chain([0]) {
         // SAFETY: it holds only zeros.
         unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, offset, LEN) }.unwrap();
     }
-    while !cache.catch_up() {}
+    while !cache.apply_changes() {}
     assert!(!look(&mut cache, &map[..LEN]).1);
 }
 
@@ -132,14 +141,16 @@ fn more_changes_than_the_queue_holds_lose_none() {
 #[test]
 fn threads_that_map_and_unmap_never_stall_and_never_see_old_pages() {
     let (cache, _turn) = cache(4);
-    let (cache, began) = (Mutex::new(cache), Instant::now());
+    let cache = Mutex::new(cache);
+    let began = Instant::now();
     std::thread::scope(|scope| {
         for thread in 0..4u64 {
             let cache = &cache;
             scope.spawn(move || {
                 for round in 0..3000 {
                     assert!(began.elapsed() < Duration::from_secs(120), "the watchdog has fired");
-                    let (mut map, word) = (MmapMut::map_anon(LEN).unwrap(), round << 8 | thread);
+                    let mut map = MmapMut::map_anon(LEN).unwrap();
+                    let word = round << 8 | thread;
                     map[..8].copy_from_slice(&word.to_ne_bytes());
                     assert_eq!(look(&mut cache.lock().unwrap(), &map).0, word);
                 }
@@ -150,7 +161,8 @@ fn threads_that_map_and_unmap_never_stall_and_never_see_old_pages() {
 
 #[test]
 fn a_child_that_keeps_the_descriptor_holds_up_no_unmapping_after_the_end() {
-    let ((mut cache, _turn), map) = (cache(100), MmapMut::map_anon(LEN).unwrap());
+    let (mut cache, _turn) = cache(100);
+    let map = MmapMut::map_anon(LEN).unwrap();
     assert!(is_kept(&mut cache, &map));
     // SAFETY: the child only sleeps. Its end is the watchdog.
     unsafe {

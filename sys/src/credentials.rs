@@ -4,7 +4,8 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 /// That process's pid, which is zero if it lies outside our pid namespace, and its user.
 pub fn credentials_behind(socket: BorrowedFd<'_>) -> Option<(u32, u32)> {
-    let (mut credentials, mut len) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as _);
+    let mut credentials = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut len = size_of::<libc::ucred>() as _;
     let into = (&raw mut credentials).cast();
     // SAFETY: the kernel writes at most `len` bytes. This is not rustix's call because the pid may be zero.
     let result = unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) };

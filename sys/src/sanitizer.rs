@@ -6,20 +6,20 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::LazyLock;
 
-type Edge = unsafe extern "C" fn(*const c_void);
+type SyncAnnotation = unsafe extern "C" fn(*const c_void);
 type Annotation = unsafe extern "C" fn(*const c_char, c_int);
 
 /// Its entry points.
 pub struct Sanitizer {
-    edges: [Edge; 2],
-    blinds: [Annotation; 2],
-    unblinds: [Annotation; 2],
+    acquire_release: [SyncAnnotation; 2],
+    ignore_begin: [Annotation; 2],
+    ignore_end: [Annotation; 2],
 }
 
 /// # Safety
 /// The functions of those names have the type `F`.
 unsafe fn find<F: Copy>(names: [&CStr; 2]) -> Option<[F; 2]> {
-    // SAFETY: by the caller's word. Its library is part of the program, and stays.
+    // SAFETY: the caller guarantees the type, and the sanitizer is never unloaded.
     let [first, second] = names.map(|name| unsafe {
         let function = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
         (!function.is_null()).then(|| std::mem::transmute_copy(&function))
@@ -33,9 +33,9 @@ impl Sanitizer {
         // SAFETY: these are the types of its public interface.
         static FOUND: LazyLock<Option<Sanitizer>> = LazyLock::new(|| unsafe {
             Some(Sanitizer {
-                edges: find([c"__tsan_acquire", c"__tsan_release"])?,
-                blinds: find([c"AnnotateIgnoreReadsBegin", c"AnnotateIgnoreWritesBegin"])?,
-                unblinds: find([c"AnnotateIgnoreReadsEnd", c"AnnotateIgnoreWritesEnd"])?,
+                acquire_release: find([c"__tsan_acquire", c"__tsan_release"])?,
+                ignore_begin: find([c"AnnotateIgnoreReadsBegin", c"AnnotateIgnoreWritesBegin"])?,
+                ignore_end: find([c"AnnotateIgnoreReadsEnd", c"AnnotateIgnoreWritesEnd"])?,
             })
         });
         FOUND.as_ref()
@@ -43,22 +43,22 @@ impl Sanitizer {
 
     /// This thread has taken `lock`.
     pub fn acquired<T>(&self, lock: &T) {
-        // SAFETY: the address is only a name.
-        unsafe { self.edges[0](std::ptr::from_ref(lock).cast()) }
+        // SAFETY: the sanitizer uses the address only as a key.
+        unsafe { self.acquire_release[0](std::ptr::from_ref(lock).cast()) }
     }
 
     /// This thread is about to give it up.
     pub fn releasing<T>(&self, lock: &T) {
-        // SAFETY: as above.
-        unsafe { self.edges[1](std::ptr::from_ref(lock).cast()) }
+        // SAFETY: the sanitizer uses the address only as a key.
+        unsafe { self.acquire_release[1](std::ptr::from_ref(lock).cast()) }
     }
 
-    /// Runs `body`, which is none of the program's code, out of its sight.
-    pub(crate) fn unseen(&self, body: impl FnOnce()) {
+    /// Runs `body`, which has none of the program's code, with its reads and writes ignored.
+    pub(crate) fn ignoring_accesses(&self, body: impl FnOnce()) {
         // SAFETY: each takes a place in the source, for its reports.
         let call = |annotation: Annotation| unsafe { annotation(c"estafet".as_ptr(), 0) };
-        self.blinds.into_iter().for_each(call);
+        self.ignore_begin.into_iter().for_each(call);
         body();
-        self.unblinds.into_iter().for_each(call);
+        self.ignore_end.into_iter().for_each(call);
     }
 }

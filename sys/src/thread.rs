@@ -10,14 +10,15 @@ use crate::Sanitizer;
 /// Starts a thread with every signal blocked. It inherits the mask, so no signal meant for the
 /// program can land on it even briefly.
 pub fn spawn_with_signals_blocked(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let mut all = MaybeUninit::uninit();
+    let mut before = MaybeUninit::uninit();
     // SAFETY: each set is filled in before it is read.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
     }
     let thread = Builder::new().name(name.into()).spawn(|| match Sanitizer::get() {
-        Some(sanitizer) => sanitizer.unseen(body),
+        Some(sanitizer) => sanitizer.ignoring_accesses(body),
         None => body(),
     });
     // SAFETY: the first call filled in `before`.

@@ -21,7 +21,8 @@ pub struct Topology(Vec<Part>);
 impl Topology {
     /// This machine's, or a synthetic one. `None` without hwloc.
     pub fn load(synthetic: Option<&CStr>) -> Option<Self> {
-        let (api, mut raw) = (crate::hwloc().ok()?, null_mut());
+        let api = crate::hwloc().ok()?;
+        let mut raw = null_mut();
         // SAFETY: each call gets the topology that the first has made, which the last destroys.
         unsafe {
             (api.hwloc_topology_init(&raw mut raw) == 0).then_some(())?;

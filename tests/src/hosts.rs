@@ -1,14 +1,12 @@
-//! Hosts made of network namespaces. `tests/hosts.sh` has the words in which to describe them.
+//! Hosts made of network namespaces. `tests/hosts.sh` has the functions that set them up.
 
 use std::process::Command;
 
+use crate::process::INTERFACES;
 use crate::{around, finish, program, root};
 
 /// Hosts `a` and `b`, joined by `e0`.
 pub const TWO_HOSTS: &str = "host a b; wire a b e0 10.0.0.x/24";
-
-/// Keeps a job that is not on such hosts to loopback.
-pub(crate) const INTERFACES: &str = "ESTAFET_MCA_btl_tcp_if_include";
 
 pub(crate) fn script() -> String {
     root().join("tests/hosts.sh").display().to_string()
@@ -22,6 +20,6 @@ pub fn on_hosts(setup: &str, command: &Command) -> Command {
 }
 
 /// In a rank on such a host: runs one of the script's functions, and returns what it prints.
-pub fn rig(words: &[&str]) -> String {
+pub fn hosts_command(words: &[&str]) -> String {
     finish(program("sh").arg(script()).args(words)).ok().stdout
 }

@@ -96,7 +96,9 @@ impl<'a> Job<'a> {
 
     /// The same over shared memory and then over TCP. Both must be [quiet](Ended::quiet).
     pub fn run_on_each(self, body: impl FnOnce() + Copy) {
-        ["self,sm", "self,tcp"].into_iter().for_each(|btl| drop(self.clone().mca("btl", btl).run(body).quiet()));
+        for btl in ["self,sm", "self,tcp"] {
+            drop(self.clone().mca("btl", btl).run(body).quiet());
+        }
     }
 
     /// The command that would.

@@ -58,8 +58,10 @@ impl Mpi {
 
     /// Compiles `tests/mpi/NAME.c` into `directory`. Intel's package has no headers, and MPICH's ABI.
     pub fn compile(self, name: &str, directory: &Path) -> PathBuf {
-        let (headers, home) = (if self == Self::Intel { Self::Mpich } else { self }.home(), self.home());
-        let (mut compiler, built) = (program("cc"), directory.join(format!("{name}-{self:?}")));
+        let headers = if self == Self::Intel { Self::Mpich } else { self }.home();
+        let home = self.home();
+        let mut compiler = program("cc");
+        let built = directory.join(format!("{name}-{self:?}"));
         compiler.args(["-O1", "-g", "-pthread", "-isystem"]).arg(headers.join("include"));
         compiler.arg(root().join(format!("tests/mpi/{name}.c"))).arg("-L").arg(home.join("lib"));
         finish(compiler.arg(format!("-Wl,-rpath,{}/lib", home.display())).args(["-lmpi", "-o"]).arg(&built)).ok();
@@ -68,7 +70,8 @@ impl Mpi {
 
     /// What a shell does before its launcher. It makes a remote shell too, which drops the environment as ssh does.
     pub fn setup(self) -> String {
-        let (home, hosts) = (self.home().display().to_string(), root().join("tests/hosts.sh").display().to_string());
+        let home = self.home().display().to_string();
+        let hosts = root().join("tests/hosts.sh").display().to_string();
         let shell = format!("exec env -i PATH=$PATH HOME=$HOME TMPDIR=/run sh {hosts} shell \"$@\"");
         let shell = format!("#!/bin/sh\nwhile [ \"${{1#-}}\" != \"$1\" ]; do shift; done\n{shell}");
         format!("export PATH={home}/bin:$PATH I_MPI_ROOT={home}; echo '{shell}' > /run/shell; chmod +x /run/shell")

@@ -12,7 +12,7 @@ pub mod ranks;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-pub use hosts::{TWO_HOSTS, on_hosts, rig};
+pub use hosts::{TWO_HOSTS, hosts_command, on_hosts};
 pub use job::{Job, as_rank, case};
 pub use mpi::{compile, compile_component, compile_with, mpirun, mpirun_across, mpirun_in};
 pub use process::{Ended, Running, Sandbox, finish, start, start_with};

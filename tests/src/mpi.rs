@@ -53,7 +53,7 @@ pub fn mpirun_across(setup: &str, ranks_each: usize) -> Command {
 pub fn mpirun_in(prefix: &Path, ranks: usize) -> Command {
     let mut command = launcher(prefix);
     command.args(["--mca", "oob_tcp_if_include", "lo", "--mca", "btl_tcp_if_include", "lo"]);
-    command.args(["-n", &ranks.to_string()]).env_remove(hosts::INTERFACES);
+    command.args(["-n", &ranks.to_string()]).env_remove(crate::process::INTERFACES);
     command
 }
 

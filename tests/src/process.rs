@@ -13,6 +13,8 @@ use rustix::process::{Pid, Signal, geteuid, kill_process, kill_process_group};
 
 const WATCHDOG: Duration = Duration::from_secs(240);
 const NOBODY: u32 = 65534;
+/// Keeps a job that is not on hosts of its own to loopback.
+pub(crate) const INTERFACES: &str = "ESTAFET_MCA_btl_tcp_if_include";
 
 pub(crate) fn isolated(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
@@ -24,7 +26,7 @@ pub(crate) fn isolated(program: impl AsRef<OsStr>) -> Command {
     }
     // It has no parameter files, and nothing is written there.
     command.env("HOME", env!("CARGO_MANIFEST_DIR"));
-    command.env(crate::hosts::INTERFACES, "lo");
+    command.env(INTERFACES, "lo");
     command
 }
 

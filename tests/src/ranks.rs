@@ -45,7 +45,9 @@ pub fn swap_with_all(world: &Communicator, len: usize) {
         assert_eq!(world.recv(from, 9, &mut bytes).unwrap().len, len);
         assert!(bytes == noise(seed(from, world.rank()), len), "{len} bytes from {from} are wrong");
     }
-    sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
+    for send in sends {
+        drop(send.wait().unwrap());
+    }
 }
 
 /// Waits until all ranks have come here.

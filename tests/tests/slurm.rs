@@ -10,7 +10,9 @@ fn one_program_runs_with_either_plug_in() {
     let rank = as_rank("", || {
         let world = init().unwrap();
         assert_eq!((world.rank().to_string(), world.size()), (std::env::var("SLURM_PROCID").unwrap(), 3));
-        [8, 100_000].into_iter().for_each(|len| swap_with_all(&world, len));
+        for len in [8, 100_000] {
+            swap_with_all(&world, len);
+        }
     });
     for plug_in in ["pmix", "pmi2"] {
         finish(&mut srun(plug_in, 3, &rank)).quiet();
@@ -35,7 +37,8 @@ fn open_mpi_runs_on_the_plug_in() {
 fn the_other_mpis_run_on_estafet() {
     let scratch = tempfile::tempdir().unwrap();
     for (mpi, plug_in) in [(Mpi::OpenMpi5, "pmix"), (Mpi::Mpich, "pmi2"), (Mpi::Intel, "pmi2")] {
-        let (mut rank, home) = (estafet(), mpi.home());
+        let mut rank = estafet();
+        let home = mpi.home();
         rank.args(["exec", "--mca", "pml_show_counters", "1"]).arg(mpi.compile("jobs", scratch.path())).arg("ring");
         rank.env("PATH", format!("{}/bin:/usr/bin:/bin", home.display())).env("I_MPI_ROOT", home);
         finish(&mut srun(plug_in, 2, &rank)).carried_by_estafet(2);

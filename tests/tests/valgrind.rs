@@ -8,8 +8,8 @@ use estafet_tests::{around, compile, estafet, finish, mpirun, prefix, program, r
 
 /// Memcheck cannot see another process write by CMA, and would take those bytes for undefined.
 fn checked(client: &Path, leaks: &str) -> Command {
-    let (suppressions, leaks) =
-        (format!("--suppressions={}", root().join("tests/valgrind.supp").display()), format!("--leak-check={leaks}"));
+    let suppressions = format!("--suppressions={}", root().join("tests/valgrind.supp").display());
+    let leaks = format!("--leak-check={leaks}");
     let options =
         ["--error-exitcode=9", "--show-leak-kinds=definite", "--errors-for-leak-kinds=definite", "--fair-sched=yes"];
     let mut command = around(&[&["valgrind", "-q", &suppressions, &leaks], &options[..]].concat(), &program(client));
@@ -26,7 +26,9 @@ fn under(mut launcher: Command, rank: &Command) -> Command {
 fn the_c_api_is_clean() {
     let scratch = tempfile::tempdir().unwrap();
     let built = |source| checked(&c::compile(source, &scratch.path().join("client"), &[]), "full");
-    ["tests/c/arguments.c", "tests/c/host.c"].into_iter().for_each(|source| drop(finish(&mut built(source)).ok()));
+    for source in ["tests/c/arguments.c", "tests/c/host.c"] {
+        drop(finish(&mut built(source)).ok());
+    }
     for (source, btl) in
         ["examples/epoll.c", "tests/c/sanitized.c"].into_iter().flat_map(|it| [(it, "sm"), (it, "tcp")])
     {
@@ -51,7 +53,8 @@ fn the_provider_is_clean() {
 #[test]
 fn the_plug_in_is_clean() {
     let scratch = tempfile::tempdir().unwrap();
-    let (entry_points, pvars) = (compile("entry_points", scratch.path()), compile("pvars", scratch.path()));
+    let entry_points = compile("entry_points", scratch.path());
+    let pvars = compile("pvars", scratch.path());
     for case in "modes datatypes probes truncation largest_tag cancels communicators".split(' ') {
         let mut rank = checked(&entry_points, "no");
         rank.arg(case).args((case == "probes").then_some("with-threads"));

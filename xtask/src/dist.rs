@@ -13,7 +13,8 @@ const NAME: &str = concat!("estafet-", env!("CARGO_PKG_VERSION"));
 
 /// Turns the directory `name` in `home` into an archive.
 fn pack(home: &Path, name: &str) -> Result<()> {
-    let (archive, neutral) = (format!("{name}.tar.gz"), ["--owner=0", "--group=0", "--mode=go=rX", "--sort=name"]);
+    let archive = format!("{name}.tar.gz");
+    let neutral = ["--owner=0", "--group=0", "--mode=go=rX", "--sort=name"];
     run(Command::new("tar").current_dir(home).args(neutral).args(["--remove-files", "-czf", &archive, name]))?;
     eprintln!("made {}", home.join(archive).display());
     Ok(())
@@ -30,15 +31,14 @@ fn source(tree: &Path) -> Result<()> {
 }
 
 pub fn dist(open_mpi: Choice) -> Result<()> {
-    let (home, binary) = (target().join("dist"), format!("{NAME}-{}-linux", std::env::consts::ARCH));
+    let home = target().join("dist");
+    let binary = format!("{NAME}-{}-linux", std::env::consts::ARCH);
     if home.exists() {
         fs::remove_dir_all(&home)?;
     }
     install(&home.join(&binary), [open_mpi])?;
-    let (manual, texts) = (
-        home.join(&binary).join("share/doc/estafet"),
-        ["README.md", "CHANGELOG.md", "LICENSE-APACHE", "LICENSE-MIT", "docs"],
-    );
+    let manual = home.join(&binary).join("share/doc/estafet");
+    let texts = ["README.md", "CHANGELOG.md", "LICENSE-APACHE", "LICENSE-MIT", "docs"];
     fs::create_dir_all(&manual)?;
     run(Command::new("cp").current_dir(root()).arg("-r").args(texts).arg(manual))?;
     pack(&home, &binary)?;

@@ -16,6 +16,11 @@ pub fn target() -> PathBuf {
     root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
 
+/// Where the tests find Estafet installed.
+pub fn prefix() -> PathBuf {
+    target().join("test-prefix")
+}
+
 /// Cargo, in the workspace, with the space-separated `arguments`.
 pub fn cargo(arguments: &str) -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));

@@ -1,7 +1,6 @@
 //! `cargo xtask test`, and the long tests that have tasks of their own.
 
 use std::fs;
-use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -9,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use crate::compare::{self, Group, Stack};
 use crate::install::Choice;
 use crate::packages::Conda;
-use crate::shell::{cargo, cargo_test, root, run, target};
+use crate::shell::{cargo, cargo_test, prefix, root, run, target};
 use crate::suites::{Extent, Network, Suite, suites};
 use crate::{install, packages, verbs};
 
@@ -34,11 +33,6 @@ const PACKAGES: &[&str] = &[
     "vde-wirefilter",
 ];
 
-/// Where the tests find Estafet installed.
-pub fn prefix() -> PathBuf {
-    target().join("test-prefix")
-}
-
 fn fetch() -> Result<()> {
     packages::require(PACKAGES)?;
     [Conda::OpenMpi, Conda::Mpich, Conda::Intel].into_iter().try_for_each(|mpi| mpi.prefix().map(drop))
@@ -48,13 +42,15 @@ fn fetch() -> Result<()> {
 pub fn prepare() -> Result<()> {
     fetch()?;
     let four = Choice { mpicc: Some("mpicc.openmpi".into()), ..Choice::default() };
-    let (mpicc, mpi_include) = (Some(Conda::OpenMpi.prefix()?.join("bin/mpicc")), packages::open_mpi_5_headers()?);
+    let mpicc = Some(Conda::OpenMpi.prefix()?.join("bin/mpicc"));
+    let mpi_include = packages::open_mpi_5_headers()?;
     install::install(&prefix(), [four, Choice { mpicc, mpi_include, ..Choice::default() }])
 }
 
 /// The example of a transport in a crate that is not in the workspace.
 fn outside_transport() -> Result<()> {
-    let (home, products) = (root().join("examples/btl-unix"), target().join("btl-unix"));
+    let home = root().join("examples/btl-unix");
+    let products = target().join("btl-unix");
     // So that it builds with the versions that the workspace has.
     fs::copy(root().join("Cargo.lock"), home.join("Cargo.lock"))?;
     for arguments in ["fmt --check", "clippy --all-targets -- -D warnings", "test"] {

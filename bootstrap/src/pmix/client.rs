@@ -40,7 +40,8 @@ fn all_of(job: &str) -> pmix_proc_t {
 
 fn flag(key: &[u8], flag: bool) -> pmix_info_t {
     let mut info = pmix_info_t { key: chars(key), ..Default::default() };
-    (info.value.type_, info.value.data.flag) = (PMIX_BOOL as _, flag);
+    info.value.type_ = PMIX_BOOL as _;
+    info.value.data.flag = flag;
     info
 }
 
@@ -62,8 +63,12 @@ impl Drop for Value {
     fn drop(&mut self) {
         // SAFETY: the type tells which field is in use, and PMIx allocates with `malloc`.
         unsafe {
-            self.of(PMIX_STRING).into_iter().for_each(|data| libc::free(data.string.cast()));
-            self.of(PMIX_BYTE_OBJECT).into_iter().for_each(|data| libc::free(data.bo.bytes.cast()));
+            if let Ok(data) = self.of(PMIX_STRING) {
+                libc::free(data.string.cast());
+            }
+            if let Ok(data) = self.of(PMIX_BYTE_OBJECT) {
+                libc::free(data.bo.bytes.cast());
+            }
             libc::free(self.0.cast());
         }
     }
@@ -72,11 +77,13 @@ impl Drop for Value {
 impl Client {
     /// Returns this process's job and rank too.
     pub fn open(library: &'static Pmix) -> io::Result<(Self, String, usize)> {
-        let (client, mut own) = (Self(library), pmix_proc_t::default());
+        let client = Self(library);
+        let mut own = pmix_proc_t::default();
         // SAFETY: it fills in `own`.
         client.check(unsafe { library.PMIx_Init(&raw mut own, null_mut(), 0) })?;
         let mut deaths = [PMIX_ERR_PROC_ABORTED, PMIX_ERR_PROC_ABORTED_BY_SIG, PMIX_ERR_PROC_TERM_WO_SYNC];
-        let (codes, count) = (deaths.as_mut_ptr(), deaths.len());
+        let codes = deaths.as_mut_ptr();
+        let count = deaths.len();
         // SAFETY: with no callback, it has copied the codes when it returns. A server without events may refuse.
         unsafe { library.PMIx_Register_event_handler(codes, count, null_mut(), 0, Some(on_death), None, null_mut()) };
         let (job, rank) = name_of(&own);
@@ -190,6 +197,8 @@ unsafe extern "C" fn on_death(
             }
         }
         // Other handlers in this process may want it too.
-        done.into_iter().for_each(|done| done(PMIX_SUCCESS as _, null_mut(), 0, None, null_mut(), context));
+        if let Some(done) = done {
+            done(PMIX_SUCCESS as _, null_mut(), 0, None, null_mut(), context);
+        }
     }
 }

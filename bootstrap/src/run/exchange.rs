@@ -9,11 +9,11 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
-use super::{Directory, FromRank, RANK_VARIABLE, SIZE_VARIABLE, ToRank, VARIABLE, hear, say};
+use super::{Directory, FromRank, RANK_VARIABLE, SIZE_VARIABLE, ToRank, VARIABLE, receive_message, send_message};
 use crate::inherited::left;
 use crate::launcher::list_ranks;
 
-/// Collects the values of every rank, shares them with all, and then tells of deaths.
+/// Collects the values of every rank, shares them with all, and then reports deaths.
 pub struct Exchange {
     size: usize,
     holds: bool,
@@ -41,22 +41,22 @@ impl Exchange {
 
     /// Lets the ranks go on, also those that have not come to be held yet.
     pub fn release(&self) {
-        self.tell(0..self.size, &ToRank::Released);
+        self.broadcast(0..self.size, &ToRank::Released);
     }
 
     /// Serves the ranks until all have left. When all have started Estafet, `arrived` is given their pids.
     pub fn serve(&self, arrived: impl FnOnce(&[u32])) {
         let pids = match self.gather() {
             Ok(pids) => pids,
-            Err(refusal) => return self.tell(0..self.size, &refusal),
+            Err(refusal) => return self.broadcast(0..self.size, &refusal),
         };
-        self.tell(0..self.size, &ToRank::Fenced);
+        self.broadcast(0..self.size, &ToRank::Fenced);
         arrived(&pids);
         let mut present: Vec<_> = (0..self.size).collect();
         while !present.is_empty() {
-            for rank in self.take_speakers(&mut present, None) {
-                if !matches!(hear(&self.sockets[rank]), Ok(Some(FromRank::Leaving))) {
-                    self.tell(present.iter().copied(), &ToRank::Died(rank));
+            for rank in self.take_readable(&mut present, None) {
+                if !matches!(receive_message(&self.sockets[rank]), Ok(Some(FromRank::Leaving))) {
+                    self.broadcast(present.iter().copied(), &ToRank::Died(rank));
                 }
             }
         }
@@ -65,37 +65,43 @@ impl Exchange {
     /// Fills the directory. The clock starts with the first rank: a program may work for long before it starts Estafet.
     fn gather(&self) -> Result<Vec<u32>, ToRank> {
         let refuse = |why, is_late| ToRank::Refused { why, is_late };
-        let (mut all, mut pids) = (vec![Vec::new(); self.size], vec![0; self.size]);
+        let mut all = vec![Vec::new(); self.size];
+        let mut pids = vec![0; self.size];
         let (mut missing, mut limit): (Vec<_>, Option<(Instant, Duration)>) = ((0..self.size).collect(), None);
         while !missing.is_empty() {
-            let speakers = self.take_speakers(&mut missing, limit.map(|(deadline, _)| deadline));
-            if let Some((_, timeout)) = limit.filter(|_| speakers.is_empty()) {
-                let (late, size, named) = (missing.len(), self.size, list_ranks(&missing));
+            let readable = self.take_readable(&mut missing, limit.map(|(deadline, _)| deadline));
+            if let Some((_, timeout)) = limit.filter(|_| readable.is_empty()) {
+                let late = missing.len();
+                let size = self.size;
+                let named = list_ranks(&missing);
                 let why =
                     format!("{late} of {size} ranks had not started Estafet {timeout:?} after the first ({named})");
                 return Err(refuse(why, true));
             }
-            for rank in speakers {
-                let Ok(Some(FromRank::Arrived { pid, timeout, values })) = hear(&self.sockets[rank]) else {
+            for rank in readable {
+                let Ok(Some(FromRank::Arrived { pid, timeout, values })) = receive_message(&self.sockets[rank]) else {
                     return Err(refuse(format!("rank {rank} ended without starting Estafet"), false));
                 };
-                (all[rank], pids[rank]) = (values, pid);
+                all[rank] = values;
+                pids[rank] = pid;
                 limit = limit.into_iter().chain([(Instant::now() + timeout, timeout)]).min();
             }
         }
         self.directory.fill(&all).map(|()| pids).map_err(|why| refuse(format!("it cannot share them ({why})"), false))
     }
 
-    /// Waits for some of `ranks` to speak or end, and takes those out.
-    fn take_speakers(&self, ranks: &mut Vec<usize>, deadline: Option<Instant>) -> Vec<usize> {
+    /// Waits for some of `ranks` to send or end, and removes those from the list.
+    fn take_readable(&self, ranks: &mut Vec<usize>, deadline: Option<Instant>) -> Vec<usize> {
         let mut watched: Vec<_> = ranks.iter().map(|&rank| PollFd::new(&self.sockets[rank], PollFlags::IN)).collect();
         let _ = retry_on_intr(|| poll(&mut watched, deadline.map(left).as_ref()));
-        let mut has_spoken = watched.iter().map(|socket| !socket.revents().is_empty());
-        ranks.extract_if(.., |_| has_spoken.next() == Some(true)).collect()
+        let mut is_readable = watched.iter().map(|socket| !socket.revents().is_empty());
+        ranks.extract_if(.., |_| is_readable.next() == Some(true)).collect()
     }
 
-    fn tell(&self, ranks: impl Iterator<Item = usize>, message: &ToRank) {
-        // A rank that has ended needs no news.
-        ranks.for_each(|rank| _ = say(&self.sockets[rank], message));
+    fn broadcast(&self, ranks: impl Iterator<Item = usize>, message: &ToRank) {
+        // A send fails only if that rank has ended.
+        for rank in ranks {
+            _ = send_message(&self.sockets[rank], message);
+        }
     }
 }

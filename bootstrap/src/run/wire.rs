@@ -1,4 +1,4 @@
-//! What a rank and `estafet run` say to each other.
+//! The messages between a rank and `estafet run`.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
@@ -28,13 +28,13 @@ pub enum ToRank {
     Died(usize),
 }
 
-pub fn say(socket: &OwnedFd, message: &impl Serialize) -> rustix::io::Result<usize> {
+pub fn send_message(socket: &OwnedFd, message: &impl Serialize) -> rustix::io::Result<usize> {
     let bytes = postcard::to_stdvec(message).expect("a vector takes any message");
     retry_on_intr(|| send(socket, &bytes, SendFlags::NOSIGNAL))
 }
 
 /// The next message, if one is there.
-pub fn hear<M: DeserializeOwned>(socket: &OwnedFd) -> io::Result<Option<M>> {
+pub fn receive_message<M: DeserializeOwned>(socket: &OwnedFd) -> io::Result<Option<M>> {
     let len =
         match retry_on_intr(|| recv(socket, &mut [0; 0], RecvFlags::DONTWAIT | RecvFlags::PEEK | RecvFlags::TRUNC)) {
             Ok((_, len @ 1..)) => len.min(LONGEST_MESSAGE),

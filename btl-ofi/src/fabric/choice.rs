@@ -33,31 +33,40 @@ pub struct Choice {
     _list: Infos,
 }
 
+/// # Safety
+/// `string` is null, or ends in NUL.
 unsafe fn text(string: *const c_char) -> String {
-    // SAFETY: by the caller's word.
+    // SAFETY: it is not null, so it ends in NUL.
     unsafe { string.as_ref().map(|start| CStr::from_ptr(start)) }.unwrap_or_default().to_string_lossy().into()
 }
 
 /// The first that the parameters allow. A name in them stands for any layer of a provider, such as `verbs;ofi_rxm`.
 pub fn choose(settings: &Settings) -> io::Result<Choice> {
-    let (library, providers, domains) = (library()?, settings.get(&params::PROVIDERS), settings.get(&params::DOMAINS));
+    let library = library()?;
+    let providers = settings.get(&params::PROVIDERS);
+    let domains = settings.get(&params::DOMAINS);
     let is_among = |names: &[String], name: &str| names.iter().any(|it| it.eq_ignore_ascii_case(name));
     // SAFETY: the library allocates every part of a description, and ends a list with null.
     unsafe {
-        let (hints, mut list) = (Infos(library.fi_dupinfo(null()), library), Infos(null_mut(), library));
+        let hints = Infos(library.fi_dupinfo(null()), library);
+        let mut list = Infos(null_mut(), library);
         let wanted = hints.0.as_mut().ok_or(io::ErrorKind::OutOfMemory)?;
-        (wanted.caps, wanted.mode) = (FI_MSG | FI_RMA, FI_CONTEXT | FI_CONTEXT2);
+        wanted.caps = FI_MSG | FI_RMA;
+        wanted.mode = FI_CONTEXT | FI_CONTEXT2;
         (*wanted.ep_attr).type_ = FI_EP_RDM;
-        // So the delivery of a farewell shows that every frame before it has arrived.
-        ((*wanted.tx_attr).msg_order, (*wanted.rx_attr).msg_order) = (FI_ORDER_SAS, FI_ORDER_SAS);
+        // So the delivery of a goodbye shows that every frame before it has arrived.
+        (*wanted.tx_attr).msg_order = FI_ORDER_SAS;
+        (*wanted.rx_attr).msg_order = FI_ORDER_SAS;
         (*wanted.domain_attr).mr_mode = MODES as _;
         (*wanted.domain_attr).threading = FI_THREAD_DOMAIN;
         (*wanted.domain_attr).resource_mgmt = FI_RM_ENABLED;
         // If it fails, the list stays empty.
         library.fi_getinfo(API_VERSION, null(), null(), 0, hints.0, &raw mut list.0);
-        let (mut info, mut passed) = (list.0, Vec::new());
+        let mut info = list.0;
+        let mut passed = Vec::new();
         while let Some(found) = info.as_ref() {
-            let (provider, domain) = (text((*found.fabric_attr).prov_name), text((*found.domain_attr).name));
+            let provider = text((*found.fabric_attr).prov_name);
+            let domain = text((*found.domain_attr).name);
             let layers = || provider.split(';').chain([&provider[..]]);
             if !layers().any(|layer| NEVER.contains(&layer))
                 && (providers.is_empty() || layers().any(|layer| is_among(&providers, layer)))

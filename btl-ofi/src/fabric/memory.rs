@@ -31,12 +31,12 @@ pub struct Registration {
 
 impl Registration {
     pub fn key(&self, address: usize) -> RemoteKey {
-        // SAFETY: it is open.
+        // SAFETY: the region stays open for as long as its handle lives.
         RemoteKey { address: (address - self.base) as u64, key: unsafe { (*self.region.raw).key } }
     }
 
     pub(super) fn descriptor(this: Option<&Self>) -> *mut std::ffi::c_void {
-        // SAFETY: it is open.
+        // SAFETY: the region stays open for as long as its handle lives.
         this.map_or(null_mut(), |this| unsafe { (*this.region.raw).mem_desc })
     }
 }

@@ -19,7 +19,7 @@ use super::{Handle, Registrar, Registration, call, check, describe, library};
 const RECEIVES: usize = 64;
 /// Sends and RDMA under way.
 const OPERATIONS: usize = 64;
-/// A slot starts with a `fi_context2`, which the provider may scribble on.
+/// A slot starts with a `fi_context2`, which belongs to the provider.
 const CONTEXT_LEN: usize = 64;
 const COMPLETIONS_PER_READ: usize = 16;
 const LONGEST_NAME: usize = 256;
@@ -79,8 +79,11 @@ fn posted(code: isize) -> Result<(), Refused> {
 impl<T> Port<T> {
     /// For packets of up to `longest` bytes.
     pub fn open(settings: &Settings, longest: usize) -> io::Result<Self> {
-        let (choice, library, none) = (choose(settings)?, library()?, null_mut::<c_void>());
-        let (info, slot_len) = (choice.info, (CONTEXT_LEN + longest).next_multiple_of(CONTEXT_LEN));
+        let choice = choose(settings)?;
+        let library = library()?;
+        let none = null_mut::<c_void>();
+        let info = choice.info;
+        let slot_len = (CONTEXT_LEN + longest).next_multiple_of(CONTEXT_LEN);
         let slots = MmapRaw::from(MmapOptions::new().len((RECEIVES + OPERATIONS) * slot_len).map_anon()?);
         // SAFETY: each call is given open objects, and what its manual asks for.
         let mut port = unsafe {
@@ -108,11 +111,14 @@ impl<T> Port<T> {
             check("fi_ep_bind", call!(endpoint.fid(), ops, bind, vector.fid(), 0))?;
             check("fi_ep_bind", call!(endpoint.fid(), ops, bind, queue.fid(), FI_SEND | FI_RECV))?;
             check("fi_enable", call!(endpoint.fid(), ops, control, FI_ENABLE as _, none))?;
-            let (mut name, mut len, mut wait) = (vec![0u8; LONGEST_NAME], LONGEST_NAME, -1);
+            let mut name = vec![0u8; LONGEST_NAME];
+            let mut len = LONGEST_NAME;
+            let mut wait = -1;
             check("fi_getname", call!(endpoint.raw, cm, getname, name.as_mut_ptr().cast(), &raw mut len))?;
             name.truncate(len);
             let has_wait = call!(queue.fid(), ops, control, FI_GETWAIT as _, (&raw mut wait).cast()) == 0;
-            let (modes, key_len) = ((*(*info).domain_attr).mr_mode as u64, (*(*info).domain_attr).mr_key_size);
+            let modes = (*(*info).domain_attr).mr_mode as u64;
+            let key_len = (*(*info).domain_attr).mr_key_size;
             let bound = (modes & FI_MR_ENDPOINT != 0).then(|| Arc::clone(&endpoint));
             Self {
                 registrar: Registrar { domain, endpoint: bound, modes, key_len },
@@ -146,7 +152,9 @@ impl<T> Port<T> {
     /// takes in only a few for each poll.
     pub fn drain(&mut self) {
         let mut ended = Vec::new();
-        (0..RECEIVES + OPERATIONS).for_each(|_| self.poll(&mut ended));
+        for _ in 0..RECEIVES + OPERATIONS {
+            self.poll(&mut ended);
+        }
     }
 
     /// What its buffers pin.
@@ -174,7 +182,8 @@ impl<T> Port<T> {
             return Some(route);
         }
         // The provider takes as many bytes as its format says, whatever the peer has sent.
-        let (mut padded, mut route) = ([0; 2 * LONGEST_NAME], 0);
+        let mut padded = [0; 2 * LONGEST_NAME];
+        let mut route = 0;
         padded[..LONGEST_NAME].get_mut(..name.len())?.copy_from_slice(name);
         // SAFETY: no address is longer than that.
         let count =
@@ -200,8 +209,8 @@ impl<T> Port<T> {
 
     fn post_receives(&mut self) {
         while let Some((context, buffer)) = self.unposted.last().map(|&index| self.slot(index)) {
-            let (room, descriptor) =
-                (self.slot_len - CONTEXT_LEN, Registration::descriptor(self.registration.as_ref()));
+            let room = self.slot_len - CONTEXT_LEN;
+            let descriptor = Registration::descriptor(self.registration.as_ref());
             // SAFETY: the slot is unused, and outlives the endpoint.
             if unsafe { call!(self.endpoint.raw, msg, recv, buffer.cast(), room, descriptor, u64::MAX, context) } != 0 {
                 break;
@@ -235,10 +244,8 @@ impl<T> Port<T> {
         // SAFETY: the slot is unused, has room, and outlives the endpoint.
         let post = |this: &Self, context, buffer: *mut u8| unsafe {
             buffer.copy_from(packet.as_ptr(), packet.len());
-            let (part, mut descriptor) = (
-                iovec { iov_base: buffer.cast(), iov_len: packet.len() },
-                Registration::descriptor(this.registration.as_ref()),
-            );
+            let part = iovec { iov_base: buffer.cast(), iov_len: packet.len() };
+            let mut descriptor = Registration::descriptor(this.registration.as_ref());
             let message = fi_msg { msg_iov: &part, desc: &mut descriptor, iov_count: 1, addr: route, context, data: 0 };
             call!(
                 this.endpoint.raw,
@@ -263,11 +270,12 @@ impl<T> Port<T> {
             Rdma::Get(into, at) => (into.start(), into.capacity(), at),
             Rdma::Put(from, at) => (from.bytes().as_ptr().cast_mut(), from.bytes().len(), at),
         };
-        let (near, far) =
-            (iovec { iov_base: start.cast(), iov_len: len }, fi_rma_iov { addr: at.address, len, key: at.key });
+        let near = iovec { iov_base: start.cast(), iov_len: len };
+        let far = fi_rma_iov { addr: at.address, len, key: at.key };
         // SAFETY: a region may be used until its operation has ended.
         self.begin(tag, |this, context, _| unsafe {
-            let (desc, endpoint) = (&raw mut descriptor.0, this.endpoint.raw);
+            let desc = &raw mut descriptor.0;
+            let endpoint = this.endpoint.raw;
             let message = fi_msg_rma {
                 msg_iov: &near,
                 desc,

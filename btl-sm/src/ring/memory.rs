@@ -136,7 +136,8 @@ impl RingMemory {
         let mut nodes = [0u64; MOST_NODES as usize / 64];
         let Some(word) = nodes.get_mut(node as usize / 64) else { return };
         *word = 1 << (node % 64);
-        let (start, len) = (self.map.as_ptr(), self.map.len());
+        let start = self.map.as_ptr();
+        let len = self.map.len();
         let policy = libc::MPOL_PREFERRED as usize;
         // SAFETY: it changes no byte of the mapping, and reads one bit fewer of `nodes` than it is told.
         unsafe { libc::syscall(libc::SYS_mbind, start, len, policy, nodes.as_ptr(), MOST_NODES + 1, 0usize) };

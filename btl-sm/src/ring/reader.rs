@@ -63,7 +63,8 @@ impl<M: Memory> Reader<M> {
 
     /// Has it give back room in the small batches that a compact writer looks for.
     pub fn set_compact(&mut self, is_compact: bool) {
-        (self.is_compact, self.due) = (is_compact, self.at);
+        self.is_compact = is_compact;
+        self.due = self.at;
     }
 
     /// What it reads from.
@@ -89,7 +90,8 @@ impl<M: Memory> Reader<M> {
     /// The next slot, if it is published now or after up to `spins` more looks.
     #[inline(always)]
     fn next_slot(&self, spins: u32) -> Option<(Control, &[u8; BODY])> {
-        let (next, expected_lines) = (self.at.offset(self.memory.data_len()), self.last_payload / LINE);
+        let next = self.at.offset(self.memory.data_len());
+        let expected_lines = self.last_payload / LINE;
         let expected_lines = if expected_lines <= PREFETCH_LINES { expected_lines } else { 0 };
         self.look(
             self.at.slots,
@@ -101,7 +103,8 @@ impl<M: Memory> Reader<M> {
 
     #[inline(always)]
     fn look(&self, at: u32, mut spins: u32, meanwhile: impl Fn()) -> Option<(Control, &[u8; BODY])> {
-        let (slot, lap) = (self.memory.slot(at), Control::lap(at, self.memory.slots()));
+        let slot = self.memory.slot(at);
+        let lap = Control::lap(at, self.memory.slots());
         loop {
             // Acquire, with the Release in `Writer::publish`.
             let control = slot.load_control(Acquire);
@@ -156,7 +159,8 @@ impl<M: Memory> Reader<M> {
         };
         let Some((piece, end, rest)) = parsed else { return Read::Corrupt };
         let Some(taken) = take(piece) else { return Read::Left };
-        (self.at, self.rest) = (end, rest);
+        self.at = end;
+        self.rest = rest;
         Read::Taken(taken)
     }
 
@@ -168,13 +172,19 @@ impl<M: Memory> Reader<M> {
     /// The whole of a short frame of several pieces. It fetches each while it waits for the next.
     #[inline(never)]
     fn gather(&self, control: Control) -> Option<(Frame<'_>, Position)> {
-        let ((first, _), piece, data_len) = (self.first_of_several(control)?, control.len(), self.memory.data_len());
-        let (start, len) = (self.at.start(control.restarts(), data_len), piece + first.rest);
+        let (first, _) = self.first_of_several(control)?;
+        let piece = control.len();
+        let data_len = self.memory.data_len();
+        let start = self.at.start(control.restarts(), data_len);
+        let len = piece + first.rest;
         (piece >= BYTES_PER_SLOT && len <= GATHERED_LEN).then_some(())?;
         let pieces = len.div_ceil(piece);
         for done in 1..pieces {
-            let (next, from) = (start.slots.wrapping_add(done as u32), start.offset(data_len) + (done - 1) * piece);
-            (from..from + piece).step_by(LINE).for_each(|offset| self.memory.prefetch_data(offset));
+            let next = start.slots.wrapping_add(done as u32);
+            let from = start.offset(data_len) + (done - 1) * piece;
+            for offset in (from..from + piece).step_by(LINE) {
+                self.memory.prefetch_data(offset);
+            }
             self.look(next, GATHERING_LOOKS, || {})?;
         }
         Some((Frame { payload: self.data(start, len)?, rest: 0, ..first }, start.after(pieces as u32, len)))
@@ -183,7 +193,9 @@ impl<M: Memory> Reader<M> {
     /// The start of a frame of which `rest` bytes follow, and the position after it.
     #[inline(always)]
     fn first_piece<'a>(&'a self, control: Control, body: &'a [u8; BODY], rest: usize) -> Option<(Frame<'a>, Position)> {
-        let (kind, len, data_len) = (control.kind(), control.len(), self.memory.data_len());
+        let kind = control.kind();
+        let len = control.len();
+        let data_len = self.memory.data_len();
         let (header, tail) = body.split_at_checked(control.header_len())?;
         if rest == 0 && len <= tail.len() {
             return Some((Frame { kind, header, payload: &tail[..len], rest }, self.at.after(1, 0)));

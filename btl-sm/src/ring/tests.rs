@@ -91,13 +91,17 @@ impl Memory for Rc<Model> {
     }
 
     fn data(&self, range: Range<usize>) -> Option<&[u8]> {
-        self.lines(&range).iter().for_each(|line| line.with(|_| ()));
+        for line in self.lines(&range).iter() {
+            line.with(|_| ());
+        }
         // SAFETY: loom runs one thread at a time, and ends the test at a conflict.
         unsafe { &*self.data.get() }.get(range)
     }
 
     fn data_mut(&mut self, range: Range<usize>) -> &mut [u8] {
-        self.lines(&range).iter().for_each(|line| line.with_mut(|_| ()));
+        for line in self.lines(&range).iter() {
+            line.with_mut(|_| ());
+        }
         // SAFETY: loom runs one thread at a time, and ends the test at a conflict.
         unsafe { &mut (&mut *self.data.get())[range] }
     }
@@ -116,7 +120,8 @@ fn model(weaken: Weaken) {
             lines: Default::default(),
             weaken,
         });
-        let (mut writer, mut reader) = (Writer::new(Rc::clone(&memory)), Reader::new(memory));
+        let mut writer = Writer::new(Rc::clone(&memory));
+        let mut reader = Reader::new(memory);
         let (wake, woken) = mpsc::channel();
         // Its destructor would panic again after a violation.
         let woken = std::mem::ManuallyDrop::new(woken);
@@ -175,9 +180,13 @@ fn it_behaves_as_a_queue_across_the_wrap_of_its_counters() {
         let (mut writer, mut reader) = real_ring(narrow, wide);
         let start =
             Position { slots: 0u32.wrapping_sub(2 * writer.memory().slots()), bytes: 0u32.wrapping_sub(1 << 18) };
-        (writer.at, writer.read, reader.at, reader.due) = (start, start, start, start);
+        writer.at = start;
+        writer.read = start;
+        reader.at = start;
+        reader.due = start;
         writer.memory().swap_progress(start.to_word(), Relaxed);
-        let (mut model, mut current) = (VecDeque::new(), Vec::new());
+        let mut model = VecDeque::new();
+        let mut current = Vec::new();
         for step in 0..20_000 {
             if step % 1000 == 0 {
                 writer.set_compact(rng.bool());
@@ -189,9 +198,11 @@ fn it_behaves_as_a_queue_across_the_wrap_of_its_counters() {
             }
             if rng.bool() {
                 let longest = if rng.bool() { 70 } else { narrow / FRAMES_PER_RING };
-                let (mut bytes, header_len) = (vec![0; MAX_HEADER + rng.usize(..=longest)], rng.usize(..=MAX_HEADER));
+                let mut bytes = vec![0; MAX_HEADER + rng.usize(..=longest)];
+                let header_len = rng.usize(..=MAX_HEADER);
                 rng.fill(&mut bytes);
-                let (header, payload) = (&bytes[..header_len], Payload::Bytes(&bytes[MAX_HEADER..]));
+                let header = &bytes[..header_len];
+                let payload = Payload::Bytes(&bytes[MAX_HEADER..]);
                 let written = if payload.remaining() > BODY && rng.bool() {
                     writer.write_long(0, header, payload, Some(StreamingCopy::best()))
                 } else {
@@ -234,10 +245,12 @@ fn a_compact_ring_whose_reader_keeps_up_stays_within_a_few_pages() {
 
 #[test]
 fn scribbles_never_lead_outside_the_ring_or_past_a_frames_end() {
-    let (mut rng, mut refused) = (fastrand::Rng::with_seed(1), 0);
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut refused = 0;
     let (mut writer, mut reader) = real_ring(1 << 10, 2 << 10);
     for _ in 0..100_000 {
-        let (slot, owed) = (reader.at.slots, reader.rest);
+        let slot = reader.at.slots;
+        let owed = reader.rest;
         writer.memory.fill_slot(slot, Relaxed, |body| {
             body[MAX_HEADER..].copy_from_slice(&rng.u32(..300).to_le_bytes());
             rng.u32(..) >> rng.u32(..20)

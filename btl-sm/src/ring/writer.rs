@@ -118,9 +118,10 @@ impl<M: Memory> Writer<M> {
         mut payload: Payload<'_>,
         kernel: Option<StreamingCopy>,
     ) -> Result<(), Full> {
-        let (len, data_len) = (payload.remaining(), self.memory.data_len());
-        let (piece, restarts) =
-            (piece_for(len, kernel.is_some()), self.at.offset(data_len) + len > self.soft_reach && self.restarts(len));
+        let len = payload.remaining();
+        let data_len = self.memory.data_len();
+        let piece = piece_for(len, kernel.is_some());
+        let restarts = self.at.offset(data_len) + len > self.soft_reach && self.restarts(len);
         let start = self.at.start(restarts, data_len);
         let end = start.after(if len <= piece { 1 } else { len.div_ceil(piece) as u32 }, len);
         if !self.has_room(end) {
@@ -175,7 +176,8 @@ impl<M: Memory> Writer<M> {
 
     #[inline(always)]
     fn copy_piece(&mut self, payload: &mut Payload<'_>, piece: usize, kernel: Option<StreamingCopy>) -> usize {
-        let (start, len) = (self.at.offset(self.memory.data_len()), piece.min(payload.remaining()));
+        let start = self.at.offset(self.memory.data_len());
+        let len = piece.min(payload.remaining());
         let into = self.memory.data_mut(start..start + len);
         match kernel {
             Some(kernel) => stream(kernel, payload, into),
@@ -186,7 +188,8 @@ impl<M: Memory> Writer<M> {
 
     #[inline(always)]
     fn publish(&mut self, bytes: usize, fill: impl FnOnce(&mut [u8; BODY]) -> Control) {
-        let (at, lap) = (self.at, Control::lap(self.at.slots, self.memory.slots()));
+        let at = self.at;
+        let lap = Control::lap(self.at.slots, self.memory.slots());
         // Release, with the Acquire in `Reader::look`.
         self.memory.fill_slot(
             at.slots,
@@ -201,7 +204,9 @@ impl<M: Memory> Writer<M> {
     #[inline(never)]
     fn claim_slots(&mut self) {
         if self.has_room(self.at.after(CLAIMED_SLOTS, 0)) {
-            (0..CLAIMED_SLOTS).for_each(|ahead| self.memory.claim(self.at.slots + ahead));
+            for ahead in 0..CLAIMED_SLOTS {
+                self.memory.claim(self.at.slots + ahead);
+            }
         }
     }
 }

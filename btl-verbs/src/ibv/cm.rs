@@ -119,7 +119,9 @@ impl Id {
 
     /// Binds it, and returns the adapter and port that have this address.
     pub fn bind(&self, at: SocketAddr) -> io::Result<Option<(String, u8)>> {
-        let (api, id, at) = (self.channel.api, self.handle.get(), SockaddrStorage::from(at));
+        let api = self.channel.api;
+        let id = self.handle.get();
+        let at = SockaddrStorage::from(at);
         // SAFETY: it only reads the address. A bound id's context is open, if it has one.
         unsafe {
             check("rdma_bind_addr", api.rdma_bind_addr(id, at.as_ptr().cast_mut().cast()))?;
@@ -129,8 +131,9 @@ impl Id {
 
     /// Returns the port.
     pub fn listen(&self) -> io::Result<u16> {
-        let (api, id) = (self.channel.api, self.handle.get());
-        // SAFETY: it is open. The kernel lowers the backlog to its own limit.
+        let api = self.channel.api;
+        let id = self.handle.get();
+        // SAFETY: the id lives until `self` is dropped. The kernel lowers the backlog to its own limit.
         unsafe { check("rdma_listen", api.rdma_listen(id, i32::MAX)).map(|()| u16::from_be(api.rdma_get_src_port(id))) }
     }
 
@@ -144,7 +147,7 @@ impl Id {
     }
 
     pub fn resolve_route(&self) -> io::Result<()> {
-        // SAFETY: it is open.
+        // SAFETY: the id lives until `self` is dropped.
         check("rdma_resolve_route", unsafe {
             self.channel.api.rdma_resolve_route(self.handle.get(), RESOLVE_MILLISECONDS)
         })
@@ -170,13 +173,14 @@ impl Id {
 
     /// Tells the listener that our queue pair is ready.
     pub fn establish(&self) -> io::Result<()> {
-        // SAFETY: it is open.
+        // SAFETY: the id lives until `self` is dropped.
         check("rdma_establish", unsafe { self.channel.api.rdma_establish(self.handle.get()) })
     }
 
     /// What a queue pair needs in order to enter `state` on this connection.
     pub fn attributes(&self, qp_state: ibv_qp_state) -> io::Result<ibv_qp_attr> {
-        let (mut attr, mut mask) = (ibv_qp_attr { qp_state, ..Default::default() }, 0);
+        let mut attr = ibv_qp_attr { qp_state, ..Default::default() };
+        let mut mask = 0;
         // SAFETY: it fills in both.
         check("rdma_init_qp_attr", unsafe {
             self.channel.api.rdma_init_qp_attr(self.handle.get(), &raw mut attr, &raw mut mask)
@@ -201,7 +205,7 @@ fn parameters(ConnectionParams { qp_number, reads }: ConnectionParams, data: &[u
 
 impl Drop for Id {
     fn drop(&mut self) {
-        // SAFETY: it is ours, and every event that was read has been acknowledged.
+        // SAFETY: this is its only handle, and every event that was read has been acknowledged.
         unsafe { self.channel.api.rdma_destroy_id(self.handle.get()) };
     }
 }

@@ -48,7 +48,7 @@ impl Mr {
 
 impl Drop for Mr {
     fn drop(&mut self) {
-        // SAFETY: it is ours. A work request that still names it fails.
+        // SAFETY: this is its only handle, and is being dropped. A work request that still names it fails.
         unsafe { self.device.api.ibv_dereg_mr(self.handle.get()) };
     }
 }
@@ -104,7 +104,7 @@ impl Slots {
 
     #[inline(always)]
     pub fn bytes_mut(&mut self, slot: u32, len: usize) -> &mut [u8] {
-        // SAFETY: as above.
+        // SAFETY: they lie in the mapping, and the adapter touches only slots that are posted.
         unsafe { std::slice::from_raw_parts_mut(self.start(slot, len), len) }
     }
 }

@@ -58,21 +58,22 @@ impl Qp {
     }
 
     fn new(queue: &Arc<Cq>, receives: Option<&Arc<Srq>>, qp_type: ibv_qp_type, cap: ibv_qp_cap) -> io::Result<Self> {
-        let (device, cq, srq) =
-            (&queue.device, queue.handle.get(), receives.map_or(null_mut(), |srq| srq.handle.get()));
+        let device = &queue.device;
+        let cq = queue.handle.get();
+        let srq = receives.map_or(null_mut(), |srq| srq.handle.get());
         let mut init = ibv_qp_init_attr { send_cq: cq, recv_cq: cq, srq, cap, qp_type, ..Default::default() };
         // SAFETY: the queues are open, and we hold them.
         unsafe {
             let handle = Handle::new("ibv_create_qp", device.api.ibv_create_qp(device.domain.get(), &raw mut init))?;
-            let (number, most_inline) =
-                ((*handle.get()).qp_num, cap.max_inline_data.min(init.cap.max_inline_data) as usize);
+            let number = (*handle.get()).qp_num;
+            let most_inline = cap.max_inline_data.min(init.cap.max_inline_data) as usize;
             Ok(Self { handle, queue: Arc::clone(queue), _receives: receives.cloned(), number, most_inline })
         }
     }
 
     /// Moves it to the state in `attr`, with the other attributes that `mask` names.
     pub fn modify(&self, mut attr: ibv_qp_attr, mask: ibv_qp_attr_mask) -> io::Result<()> {
-        // SAFETY: it is open.
+        // SAFETY: the queue pair lives until `self` is dropped.
         let result = unsafe {
             self.queue.device.api.ibv_modify_qp(self.handle.get(), &raw mut attr, (mask | IBV_QP_STATE) as _)
         };
@@ -99,13 +100,14 @@ impl Qp {
                     lkey: 0,
                 });
                 // Some adapters take a span of no bytes for one of 2 GiB.
-                (request.num_sge, request.send_flags) =
-                    (2 - i32::from(parts[1].is_empty()), send_flags | IBV_SEND_INLINE);
+                request.num_sge = 2 - i32::from(parts[1].is_empty());
+                request.send_flags = send_flags | IBV_SEND_INLINE;
             }
             Operation::Send(span) => spans[0] = span,
             Operation::Write(span, at) | Operation::Read(span, at) => {
                 let is_read = matches!(operation, Operation::Read(..));
-                (spans[0], request.opcode) = (span, if is_read { IBV_WR_RDMA_READ } else { IBV_WR_RDMA_WRITE });
+                spans[0] = span;
+                request.opcode = if is_read { IBV_WR_RDMA_READ } else { IBV_WR_RDMA_WRITE };
                 request.wr.rdma =
                     ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr: at.address, rkey: at.key as u32 };
             }
@@ -135,7 +137,7 @@ impl Qp {
 
 impl Drop for Qp {
     fn drop(&mut self) {
-        // SAFETY: it is ours. This waits for the acknowledgement of any event that has been read.
+        // SAFETY: this is its only handle, and is being dropped. This waits for the acknowledgement of any event that has been read.
         unsafe { self.queue.device.api.ibv_destroy_qp(self.handle.get()) };
     }
 }
@@ -158,7 +160,7 @@ impl Ah {
 
 impl Drop for Ah {
     fn drop(&mut self) {
-        // SAFETY: it is ours.
+        // SAFETY: this is its only handle, and is being dropped.
         unsafe { self.device.api.ibv_destroy_ah(self.handle.get()) };
     }
 }

@@ -38,7 +38,8 @@ pub struct Cq {
 
 impl Cq {
     pub fn new(device: &Arc<Device>, entries: usize) -> io::Result<Arc<Self>> {
-        let (api, context) = (device.api, device.context.get());
+        let api = device.api;
+        let context = device.context.get();
         // SAFETY: the context is open, and the channel is its own.
         let (handle, channel) = unsafe {
             let channel = Handle::new("ibv_create_comp_channel", api.ibv_create_comp_channel(context))?;
@@ -72,7 +73,9 @@ impl Cq {
 
     /// Empties the descriptor.
     pub fn take_events(&self) {
-        let (api, mut queue, mut context) = (self.device.api, null_mut(), null_mut());
+        let api = self.device.api;
+        let mut queue = null_mut();
+        let mut context = null_mut();
         // SAFETY: the channel has this one queue. An event that is not acknowledged would block its destruction.
         unsafe {
             while api.ibv_get_cq_event(self.channel.get(), &raw mut queue, &raw mut context) == 0 {
@@ -147,7 +150,8 @@ pub(super) fn post_receives(
     post: impl Fn(*mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> libc::c_int,
 ) -> io::Result<()> {
     slots.chunks(BATCH).try_for_each(|slots| {
-        let (mut entries, mut chain) = ([(ibv_recv_wr::default(), ibv_sge::default()); BATCH], null_mut());
+        let mut entries = [(ibv_recv_wr::default(), ibv_sge::default()); BATCH];
+        let mut chain = null_mut();
         for ((request, span), &slot) in entries.iter_mut().zip(slots) {
             *span = buffers.span(slot, buffers.size);
             *request = ibv_recv_wr { wr_id: slot.into(), next: chain, sg_list: span, num_sge: 1 };

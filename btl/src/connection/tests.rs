@@ -15,7 +15,7 @@ struct Exchange {
     lanes: BTreeMap<(usize, Call), Lane>,
     /// For each end, its links, each named by the dialling end and that end's call.
     up: [Vec<(usize, Call)>; 2],
-    dialler: HashMap<(usize, Call), (usize, Call)>,
+    initiator: HashMap<(usize, Call), (usize, Call)>,
     closed: Vec<(usize, Call)>,
     offers: [usize; 2],
     rails: [usize; 2],
@@ -31,12 +31,12 @@ fn token(n: u8) -> Token {
 impl Exchange {
     fn new() -> Self {
         let end = |n| Connections::new(&Address::new(token(n), format!("rank {n}")), token(100 + n));
-        let (lanes, up, dialler, closed, offers, rails, failures, notices) = Default::default();
+        let (lanes, up, initiator, closed, offers, rails, failures, notices) = Default::default();
         Self {
             ends: [end(0), end(1)],
             lanes,
             up,
-            dialler,
+            initiator,
             closed,
             offers,
             rails,
@@ -54,7 +54,7 @@ impl Exchange {
                     let accepted = self.ends[1 - me].accept(self.now);
                     self.lanes.insert((me, call), Lane { to: 1 - me, call: accepted, flying: VecDeque::new() });
                     self.lanes.insert((1 - me, accepted), Lane { to: me, call, flying: VecDeque::new() });
-                    self.dialler.extend([((me, call), (me, call)), ((1 - me, accepted), (me, call))]);
+                    self.initiator.extend([((me, call), (me, call)), ((1 - me, accepted), (me, call))]);
                 }
                 Action::Say(call, bytes) | Action::Offer(call, _, bytes) => self.write(me, call, Some(bytes)),
                 Action::HangUp(call) => {
@@ -63,7 +63,7 @@ impl Exchange {
                 }
                 Action::Up(call, _, name) => {
                     assert_eq!(name, format!("rank {}", 1 - me));
-                    self.up[me].push(self.dialler[&(me, call)]);
+                    self.up[me].push(self.initiator[&(me, call)]);
                 }
                 Action::Fail(_, failure) => self.failures.push(failure),
                 Action::Rail(..) => self.rails[me] += 1,
@@ -78,7 +78,9 @@ impl Exchange {
 
     /// Delivers one message from a lane picked at random, if any has one.
     fn deliver(&mut self, rng: &mut fastrand::Rng) -> bool {
-        (0..2).for_each(|me| self.act(me));
+        for me in 0..2 {
+            self.act(me);
+        }
         let busy: Vec<_> = self.lanes.values_mut().filter(|lane| !lane.flying.is_empty()).collect();
         let Some(lane) = rng.choice(busy) else { return false };
         match lane.flying.pop_front().unwrap() {
@@ -101,23 +103,27 @@ impl Exchange {
 #[test]
 fn crossing_dials_end_with_one_link_whatever_the_order() {
     for seed in 0..1000 {
-        let (mut exchange, mut rng) = (Exchange::new(), fastrand::Rng::with_seed(seed));
+        let mut exchange = Exchange::new();
+        let mut rng = fastrand::Rng::with_seed(seed);
         exchange.ends[0].dial(token(1), "rank 1", exchange.now);
-        (0..rng.usize(..5)).for_each(|_| _ = exchange.deliver(&mut rng));
+        for _ in 0..rng.usize(..5) {
+            _ = exchange.deliver(&mut rng);
+        }
         exchange.ends[1].dial(token(0), "rank 0", exchange.now);
         while exchange.deliver(&mut rng) {
             exchange.pass(Duration::from_millis(rng.u64(..20)));
         }
         assert_eq!(exchange.up[0].len(), 1, "seed {seed}");
         assert_eq!(exchange.up[0], exchange.up[1], "seed {seed}");
-        assert!(exchange.closed.iter().all(|call| exchange.dialler[call] != exchange.up[0][0]), "seed {seed}");
+        assert!(exchange.closed.iter().all(|call| exchange.initiator[call] != exchange.up[0][0]), "seed {seed}");
         assert!(exchange.failures.is_empty() && exchange.notices.is_empty(), "seed {seed}");
     }
 }
 
 #[test]
 fn a_rail_joins_a_link_that_is_up_and_makes_none() {
-    let (mut exchange, mut rng) = (Exchange::new(), fastrand::Rng::with_seed(0));
+    let mut exchange = Exchange::new();
+    let mut rng = fastrand::Rng::with_seed(0);
     exchange.ends[0].dial_rail(token(1));
     while exchange.deliver(&mut rng) {}
     assert_eq!((exchange.rails, exchange.up[1].len()), ([0, 0], 0));
@@ -130,7 +136,8 @@ fn a_rail_joins_a_link_that_is_up_and_makes_none() {
 
 #[test]
 fn a_listener_without_the_token_is_offered_nothing() {
-    let (mut exchange, mut rng) = (Exchange::new(), fastrand::Rng::with_seed(0));
+    let mut exchange = Exchange::new();
+    let mut rng = fastrand::Rng::with_seed(0);
     exchange.ends[1].token = token(7);
     exchange.ends[0].dial(token(1), "rank 1", exchange.now);
     for _ in 0..ATTEMPTS {
@@ -157,7 +164,9 @@ fn a_caller_without_the_token_is_offered_nothing() {
 #[test]
 fn silent_callers_are_bounded_in_number_and_time() {
     let mut exchange = Exchange::new();
-    (0..1000).for_each(|_| _ = exchange.ends[0].accept(exchange.now));
+    for _ in 0..1000 {
+        _ = exchange.ends[0].accept(exchange.now);
+    }
     exchange.act(0);
     assert_eq!(exchange.closed.len(), 1000 - MAX_UNAUTHENTICATED);
     exchange.pass(ANSWER_TIME);
@@ -166,9 +175,12 @@ fn silent_callers_are_bounded_in_number_and_time() {
 
 #[test]
 fn an_unanswered_dial_is_reported_once_and_still_completes() {
-    let (mut exchange, mut rng) = (Exchange::new(), fastrand::Rng::with_seed(0));
+    let mut exchange = Exchange::new();
+    let mut rng = fastrand::Rng::with_seed(0);
     exchange.ends[0].dial(token(1), "rank 1", exchange.now);
-    (0..3).for_each(|_| exchange.pass(ANSWER_TIME));
+    for _ in 0..3 {
+        exchange.pass(ANSWER_TIME);
+    }
     assert!(matches!(&exchange.notices[..], [notice] if notice.starts_with("rank 1 has not answered")));
     for _ in 0..2 {
         while exchange.deliver(&mut rng) {}

@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use crate::{Flow, Frame, PeerId, Sink};
 
-struct Flying {
+struct QueuedFrame {
     kind: u8,
     header: Vec<u8>,
     payload: Vec<u8>,
@@ -18,11 +18,11 @@ struct Flying {
 
 #[derive(Default)]
 pub struct Channel {
-    frames: VecDeque<Flying>,
+    frames: VecDeque<QueuedFrame>,
     /// The sink has been given all that there is of a torn frame.
-    is_left_hanging: bool,
+    is_truncated: bool,
     /// The sink has been shown a frame.
-    pub has_spoken: bool,
+    pub has_delivered: bool,
 }
 
 impl Channel {
@@ -34,23 +34,23 @@ impl Channel {
         self.frames.is_empty()
     }
 
-    pub fn is_amid_frame(&self) -> bool {
-        self.is_left_hanging || self.frames.front().is_some_and(|frame| frame.delivered.is_some())
+    pub fn is_mid_frame(&self) -> bool {
+        self.is_truncated || self.frames.front().is_some_and(|frame| frame.delivered.is_some())
     }
 
     pub fn push(&mut self, kind: u8, header: &[u8], payload: Vec<u8>) {
-        self.frames.push_back(Flying { kind, header: header.to_vec(), payload, delivered: None, missing: 0 });
+        self.frames.push_back(QueuedFrame { kind, header: header.to_vec(), payload, delivered: None, missing: 0 });
     }
 
     /// Drops all but the oldest `kept` frames.
     pub fn truncate(&mut self, kept: usize) {
-        self.is_left_hanging |= kept == 0 && self.is_amid_frame();
+        self.is_truncated |= kept == 0 && self.is_mid_frame();
         self.frames.truncate(kept);
     }
 
     /// Drops some of the end of the youngest frame, if it has payload to come.
     pub fn tear(&mut self, rng: &mut Rng) {
-        let Some(Flying { payload, delivered, missing, .. }) = self.frames.back_mut() else { return };
+        let Some(QueuedFrame { payload, delivered, missing, .. }) = self.frames.back_mut() else { return };
         let least = delivered.map_or(0, |delivered| delivered + 1);
         if least < payload.len() {
             let kept = rng.usize(least..payload.len());
@@ -62,7 +62,7 @@ impl Channel {
     /// Shows `take` the next frame, if it is whole and has not begun.
     pub fn take_whole<T>(&mut self, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
         let next = self.frames.front().filter(|frame| frame.delivered.is_none() && frame.missing == 0)?;
-        self.has_spoken = true;
+        self.has_delivered = true;
         let taken = take(Frame { kind: next.kind, header: &next.header, payload: &next.payload, rest: 0 })?;
         self.frames.pop_front();
         Some(taken)
@@ -70,8 +70,8 @@ impl Channel {
 
     /// Offers `sink` a piece of the oldest frame, which must exist.
     pub fn deliver(&mut self, peer: PeerId, rng: &mut Rng, sink: &mut impl Sink) -> Flow {
-        self.has_spoken = true;
-        let Flying { kind, header, payload, delivered, missing } = &mut self.frames[0];
+        self.has_delivered = true;
+        let QueuedFrame { kind, header, payload, delivered, missing } = &mut self.frames[0];
         let left = &payload[delivered.unwrap_or(0)..];
         let least = usize::from(delivered.is_some());
         let mut piece = if rng.bool() { left } else { &left[..rng.usize(least..=left.len())] };
@@ -86,7 +86,7 @@ impl Channel {
             sink.more(peer, piece)
         };
         if flow != Flow::Leave && *delivered.insert(delivered.unwrap_or(0) + piece.len()) == payload.len() {
-            self.is_left_hanging = *missing > 0;
+            self.is_truncated = *missing > 0;
             self.frames.pop_front();
         }
         flow

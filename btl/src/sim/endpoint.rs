@@ -2,8 +2,8 @@
 
 use std::cell::RefMut;
 
-use super::link::Stage;
-use super::{Fault, InFlight, Life, Network, World};
+use super::end::Stage;
+use super::{Fault, InFlight, Network, NodeState, World};
 use crate::{
     Address, Armed, Exposed, Failure, Frame, Full, KINDS, MAX_HEADER, Payload, PeerId, Rdma, RemoteKey, Sink, Split,
     Started, Transport,
@@ -27,7 +27,7 @@ impl SimBtl {
     /// The world, and the node behind a peer that must be connected.
     fn reach(&self, peer: PeerId) -> (RefMut<'_, World>, usize) {
         let mut world = self.world();
-        assert!(world.nodes[self.me].life == Life::Open, "a closed endpoint is left alone");
+        assert!(world.nodes[self.me].state == NodeState::Open, "a closed endpoint is left alone");
         let other = world.nodes[self.me].peers[&peer];
         assert_eq!(world.end(self.me, other).stage, Stage::Up, "a peer is used between `connected` and `lost`");
         (world, other)
@@ -38,39 +38,41 @@ impl SimBtl {
 // SAFETY: regions are touched only in calls, while a registry or a pending operation holds them.
 unsafe impl Transport for SimBtl {
     fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
-        let (mut world, other) = (self.world(), u128::from_le_bytes(address.token.0) as usize);
-        assert!(world.nodes[self.me].life == Life::Open, "a closed endpoint does not dial");
-        assert!(world.nodes[self.me].peers.insert(peer, other).is_none(), "dialled twice");
-        world.dial(self.me, other, peer)
+        let mut world = self.world();
+        let other = u128::from_le_bytes(address.token.0) as usize;
+        assert!(world.nodes[self.me].state == NodeState::Open, "a closed endpoint does not connect");
+        assert!(world.nodes[self.me].peers.insert(peer, other).is_none(), "connected twice");
+        world.connect(self.me, other, peer)
     }
 
     fn send(&mut self, peer: PeerId, kind: u8, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
         let (mut world, other) = self.reach(peer);
-        let (limits, queue) = (world.conditions.limits, world.conditions.queue);
+        let limits = world.conditions.limits;
+        let queue = world.conditions.queue;
         assert!(kind < KINDS && header.len() <= MAX_HEADER);
         assert!(payload.remaining() <= limits.eager.max(limits.fragment));
         if world.end(self.me, other).is_broken {
             // A socket or a ring takes frames for a while after its reader has gone.
             world.rng.bool().then(|| payload.into_vec()).ok_or(Full)?;
             let theirs = world.nodes[other].ends.get(&self.me).map(|end| end.stage);
-            world.note_if(theirs == Some(Stage::Lost), Fault::UnawareSend);
+            world.note_if(theirs == Some(Stage::Lost), Fault::SendAfterLoss);
         } else if world.end(other, self.me).inbound.len() >= queue || world.pushes_back(self.me) {
             return Err(Full);
         } else {
             world.end(other, self.me).inbound.push(kind, header, payload.into_vec());
-            world.stir(other, self.me);
+            world.mark_ready(other, self.me);
         }
         Ok(())
     }
 
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
         let mut world = self.world();
-        if world.nodes[self.me].life != Life::Open {
+        if world.nodes[self.me].state != NodeState::Open {
             return false;
         }
-        let mut stirred: Vec<_> = world.nodes[self.me].stirred.iter().copied().collect();
-        world.rng.shuffle(&mut stirred);
-        stirred.into_iter().fold(false, |active, other| world.serve(self.me, other, sink) | active)
+        let mut ready: Vec<_> = world.nodes[self.me].ready.iter().copied().collect();
+        world.rng.shuffle(&mut ready);
+        ready.into_iter().fold(false, |active, other| world.poll_link(self.me, other, sink) | active)
     }
 
     fn take_next<T>(&mut self, peer: PeerId, _: u32, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
@@ -114,10 +116,10 @@ unsafe impl Transport for SimBtl {
     /// [`Network::woken`] stands in for the descriptor.
     fn arm(&mut self) -> Armed {
         let node = &mut self.world().nodes[self.me];
-        if node.life == Life::Closing {
+        if node.state == NodeState::Closing {
             return Armed::Briefly;
         }
-        node.is_asleep = !std::mem::take(&mut node.was_put_off) && node.stirred.is_empty();
+        node.is_asleep = !std::mem::take(&mut node.was_refused) && node.ready.is_empty();
         if node.is_asleep { Armed::Soundly } else { Armed::Busy }
     }
 
@@ -134,7 +136,7 @@ unsafe impl Transport for SimBtl {
         let owed = node.ends.iter().find(|&(&other, end)| !end.is_broken && is_owed(other)).and_then(|(_, end)| end.id);
         let linger = world.conditions.linger;
         if owed.is_some() && world.chance(linger) {
-            world.nodes[self.me].life = Life::Closing;
+            world.nodes[self.me].state = NodeState::Closing;
             world.note(Fault::CloseAgain);
             return owed;
         }
@@ -146,7 +148,7 @@ unsafe impl Transport for SimBtl {
 impl Drop for SimBtl {
     fn drop(&mut self) {
         if let Ok(mut world) = self.network.0.try_borrow_mut() {
-            let has_left_early = world.nodes[self.me].life == Life::Closing;
+            let has_left_early = world.nodes[self.me].state == NodeState::Closing;
             world.leave(self.me, &Failure::died(), if has_left_early { InFlight::AtRisk } else { InFlight::Delivered });
         }
     }

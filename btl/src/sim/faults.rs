@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::channel::Channel;
-use super::link::{Stage, nobody_listens};
-use super::{Life, Network, World};
+use super::end::Stage;
+use super::link::nobody_listens;
+use super::{Network, NodeState, World};
 use crate::{Failure, FailureKind, KINDS};
 
 macro_rules! faults {
@@ -46,24 +47,24 @@ faults! {
     /// A link between living endpoints stopped working.
     Cut,
     /// One end sent a frame to a living peer that had already reported the link lost.
-    UnawareSend,
+    SendAfterLoss,
     /// All links of a living endpoint stopped working at once.
     AdapterFailure,
     /// A link broke before one of its ends had reported it.
-    StillbornLink,
+    LinkBrokenEarly,
     /// A peer that was connected and had sent nothing was lost as unreachable.
     SilentLink,
-    /// A dial found no endpoint.
-    DialToNobody,
+    /// A connect found no endpoint.
+    ConnectToNobody,
     /// `connect` to a living endpoint returned an error.
-    DialFailedAtOnce,
-    /// A poll reported that such a dial had failed.
-    DialFailedLater,
+    ConnectFailedAtOnce,
+    /// A poll reported that such a connect had failed.
+    ConnectFailedLater,
     /// A listener turned away a caller that it had given up on.
-    DialRefused,
+    ConnectRefused,
     /// A sink did so, after the link was made.
     LinkDropped,
-    /// A link came up that only one of its ends could have dialled.
+    /// A link came up that only one of its ends could have opened.
     LinkDespiteFirewall,
     /// The transport found nonsense on a link, and gave up on the peer.
     Damage,
@@ -88,9 +89,9 @@ impl Network {
         self.0.borrow_mut().leave(node, &Failure::died(), in_flight);
     }
 
-    /// Fails the dials of `dialler` to `listener`. A dial the other way still makes a link, if it is in time.
-    pub fn block(&self, dialler: usize, listener: usize) {
-        self.0.borrow_mut().blocked.insert((dialler, listener));
+    /// Fails the connects of `initiator` to `listener`. A connect the other way still makes a link, if it is in time.
+    pub fn block(&self, initiator: usize, listener: usize) {
+        self.0.borrow_mut().blocked.insert((initiator, listener));
     }
 
     /// Cuts a link, and says whether there was one that worked. Each end notices in its own time.
@@ -112,7 +113,7 @@ impl Network {
         let mut world = self.0.borrow_mut();
         let is_up = world.works(from, to) && world.end(to, from).stage == Stage::Up;
         if is_up {
-            world.harm(from, to);
+            world.mark_faulty(from, to);
             world.note(Fault::Damage);
             world.sever(to, from, Failure::protocol("a malformed frame"));
         }
@@ -120,20 +121,20 @@ impl Network {
     }
 
     /// Slips in a frame of the last kind with no header, and says whether there was a link to carry it.
-    pub fn garble(&self, from: usize, to: usize) -> bool {
+    pub fn inject_malformed_frame(&self, from: usize, to: usize) -> bool {
         let mut world = self.0.borrow_mut();
         let works = world.works(from, to);
         if works {
-            world.harm(from, to);
+            world.mark_faulty(from, to);
             world.end(to, from).inbound.push(KINDS - 1, &[], Vec::new());
-            world.stir(to, from);
+            world.mark_ready(to, from);
         }
         works
     }
 
-    /// Whether the link between two endpoints has been cut, damaged or garbled, or a blocked dial has failed.
-    pub fn is_harmed(&self, one: usize, other: usize) -> bool {
-        self.0.borrow().harmed.contains(&(one.min(other), one.max(other)))
+    /// Whether the link between two endpoints has been cut, damaged or garbled, or a blocked connect has failed.
+    pub fn is_faulty(&self, one: usize, other: usize) -> bool {
+        self.0.borrow().faulty.contains(&(one.min(other), one.max(other)))
     }
 
     /// How often each fault has happened, if at all.
@@ -153,8 +154,8 @@ impl World {
         }
     }
 
-    pub(super) fn harm(&mut self, one: usize, other: usize) {
-        self.harmed.insert((one.min(other), one.max(other)));
+    pub(super) fn mark_faulty(&mut self, one: usize, other: usize) {
+        self.faulty.insert((one.min(other), one.max(other)));
     }
 
     /// Whether two different endpoints have a link that carries frames.
@@ -165,7 +166,7 @@ impl World {
     fn cut(&mut self, one: usize, other: usize) -> bool {
         let works = self.works(one, other);
         if works {
-            self.harm(one, other);
+            self.mark_faulty(one, other);
             self.note(Fault::Cut);
             let failure = Failure::cut_off("its link has gone silent", "check the network");
             self.break_end(one, other, failure.clone(), InFlight::AtRisk);
@@ -178,12 +179,13 @@ impl World {
         self.break_end(other, me, Failure::died(), InFlight::AtRisk);
         let end = self.end(me, other);
         end.inbound.truncate(0);
-        (end.is_broken, end.fate) = (true, None);
-        self.doom(me, other, failure);
+        end.is_broken = true;
+        end.pending_failure = None;
+        self.schedule_failure(me, other, failure);
     }
 
     pub(super) fn leave(&mut self, me: usize, failure: &Failure, in_flight: InFlight) {
-        if std::mem::replace(&mut self.nodes[me].life, Life::Gone) == Life::Gone {
+        if std::mem::replace(&mut self.nodes[me].state, NodeState::Gone) == NodeState::Gone {
             return;
         }
         self.note_if(failure.kind == FailureKind::Died, Fault::Death);
@@ -200,27 +202,28 @@ impl World {
         }
         match end.stage {
             Stage::Idle | Stage::Lost => {}
-            Stage::Dialling => self.doom(me, other, nobody_listens()),
+            Stage::Connecting => self.schedule_failure(me, other, nobody_listens()),
             Stage::Made if in_flight == InFlight::AtRisk && rng.bool() => {
                 end.inbound = Channel::default();
-                end.stage = if end.id.is_some() { Stage::Dialling } else { Stage::Idle };
+                end.stage = if end.id.is_some() { Stage::Connecting } else { Stage::Idle };
                 if end.id.is_some() {
                     // Verbs calls such a peer unreachable, and shared memory calls it dead.
                     let failure = if rng.bool() { failure.before_any_link() } else { failure };
-                    self.doom(me, other, failure);
+                    self.schedule_failure(me, other, failure);
                 }
-                self.note(Fault::StillbornLink);
+                self.note(Fault::LinkBrokenEarly);
             }
             Stage::Made | Stage::Up => {
                 if in_flight == InFlight::AtRisk {
-                    let (sent, kept) = (end.inbound.len(), rng.usize(..=end.inbound.len()));
+                    let sent = end.inbound.len();
+                    let kept = rng.usize(..=end.inbound.len());
                     end.inbound.truncate(kept);
                     if rng.bool() {
                         end.inbound.tear(rng);
                     }
                     self.note_if(kept < sent, Fault::LostFrames);
                 }
-                self.doom(me, other, failure);
+                self.schedule_failure(me, other, failure);
             }
         }
     }

@@ -1,114 +1,67 @@
-//! The life of one end of a link.
-//!
-//! ```text
-//!     ┌──────────── it answers a call ─────────────┐
-//!     │    dial              either end answers    ▼    connected
-//!   idle ───────► dialling ─────────────────────► made ───────────► up ───► lost
-//!                    └─────────────── the dial fails ────────────────────────┘
-//! ```
-//!
-//! A listener answers only when it is polled, so a dial to a rank that is stopped waits.
+//! Connecting, and reporting the events of a link.
 
-use super::channel::Channel;
-use super::rails::Rails;
-use super::{Fault, Life, World};
+use super::end::{End, Stage};
+use super::{Fault, NodeState, World};
 use crate::{Failure, FailureKind, Flow, PeerId, Sink};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Stage {
-    #[default]
-    Idle,
-    Dialling,
-    /// There is a link, and the sink has not heard of it.
-    Made,
-    Up,
-    Lost,
-}
-
-/// One endpoint's side of a link.
-#[derive(Default)]
-pub struct End {
-    /// Known once the peer has been dialled, or reported as connected.
-    pub id: Option<PeerId>,
-    pub stage: Stage,
-    /// The peer's dial waits for an answer.
-    pub is_called: bool,
-    /// Nothing more gets through, whether this end knows it or not.
-    pub is_broken: bool,
-    pub inbound: Channel,
-    pub rails: Rails,
-    /// To report once `inbound` is empty, and `unaware_for` polls have passed.
-    pub fate: Option<Failure>,
-    pub unaware_for: u32,
-}
-
-impl End {
-    pub fn is_linked(&self) -> bool {
-        matches!(self.stage, Stage::Made | Stage::Up)
-    }
-
-    fn has_news(&self) -> bool {
-        let is_quiet = self.fate.is_none() && self.inbound.is_empty() && self.rails.is_idle();
-        self.is_called || self.stage == Stage::Made || !is_quiet
-    }
-}
 
 pub fn nobody_listens() -> Failure {
     Failure::unreachable("nobody listens", "start it")
 }
 
 impl World {
-    pub(super) fn dial(&mut self, me: usize, other: usize, peer: PeerId) -> Result<(), Failure> {
+    pub(super) fn connect(&mut self, me: usize, other: usize, peer: PeerId) -> Result<(), Failure> {
         let end = self.end(me, other);
         end.id = Some(peer);
         if end.stage == Stage::Made {
             return Ok(());
         }
-        assert_eq!(end.stage, Stage::Idle, "only a peer that is not connected is dialled");
-        end.stage = Stage::Dialling;
-        let failure = if end.is_broken || self.nodes[other].life == Life::Gone {
-            self.note(Fault::DialToNobody);
+        assert_eq!(end.stage, Stage::Idle, "only a peer that is not connected is connected to");
+        end.stage = Stage::Connecting;
+        let failure = if end.is_broken || self.nodes[other].state == NodeState::Gone {
+            self.note(Fault::ConnectToNobody);
             nobody_listens()
         } else if !self.blocked.contains(&(me, other)) {
-            self.end(other, me).is_called = true;
-            self.stir(other, me);
+            self.end(other, me).has_connect_request = true;
+            self.mark_ready(other, me);
             return Ok(());
         } else if self.rng.u8(..8) == 0 {
             Failure::protocol("a damaged address")
         } else {
             Failure::unreachable("a firewall is in the way", "open it")
         };
-        if self.chance(self.conditions.haste) {
+        if self.chance(self.conditions.immediate_failure) {
             self.end(me, other).stage = Stage::Lost;
-            self.note_failed_dial(me, other, Fault::DialFailedAtOnce);
+            self.note_failed_connect(me, other, Fault::ConnectFailedAtOnce);
             return Err(failure);
         }
-        self.doom(me, other, failure);
+        self.schedule_failure(me, other, failure);
         Ok(())
     }
 
     /// Has `me` report `failure` in a while, unless it has one to report already.
-    pub(super) fn doom(&mut self, me: usize, other: usize, failure: Failure) {
-        let most = self.conditions.unawareness;
+    pub(super) fn schedule_failure(&mut self, me: usize, other: usize, failure: Failure) {
+        let most = self.conditions.detection_delay;
         let (end, rng) = self.end_and_rng(me, other);
-        if end.fate.is_none() && end.stage != Stage::Lost {
-            (end.fate, end.unaware_for) = (Some(failure), rng.u32(..=most));
-            self.stir(me, other);
+        if end.pending_failure.is_none() && end.stage != Stage::Lost {
+            end.pending_failure = Some(failure);
+            end.polls_until_detected = rng.u32(..=most);
+            self.mark_ready(me, other);
         }
     }
 
-    /// Hands `sink` some of the news of one link, and says whether there was any.
-    pub(super) fn serve(&mut self, me: usize, other: usize, sink: &mut impl Sink) -> bool {
+    /// Hands `sink` some of the events of one link, and says whether there was any.
+    pub(super) fn poll_link(&mut self, me: usize, other: usize, sink: &mut impl Sink) -> bool {
         let end = self.end(me, other);
-        end.unaware_for = end.unaware_for.saturating_sub(1);
+        end.polls_until_detected = end.polls_until_detected.saturating_sub(1);
         end.rails.age();
-        let (mut flow, mut active) = (Flow::Continue, false);
-        while flow == Flow::Continue && !self.put_off() {
+        let mut flow = Flow::Continue;
+        let mut active = false;
+        while flow == Flow::Continue && !self.delays() {
             flow = self.step(me, other, sink);
             active |= flow != Flow::Leave;
         }
-        if !self.end(me, other).has_news() {
-            self.nodes[me].stirred.remove(&other);
+        if !self.end(me, other).has_events() {
+            self.nodes[me].ready.remove(&other);
         }
         active
     }
@@ -118,8 +71,8 @@ impl World {
         let (end, rng) = self.end_and_rng(me, other);
         // A broken link need not report its operations.
         let rdma_first = !end.rails.is_idle() && (rng.bool() || (end.inbound.is_empty() && !end.is_broken));
-        if std::mem::take(&mut end.is_called) {
-            self.answer(me, other, sink);
+        if std::mem::take(&mut end.has_connect_request) {
+            self.accept(me, other, sink);
         } else if end.stage == Stage::Made {
             let id = self.announce(other, sink).expect("there is one link to each peer");
             let end = self.end(me, other);
@@ -136,28 +89,34 @@ impl World {
         sink.connected(self.nodes[other].identity, &self.nodes[other].name, self.conditions.limits)
     }
 
-    fn answer(&mut self, me: usize, caller: usize, sink: &mut impl Sink) {
+    fn accept(&mut self, me: usize, caller: usize, sink: &mut impl Sink) {
         let theirs = self.end(caller, me);
-        if theirs.stage != Stage::Dialling || theirs.is_broken {
+        if theirs.stage != Stage::Connecting || theirs.is_broken {
             return;
         }
         if self.end(me, caller).stage != Stage::Lost {
             self.note_if(self.blocked.contains(&(me, caller)), Fault::LinkDespiteFirewall);
             for (one, other) in [(me, caller), (caller, me)] {
                 let end = self.end(one, other);
-                (end.stage, end.fate) = (Stage::Made, None);
-                self.stir(one, other);
+                end.stage = Stage::Made;
+                end.pending_failure = None;
+                self.mark_ready(one, other);
             }
         } else if self.rng.bool() {
-            self.note(Fault::DialRefused);
-            self.doom(caller, me, Failure::unreachable("it has already given up on this rank", "see its error"));
+            self.note(Fault::ConnectRefused);
+            self.schedule_failure(
+                caller,
+                me,
+                Failure::unreachable("it has already given up on this rank", "see its error"),
+            );
         } else {
-            // The dial that failed was another transport's, so this one lets the caller in.
+            // The connect that failed was another transport's, so this one lets the caller in.
             assert_eq!(self.announce(caller, sink), None, "a peer is lost for good");
             self.note(Fault::LinkDropped);
             let theirs = self.end(caller, me);
-            (theirs.stage, theirs.is_broken) = (Stage::Made, true);
-            self.doom(caller, me, Failure::died());
+            theirs.stage = Stage::Made;
+            theirs.is_broken = true;
+            self.schedule_failure(caller, me, Failure::died());
         }
     }
 
@@ -170,24 +129,26 @@ impl World {
             self.wake(other);
             return flow;
         }
-        let Some(mut failure) = end.fate.take_if(|_| end.unaware_for == 0) else { return Flow::Leave };
+        let Some(mut failure) = end.pending_failure.take_if(|_| end.polls_until_detected == 0) else {
+            return Flow::Leave;
+        };
         let last = std::mem::replace(end, End { id: end.id, stage: Stage::Lost, is_broken: true, ..End::default() });
-        self.note_if(last.inbound.is_amid_frame(), Fault::TornFrame);
+        self.note_if(last.inbound.is_mid_frame(), Fault::TornFrame);
         self.note_if(!last.rails.is_idle(), Fault::AbandonedRdma);
-        if last.stage == Stage::Dialling {
-            self.note_failed_dial(me, other, Fault::DialFailedLater);
-        } else if !last.inbound.has_spoken && failure.kind != FailureKind::Protocol && self.rng.bool() {
+        if last.stage == Stage::Connecting {
+            self.note_failed_connect(me, other, Fault::ConnectFailedLater);
+        } else if !last.inbound.has_delivered && failure.kind != FailureKind::Protocol && self.rng.bool() {
             self.note(Fault::SilentLink);
             failure = Failure::unreachable("it hung up as soon as its link was made", "see whether it has ended");
         }
-        sink.lost(last.id.expect("a peer with a fate is known"), failure);
+        sink.lost(last.id.expect("a peer with a pending failure is known"), failure);
         Flow::Stop
     }
 
-    fn note_failed_dial(&mut self, me: usize, other: usize, fault: Fault) {
+    fn note_failed_connect(&mut self, me: usize, other: usize, fault: Fault) {
         if self.blocked.contains(&(me, other)) {
-            self.harm(me, other);
-            self.note_if(self.nodes[other].life != Life::Gone, fault);
+            self.mark_faulty(me, other);
+            self.note_if(self.nodes[other].state != NodeState::Gone, fault);
         }
     }
 }

@@ -15,7 +15,8 @@ crate::conformance_suite!(pair(PLAIN));
 mod on_bad_rails {
     use super::*;
 
-    const BAD: Conditions = Conditions { rails: 4, slowness: 0.9, stall: 0.5, unawareness: 50, linger: 0.9, ..PLAIN };
+    const BAD: Conditions =
+        Conditions { rails: 4, slowness: 0.9, stall: 0.5, detection_delay: 50, linger: 0.9, ..PLAIN };
 
     crate::conformance_suite!(pair(BAD));
 }

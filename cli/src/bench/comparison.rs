@@ -23,7 +23,8 @@ pub fn printable(text: &str) -> String {
 
 /// In the order in which they first appear.
 pub fn panels(results: &Results) -> Vec<Panel<'_>> {
-    let (mut panels, mut places) = (Vec::new(), HashMap::new());
+    let mut panels = Vec::new();
+    let mut places = HashMap::new();
     for (column, run) in results.runs.iter().enumerate() {
         for table in run.tables.iter().filter(|table| !table.rows.is_empty()) {
             let place = *places.entry((&table.benchmark, table.processes)).or_insert_with(|| {

@@ -16,7 +16,8 @@ pub fn preamble(Run { version, machine, .. }: &Run) -> String {
 
 /// Each column's title and cell.
 fn columns(benchmark: Benchmark, ranks: usize, row: &Row) -> Vec<(&'static str, String)> {
-    let (time, fixed) = (row.time(), |number: f64| format!("{number:.2}"));
+    let time = row.time();
+    let fixed = |number: f64| format!("{number:.2}");
     let bandwidth = |messages: usize| ("Mbytes/sec", fixed((messages * row.size) as f64 / time));
     let rate = |messages: usize| ("Msg/sec", format!("{:.0}", messages as f64 * 1e6 / time));
     let spread = [("t_min[usec]", row.t_min), ("t_max[usec]", time), ("t_avg[usec]", row.t_avg)]

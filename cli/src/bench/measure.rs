@@ -9,7 +9,7 @@ use indicatif::ProgressBar;
 
 use super::patterns::{Benchmark, barrier};
 use super::results::{Percentiles, Results, Row, Run, Table, median};
-use super::wire::Wire;
+use super::traffic::Traffic;
 use super::{Options, imb, progress_bar};
 use crate::{Setup, print};
 
@@ -23,7 +23,8 @@ const CONTROL: u32 = 1;
 /// Returns the results at rank 0.
 pub fn job(setup: &Setup, options: &Options) -> Result<Option<Results>> {
     let given: Vec<_> = setup.given.iter().map(|(name, text)| (&name[..], &text[..])).collect();
-    let (world, lengths) = (estafet::init_with(&given)?, options.lengths()?);
+    let world = estafet::init_with(&given)?;
+    let lengths = options.lengths()?;
     ensure!(
         world.size() >= 2,
         "the benchmarks need two ranks; ask the launcher for more, or set bootstrap_launcher to none to start them here"
@@ -75,7 +76,8 @@ fn plan(options: &Options, all: usize) -> Vec<(Benchmark, usize)> {
 
 /// Gives each of the first `ranks` the values of them all, so it is a barrier too.
 fn share(world: &Communicator, ranks: usize, value: f64) -> Result<Vec<f64>> {
-    let (control, mut all) = (world.with_context(CONTROL), vec![value; ranks]);
+    let control = world.with_context(CONTROL);
+    let mut all = vec![value; ranks];
     if world.rank() == 0 {
         (1..ranks).try_for_each(|from| control.recv(from, ranks as u32, &mut all[from..=from]).map(drop))?;
         (1..ranks).try_for_each(|to| control.send(to, ranks as u32, &all))?;
@@ -89,28 +91,30 @@ fn share(world: &Communicator, ranks: usize, value: f64) -> Result<Vec<f64>> {
 struct Measurement<'a> {
     benchmark: Benchmark,
     size: usize,
-    wire: Wire<'a>,
+    traffic: Traffic<'a>,
 }
 
 impl<'a> Measurement<'a> {
     fn new(world: &'a Communicator, benchmark: Benchmark, ranks: usize, size: usize, options: &Options) -> Self {
         let len = if benchmark.has_depths() { size_of::<u64>() } else { size };
-        Self { benchmark, size, wire: Wire::new(world, ranks, len, options) }
+        Self { benchmark, size, traffic: Traffic::new(world, ranks, len, options) }
     }
 
     fn share(&self, value: f64) -> Result<Vec<f64>> {
-        share(self.wire.world, self.wire.size, value)
+        share(self.traffic.world, self.traffic.size, value)
     }
 
     /// This rank's microseconds for one message of the repetitions with those `numbers`.
     fn time(&mut self, numbers: std::ops::Range<usize>) -> Result<f64> {
-        let (benchmark, messages) = (self.benchmark, numbers.len() * self.benchmark.messages(self.size));
-        let (mut began, mut took) = (Instant::now(), Duration::ZERO);
+        let benchmark = self.benchmark;
+        let messages = numbers.len() * self.benchmark.messages(self.size);
+        let mut began = Instant::now();
+        let mut took = Duration::ZERO;
         for number in numbers {
-            benchmark.repeat(&mut self.wire, self.size, number)?;
+            benchmark.repeat(&mut self.traffic, self.size, number)?;
             if benchmark.is_collective() {
                 took += began.elapsed();
-                barrier(&self.wire)?;
+                barrier(&self.traffic)?;
                 began = Instant::now();
             }
         }
@@ -149,7 +153,7 @@ impl<'a> Measurement<'a> {
     fn row(mut self, options: &Options) -> Result<Row> {
         let (repetitions, samples, singles);
         if self.benchmark == Benchmark::FirstMessage {
-            repetitions = self.wire.size - 1;
+            repetitions = self.traffic.size - 1;
             singles = self.singles(repetitions)?;
             samples = singles.iter().map(|&time| vec![time]).collect();
         } else {
@@ -166,7 +170,7 @@ impl<'a> Measurement<'a> {
             t_max: samples.iter().map(|times| slowest(times)).collect(),
             percentiles: options.percentiles.then(|| Percentiles::of(singles)),
             defects: self
-                .wire
+                .traffic
                 .defects()
                 .map(|own| self.share(own as f64))
                 .transpose()?

@@ -85,7 +85,8 @@ pub fn with_long_flags(mut words: Vec<OsString>) -> Vec<OsString> {
 
 fn exponents(text: &str) -> Result<(u32, u32)> {
     let (min, max) = text.split_once(':').unwrap_or(("0", text));
-    let (min, max) = (min.parse()?, max.parse()?);
+    let min = min.parse()?;
+    let max = max.parse()?;
     ensure!(min <= max && max <= LONGEST_LOG2, "the exponents must ascend, up to {LONGEST_LOG2}");
     Ok((min, max))
 }
@@ -104,7 +105,8 @@ fn repetitions(text: &str) -> Result<(usize, usize)> {
 /// The bytes of the cache and of its lines.
 fn cache(text: &str) -> Result<(usize, usize)> {
     let (size, line) = text.split_once(',').unwrap_or((text, "64"));
-    let (size, line) = (if size == "-1" { 32.0 } else { positive(size)? }, line.parse()?);
+    let size = if size == "-1" { 32.0 } else { positive(size)? };
+    let line = line.parse()?;
     ensure!(size <= 4096.0 && (1..=4096).contains(&line), "a cache has up to 4096 MiB, and a line 1 to 4096 bytes");
     Ok(((size * f64::from(1 << 20)) as usize, line))
 }

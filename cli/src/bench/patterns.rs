@@ -3,7 +3,7 @@
 use clap::ValueEnum;
 use estafet::Result;
 
-use super::wire::Wire;
+use super::traffic::Traffic;
 
 /// The messages that Uniband and Biband have in flight, within this many bytes: each needs a buffer of its own.
 const WINDOW: usize = 64;
@@ -80,41 +80,45 @@ impl Benchmark {
     }
 
     /// The repetition of that `number`.
-    pub fn repeat(self, wire: &mut Wire, size: usize, number: usize) -> Result<()> {
-        let (rank, ranks) = (wire.rank, wire.size);
+    pub fn repeat(self, traffic: &mut Traffic, size: usize, number: usize) -> Result<()> {
+        let rank = traffic.rank;
+        let ranks = traffic.size;
         let around = |step: usize| ((rank + step) % ranks, (rank + ranks - step) % ranks);
-        let ((right, left), mut others) = (around(1), (1..ranks).map(around));
+        let (right, left) = around(1);
+        let mut others = (1..ranks).map(around);
         match self {
-            FirstMessage => bounce(wire, number + 1),
-            PingPong => bounce(wire, 1),
-            PingPing | Sendrecv => wire.sendrecv(right, left),
+            FirstMessage => bounce(traffic, number + 1),
+            PingPong => bounce(traffic, 1),
+            PingPing | Sendrecv => traffic.sendrecv(right, left),
             Exchange => {
-                [left, right].into_iter().try_for_each(|to| wire.isend(to, 0))?;
-                [left, right].into_iter().try_for_each(|from| wire.recv(from))?;
-                wire.finish()
+                [left, right].into_iter().try_for_each(|to| traffic.isend(to, 0))?;
+                [left, right].into_iter().try_for_each(|from| traffic.recv(from))?;
+                traffic.finish()
             }
-            Uniband | Biband => window(wire, self.messages(size), self == Biband),
-            Barrier => barrier(wire),
-            Bcast => spread(wire),
-            Gather if rank == 0 => others.try_for_each(|(from, _)| wire.irecv(from, 0)).and_then(|()| wire.finish()),
-            Gather => wire.send(0),
-            Scatter if rank == 0 => others.try_for_each(|(to, _)| wire.isend(to, 0)).and_then(|()| wire.finish()),
-            Scatter => wire.recv(0),
-            Allgather => others.try_for_each(|_| wire.sendrecv(right, left)),
+            Uniband | Biband => window(traffic, self.messages(size), self == Biband),
+            Barrier => barrier(traffic),
+            Bcast => spread(traffic),
+            Gather if rank == 0 => {
+                others.try_for_each(|(from, _)| traffic.irecv(from, 0)).and_then(|()| traffic.finish())
+            }
+            Gather => traffic.send(0),
+            Scatter if rank == 0 => others.try_for_each(|(to, _)| traffic.isend(to, 0)).and_then(|()| traffic.finish()),
+            Scatter => traffic.recv(0),
+            Allgather => others.try_for_each(|_| traffic.sendrecv(right, left)),
             Alltoall => {
-                others.try_for_each(|(to, from)| wire.irecv(from, 0).and_then(|()| wire.isend(to, 0)))?;
-                wire.finish()
+                others.try_for_each(|(to, from)| traffic.irecv(from, 0).and_then(|()| traffic.isend(to, 0)))?;
+                traffic.finish()
             }
-            Reduce => reduce(wire),
+            Reduce => reduce(traffic),
             Allreduce if ranks.is_power_of_two() => {
-                doublings(ranks).try_for_each(|bit| wire.sendrecv(rank ^ bit, rank ^ bit).map(|()| wire.add()))
+                doublings(ranks).try_for_each(|bit| traffic.sendrecv(rank ^ bit, rank ^ bit).map(|()| traffic.add()))
             }
-            Allreduce => reduce(wire).and_then(|()| spread(wire)),
+            Allreduce => reduce(traffic).and_then(|()| spread(traffic)),
             MessageRate => {
-                (0..BURST).try_for_each(|_| if rank == 0 { wire.send(1) } else { wire.recv(0) })?;
-                signal(wire, 1, 0)
+                (0..BURST).try_for_each(|_| if rank == 0 { traffic.send(1) } else { traffic.recv(0) })?;
+                signal(traffic, 1, 0)
             }
-            PostedDepth | UnexpectedDepth => match_in_reverse(wire, size as u32, usize::from(self == PostedDepth)),
+            PostedDepth | UnexpectedDepth => match_in_reverse(traffic, size as u32, usize::from(self == PostedDepth)),
         }
     }
 }
@@ -124,42 +128,45 @@ fn doublings(below: usize) -> impl DoubleEndedIterator<Item = usize> {
 }
 
 /// An empty message, if this rank is one of its ends.
-fn signal(wire: &Wire, from: usize, to: usize) -> Result<()> {
-    match wire.rank {
-        rank if rank == from => wire.world.send::<u8>(to, SIGNAL, &[]),
-        rank if rank == to => wire.world.recv::<u8>(from, SIGNAL, &mut []).map(drop),
+fn signal(traffic: &Traffic, from: usize, to: usize) -> Result<()> {
+    match traffic.rank {
+        rank if rank == from => traffic.world.send::<u8>(to, SIGNAL, &[]),
+        rank if rank == to => traffic.world.recv::<u8>(from, SIGNAL, &mut []).map(drop),
         _ => Ok(()),
     }
 }
 
-pub fn barrier(wire: &Wire) -> Result<()> {
-    let (rank, ranks) = (wire.rank, wire.size);
+pub fn barrier(traffic: &Traffic) -> Result<()> {
+    let rank = traffic.rank;
+    let ranks = traffic.size;
     let round = |step| {
-        signal(wire, rank, (rank + step) % ranks).and_then(|()| signal(wire, (rank + ranks - step) % ranks, rank))
+        signal(traffic, rank, (rank + step) % ranks).and_then(|()| signal(traffic, (rank + ranks - step) % ranks, rank))
     };
     doublings(ranks).try_for_each(round)
 }
 
 /// From rank 0 to `other`, and back.
-fn bounce(wire: &mut Wire, other: usize) -> Result<()> {
-    match wire.rank {
-        0 => wire.send(other).and_then(|()| wire.recv(other)),
-        rank if rank == other => wire.recv(0).and_then(|()| wire.send(0)),
+fn bounce(traffic: &mut Traffic, other: usize) -> Result<()> {
+    match traffic.rank {
+        0 => traffic.send(other).and_then(|()| traffic.recv(other)),
+        rank if rank == other => traffic.recv(0).and_then(|()| traffic.send(0)),
         _ => Ok(()),
     }
 }
 
 /// Each rank of the first half streams to one of the second, which answers when it has all.
-fn window(wire: &mut Wire, messages: usize, both_ways: bool) -> Result<()> {
-    let (rank, half) = (wire.rank, wire.size / 2);
+fn window(traffic: &mut Traffic, messages: usize, both_ways: bool) -> Result<()> {
+    let rank = traffic.rank;
+    let half = traffic.size / 2;
     if rank >= 2 * half {
         return Ok(());
     }
-    let (other, sends) = ((rank + half) % (2 * half), rank < half);
-    (0..messages).filter(|_| both_ways || !sends).try_for_each(|_| wire.irecv(other, 0))?;
-    (0..messages).filter(|_| both_ways || sends).try_for_each(|_| wire.isend(other, 0))?;
-    wire.finish()?;
-    signal(wire, rank.max(other), rank.min(other))
+    let other = (rank + half) % (2 * half);
+    let sends = rank < half;
+    (0..messages).filter(|_| both_ways || !sends).try_for_each(|_| traffic.irecv(other, 0))?;
+    (0..messages).filter(|_| both_ways || sends).try_for_each(|_| traffic.isend(other, 0))?;
+    traffic.finish()?;
+    signal(traffic, rank.max(other), rank.min(other))
 }
 
 /// A rank's parent and children in the binomial tree under rank 0, the child with the smallest subtree first.
@@ -168,28 +175,29 @@ fn tree(rank: usize, ranks: usize) -> (Option<usize>, impl DoubleEndedIterator<I
     ((rank > 0).then(|| rank & (rank - 1)), bits.map(move |bit| rank + bit))
 }
 
-fn spread(wire: &mut Wire) -> Result<()> {
-    let (parent, children) = tree(wire.rank, wire.size);
-    parent.into_iter().try_for_each(|parent| wire.recv(parent))?;
-    children.rev().try_for_each(|child| if parent.is_some() { wire.relay(child) } else { wire.send(child) })
+fn spread(traffic: &mut Traffic) -> Result<()> {
+    let (parent, children) = tree(traffic.rank, traffic.size);
+    parent.into_iter().try_for_each(|parent| traffic.recv(parent))?;
+    children.rev().try_for_each(|child| if parent.is_some() { traffic.relay(child) } else { traffic.send(child) })
 }
 
-fn reduce(wire: &mut Wire) -> Result<()> {
-    let (parent, mut children) = tree(wire.rank, wire.size);
-    children.try_for_each(|child| wire.recv(child).map(|()| wire.add()))?;
-    parent.into_iter().try_for_each(|parent| wire.send(parent))
+fn reduce(traffic: &mut Traffic) -> Result<()> {
+    let (parent, mut children) = tree(traffic.rank, traffic.size);
+    children.try_for_each(|child| traffic.recv(child).map(|()| traffic.add()))?;
+    parent.into_iter().try_for_each(|parent| traffic.send(parent))
 }
 
 /// Rank 0 sends `depth` tags upwards and rank 1 receives them downwards. The rank `first` starts all of its own first.
-fn match_in_reverse(wire: &mut Wire, depth: u32, first: usize) -> Result<()> {
-    if wire.rank != first {
-        signal(wire, first, 1 - first)?;
+fn match_in_reverse(traffic: &mut Traffic, depth: u32, first: usize) -> Result<()> {
+    if traffic.rank != first {
+        signal(traffic, first, 1 - first)?;
     }
-    (0..depth).try_for_each(|at| if wire.rank == 0 { wire.isend(1, at) } else { wire.irecv(0, depth - 1 - at) })?;
-    if wire.rank == first {
-        signal(wire, first, 1 - first)?;
+    (0..depth)
+        .try_for_each(|at| if traffic.rank == 0 { traffic.isend(1, at) } else { traffic.irecv(0, depth - 1 - at) })?;
+    if traffic.rank == first {
+        signal(traffic, first, 1 - first)?;
     }
-    wire.reverse_receives();
-    wire.finish()?;
-    signal(wire, 1, 0)
+    traffic.reverse_receives();
+    traffic.finish()?;
+    signal(traffic, 1, 0)
 }

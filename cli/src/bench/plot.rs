@@ -16,13 +16,17 @@ const COLOURS: [(u8, u8, u8); 7] =
 pub fn svg(results: &Results) -> Result<String> {
     let mut panels = panels(results);
     // A logarithmic axis has no place for zero.
-    panels.iter_mut().for_each(|panel| _ = panel.rows.remove(&0));
+    for panel in panels.iter_mut() {
+        _ = panel.rows.remove(&0);
+    }
     panels.retain(|panel| panel.rows.len() > 1);
     ensure!(
         (1..=MOST_PANELS).contains(&panels.len()),
         "a plot needs 1 to {MOST_PANELS} tables with two sizes above zero"
     );
-    let (across, down, mut text) = (panels.len().min(2), panels.len().div_ceil(2), String::new());
+    let across = panels.len().min(2);
+    let down = panels.len().div_ceil(2);
+    let mut text = String::new();
     {
         let page =
             SVGBackend::with_string(&mut text, (PANEL.0 * across as u32, PANEL.1 * down as u32)).into_drawing_area();
@@ -47,7 +51,8 @@ fn draw(area: &DrawingArea<SVGBackend, Shift>, panel: &Panel, results: &Results)
     let points = || (0..results.runs.len()).flat_map(line);
     let span =
         |of: fn((f64, f64)) -> f64| points().map(of).fold(f64::MAX, f64::min)..points().map(of).fold(0.0, f64::max);
-    let (sizes, times) = (span(|it| it.0), span(|it| it.1));
+    let sizes = span(|it| it.0);
+    let times = span(|it| it.1);
     let mut chart = ChartBuilder::on(area)
         .caption(format!("{}, {} ranks", panel.benchmark, panel.processes), ("sans-serif", 18))
         .margin(16)

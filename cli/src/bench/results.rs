@@ -96,7 +96,8 @@ impl Row {
 impl Run {
     /// On this machine, with no tables yet.
     pub fn here(settings: &Settings) -> Self {
-        let (system, cpus) = (rustix::system::uname(), fs::read_to_string("/proc/cpuinfo").unwrap_or_default());
+        let system = rustix::system::uname();
+        let cpus = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
         let [host, kernel, architecture] =
             [system.nodename(), system.release(), system.machine()].map(|text| text.to_string_lossy().into_owned());
         let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
@@ -128,7 +129,8 @@ impl Results {
         struct Any {
             format: u32,
         }
-        let (text, name) = (read_text(path)?, path.display());
+        let text = read_text(path)?;
+        let name = path.display();
         let foreign = || format!("{name} does not hold results that `estafet bench --json` has saved");
         let Any { format } = serde_json::from_str(&text).with_context(foreign)?;
         ensure!(format <= FORMAT, "{name} has format {format}, and this release reads up to {FORMAT}; use a later one");

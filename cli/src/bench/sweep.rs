@@ -13,7 +13,8 @@ pub fn sweep(setup: &Setup, options: &Options) -> Result<Option<Results>> {
     let (name, values) = options.sweep.split_first().expect("it takes two words or more");
     let setups: Vec<_> = values.iter().map(|value| setup.with(name, value)).collect::<Result<_>>()?;
     options.lengths()?;
-    let (report, bar) = (tempfile::NamedTempFile::new()?, progress_bar(values.len() * usize::from(options.rounds)));
+    let report = tempfile::NamedTempFile::new()?;
+    let bar = progress_bar(values.len() * usize::from(options.rounds));
     let mut runs: Vec<Run> = Vec::new();
     for (index, value) in (0..options.rounds).flat_map(|_| values.iter().enumerate()) {
         let label = format!("{name}={value}");

@@ -16,7 +16,8 @@ const DIRECT: &str = "this rank has read its peer's memory";
 
 /// Returns whether the bytes have moved by RDMA, or else why they have not moved.
 pub fn run(setup: &Setup, transport: &str) -> Result<Result<bool, String>> {
-    let (program, mut output) = (std::env::current_exe()?, tempfile::tempfile()?);
+    let program = std::env::current_exe()?;
+    let mut output = tempfile::tempfile()?;
     let mut command = setup.command(&[program.clone().into()]);
     command.args(["run", "-n", "2", "--mca", "btl", transport, "--mca", "pml_rendezvous", "get"]);
     command.arg(program).args(["doctor", "--as-rank"]);
@@ -45,7 +46,8 @@ pub fn rank() -> Result<ExitCode> {
     let other = (world.rank() + 1) % world.size();
     for len in LENGTHS {
         let bytes_of = |rank: usize| Vec::from_iter((0..len).map(|at| (at % 251 + rank) as u8));
-        let (send, mut received) = (world.isend(other, 0, bytes_of(world.rank()))?, vec![0u8; len]);
+        let send = world.isend(other, 0, bytes_of(world.rank()))?;
+        let mut received = vec![0u8; len];
         world.recv(other, 0, &mut received)?;
         send.wait()?;
         ensure!(received == bytes_of(other), "a message of {len} bytes has arrived damaged");

@@ -1,11 +1,11 @@
-//! What a host says of its communicators.
+//! The members of a host's communicators.
 
 use std::ffi::c_char;
 
 use estafet_engine::{Context, Group, JobId, Member, Peer, PeerId, Scope};
 
 use crate::endpoint::estafet_endpoint;
-use crate::error::{bad_argument, code, estafet_code, given, text};
+use crate::error::{bad_argument, code, estafet_code, non_null, text};
 
 /// The ranks `first`, `first + 1` and so on of one job.
 #[repr(C)]
@@ -23,7 +23,7 @@ unsafe fn array<'a, T>(start: *const T, len: usize, name: &str) -> Result<&'a [T
         return Ok(&[]);
     }
     // SAFETY: it is not null, so it leads to `len` elements.
-    given((!start.is_null()).then(|| unsafe { std::slice::from_raw_parts(start, len) }), name)
+    non_null((!start.is_null()).then(|| unsafe { std::slice::from_raw_parts(start, len) }), name)
 }
 
 /// Says which ranks can send in `context`. A death fails the receives from `ESTAFET_ANY_SOURCE` there only if it is of
@@ -41,7 +41,7 @@ pub unsafe extern "C" fn estafet_declare_context(
     watched_count: usize,
 ) -> estafet_code {
     code(|| {
-        let endpoint = given(endpoint, "endpoint")?;
+        let endpoint = non_null(endpoint, "endpoint")?;
         // SAFETY: the caller passes each array with its length.
         let (members, watched) =
             unsafe { (array(members, member_count, "members")?, array(watched, watched_count, "watched")?) };
@@ -68,5 +68,5 @@ pub unsafe extern "C" fn estafet_declare_context(
 /// Drops the messages of a context that nobody has received, and its declaration, so that its number can be used again.
 #[unsafe(no_mangle)]
 pub extern "C" fn estafet_discard_context(endpoint: Option<&estafet_endpoint>, context: u32) -> estafet_code {
-    code(|| given(endpoint, "endpoint").map(|it| it.engine.end_scope(Scope::Context(Context(context)))))
+    code(|| non_null(endpoint, "endpoint").map(|it| it.engine.end_scope(Scope::Context(Context(context)))))
 }

@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 use estafet_engine::{Context, Counters, Queue};
 
 use crate::endpoint::estafet_endpoint;
-use crate::error::{bad_argument, code, estafet_code, given};
-use crate::params::keep;
+use crate::error::{bad_argument, code, estafet_code, non_null};
+use crate::params::leak_c_string;
 
 /// A queue for `estafet_queue_lengths`: the receives that wait for a message, and name its source.
 pub const ESTAFET_QUEUE_POSTED: u32 = 0;
@@ -25,7 +25,7 @@ pub struct estafet_counter {
 
 // SAFETY: its strings never change, and are never freed.
 unsafe impl Send for estafet_counter {}
-// SAFETY: as above.
+// SAFETY: its strings never change, and are never freed.
 unsafe impl Sync for estafet_counter {}
 
 /// The counter at `index`, or null past the last. It lasts for ever. Later releases may give a name another index.
@@ -33,8 +33,8 @@ unsafe impl Sync for estafet_counter {}
 pub extern "C" fn estafet_describe_counter(index: usize) -> Option<&'static estafet_counter> {
     static COUNTERS: LazyLock<Vec<estafet_counter>> = LazyLock::new(|| {
         let declare = |(at, &(name, help))| estafet_counter {
-            name: keep(name),
-            help: keep(help),
+            name: leak_c_string(name),
+            help: leak_c_string(help),
             is_total: at < Counters::TOTALS,
         };
         Counters::ALL.iter().enumerate().map(declare).collect()
@@ -59,8 +59,9 @@ pub unsafe extern "C" fn estafet_queue_lengths(
     sources: u32,
 ) -> estafet_code {
     code(|| {
-        let (endpoint, into) = (given(endpoint, "endpoint")?, given(std::ptr::NonNull::new(lengths), "lengths")?);
-        // SAFETY: by the caller's word. They are initialised before they are borrowed.
+        let endpoint = non_null(endpoint, "endpoint")?;
+        let into = non_null(std::ptr::NonNull::new(lengths), "lengths")?;
+        // SAFETY: `lengths` has room for `sources` numbers, which are initialised before they are borrowed.
         let lengths = unsafe {
             into.write_bytes(0, sources as usize);
             std::slice::from_raw_parts_mut(into.as_ptr(), sources as usize)

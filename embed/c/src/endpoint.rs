@@ -9,11 +9,11 @@ use estafet_bootstrap::{Event, Events};
 use estafet_engine::{Heading, Membership, Tag, TagDecoder, load_settings};
 use estafet_mca::{Level, Sources};
 
-use crate::error::{bad_argument, code, estafet_code, given, text};
+use crate::error::{bad_argument, code, estafet_code, non_null, text};
+use crate::host::HostProgress;
 use crate::launcher::{Callbacks, estafet_launcher};
 use crate::params::estafet_setting;
 use crate::types::Callback;
-use crate::waiting::Runtime;
 
 /// For the `version` of `estafet_options`.
 pub const ESTAFET_API_VERSION: u32 = 1;
@@ -21,7 +21,7 @@ pub const ESTAFET_API_VERSION: u32 = 1;
 /// One rank's end of all its links.
 pub struct estafet_endpoint {
     membership: Membership<Callback>,
-    pub(crate) host: Runtime,
+    pub(crate) host: HostProgress,
     /// Those of a host that stands in for the launcher.
     events: Option<Arc<Events>>,
     /// Relaxed: it only serves to refuse calls that come out of turn.
@@ -70,18 +70,21 @@ fn tag_decoder(tag_names: Vec<Option<String>>) -> TagDecoder {
 }
 
 unsafe fn open(options: &estafet_options) -> Result<estafet_endpoint, estafet_code> {
-    let (mut sources, events) = (Sources::from_environment(), Arc::<Events>::default());
+    let mut sources = Sources::from_environment();
+    let events = Arc::<Events>::default();
     let mut tag_names = Vec::new();
-    // SAFETY: by the caller's word.
+    // SAFETY: the options' strings end in NUL, and their arrays have the stated lengths.
     let launcher = unsafe {
         sources.prefix = sources.prefix.or(text(options.prefix).map(Into::into));
-        text(options.variable_prefix).iter().for_each(|start| sources.add_variables(start, Level::CommandLine));
+        if let Some(start) = text(options.variable_prefix) {
+            sources.add_variables(&start, Level::CommandLine);
+        }
         for index in 0..options.setting_count {
-            given(options.settings.as_ref(), "options.settings")?;
+            non_null(options.settings.as_ref(), "options.settings")?;
             sources.assignments.push((*options.settings.add(index)).assignment()?);
         }
         for index in 0..options.tag_name_count {
-            given(options.tag_names.as_ref(), "options.tag_names")?;
+            non_null(options.tag_names.as_ref(), "options.tag_names")?;
             tag_names.push(text(*options.tag_names.add(index)));
         }
         options.launcher.as_ref().map(|host| Callbacks::new(host, Arc::clone(&events))).transpose()?
@@ -94,8 +97,8 @@ unsafe fn open(options: &estafet_options) -> Result<estafet_endpoint, estafet_co
             tag_decoder(tag_names),
             &[],
         )?,
-        // SAFETY: by the caller's word.
-        host: unsafe { Runtime::new(options.host_progress, options.user_data) },
+        // SAFETY: `host_progress` may be called with `user_data` until the endpoint is closed.
+        host: unsafe { HostProgress::new(options.host_progress, options.user_data) },
         has_joined: AtomicBool::new(false),
     })
 }
@@ -106,10 +109,10 @@ pub unsafe extern "C" fn estafet_open(
     options: *const estafet_options,
     endpoint: *mut *mut estafet_endpoint,
 ) -> estafet_code {
-    // SAFETY: by the caller's word. Every version's options start with it.
+    // SAFETY: both pointers are null or valid. Every version's options start with the version.
     code(|| unsafe {
-        given(std::ptr::NonNull::new(endpoint), "endpoint")?.write(std::ptr::null_mut());
-        match *given(options.cast::<u32>().as_ref(), "options")? {
+        non_null(std::ptr::NonNull::new(endpoint), "endpoint")?.write(std::ptr::null_mut());
+        match *non_null(options.cast::<u32>().as_ref(), "options")? {
             ESTAFET_API_VERSION => endpoint.write(Box::into_raw(Box::new(open(&*options)?))),
             0 => return Err(bad_argument("`options.version` is 0, and must be ESTAFET_API_VERSION")),
             later => {
@@ -125,7 +128,7 @@ pub unsafe extern "C" fn estafet_open(
 #[unsafe(no_mangle)]
 pub extern "C" fn estafet_join(endpoint: Option<&estafet_endpoint>) -> estafet_code {
     code(|| {
-        let endpoint = given(endpoint, "endpoint")?;
+        let endpoint = non_null(endpoint, "endpoint")?;
         if endpoint.has_joined.swap(true, Ordering::Relaxed) {
             return Err(bad_argument("this endpoint has joined already"));
         }
@@ -138,7 +141,7 @@ pub extern "C" fn estafet_join(endpoint: Option<&estafet_endpoint>) -> estafet_c
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn estafet_close(endpoint: *mut estafet_endpoint) -> estafet_code {
     code(|| {
-        // SAFETY: by the caller's word. Callbacks may use it until it has left.
+        // SAFETY: `estafet_open` has boxed it, and this is the last call. Callbacks may use it until `leave` returns.
         unsafe {
             let Some(open) = endpoint.as_ref() else { return Ok(()) };
             open.leave()?;
@@ -162,8 +165,9 @@ pub extern "C" fn estafet_size(endpoint: Option<&estafet_endpoint>) -> u32 {
 
 impl estafet_endpoint {
     unsafe fn member(&self, job: *const c_char, rank: u32) -> Result<(String, usize), estafet_code> {
-        let (place, rank) = (self.job().place(), rank as usize);
-        // SAFETY: by the caller's word.
+        let place = self.job().place();
+        let rank = rank as usize;
+        // SAFETY: `job` is null or ends in NUL.
         let job = unsafe { text(job) }.unwrap_or_else(|| place.job.clone());
         if job == place.job && rank >= place.size {
             return Err(bad_argument(format_args!("there is no rank {rank} in this job of {}", place.size)));
@@ -184,9 +188,9 @@ pub unsafe extern "C" fn estafet_find_peer(
     rank: u32,
     peer: *mut u32,
 ) -> estafet_code {
-    // SAFETY: by the caller's word.
+    // SAFETY: `job` is null or ends in NUL, and `peer` is null or writable.
     code(|| unsafe {
-        let endpoint = given(endpoint, "endpoint")?;
+        let endpoint = non_null(endpoint, "endpoint")?;
         let (job, rank) = endpoint.member(job, rank)?;
         if endpoint.events.is_none() && !endpoint.has_joined.load(Ordering::Relaxed) {
             return Err(bad_argument("no peer can be found before estafet_join"));
@@ -208,10 +212,10 @@ pub unsafe extern "C" fn estafet_report_death(
     rank: u32,
 ) -> estafet_code {
     code(|| {
-        let endpoint = given(endpoint, "endpoint")?;
-        // SAFETY: by the caller's word.
+        let endpoint = non_null(endpoint, "endpoint")?;
+        // SAFETY: `job` is null or ends in NUL.
         let (job, rank) = unsafe { endpoint.member(job, rank) }?;
-        given(endpoint.events.as_ref(), "options.launcher")?.post(Event::Died(job, rank));
+        non_null(endpoint.events.as_ref(), "options.launcher")?.post(Event::Died(job, rank));
         Ok(())
     })
 }

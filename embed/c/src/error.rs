@@ -1,14 +1,10 @@
-//! Codes, and the words that go with them.
+//! Error codes, the last error's text, and checks of arguments.
 
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char};
 use std::fmt::Display;
 
 use estafet_engine::api::Error;
-use estafet_engine::{Outcome, PeerId, Status, notice};
-
-use crate::endpoint::estafet_endpoint;
-use crate::types::estafet_status;
 
 /// How a call or an operation has ended. Later releases may add codes.
 #[repr(C)]
@@ -25,7 +21,7 @@ pub enum estafet_code {
     /// It would have waited too deep inside other waits, and has not begun.
     ESTAFET_TOO_DEEP,
     ESTAFET_TIMED_OUT,
-    /// A probe has found nothing. That is no failure, and has no words.
+    /// A probe has found nothing. That is no failure, and sets no text.
     ESTAFET_NO_MESSAGE,
     ESTAFET_BAD_ARGUMENT,
     /// A parameter has a bad value, or a parameter file cannot be read.
@@ -43,9 +39,10 @@ thread_local! {
 }
 
 #[cold]
-pub fn fail(code: estafet_code, words: impl Display) -> estafet_code {
-    // A thread that is ending has no use for them.
-    let _ = LAST.try_with(|last| last.replace(CString::new(words.to_string().replace('\0', " ")).unwrap_or_default()));
+pub fn fail(code: estafet_code, message: impl Display) -> estafet_code {
+    // A thread that is ending has no use for the text.
+    let _ =
+        LAST.try_with(|last| last.replace(CString::new(message.to_string().replace('\0', " ")).unwrap_or_default()));
     code
 }
 
@@ -77,7 +74,7 @@ pub fn code(body: impl FnOnce() -> Result<(), estafet_code>) -> estafet_code {
 
 /// The argument called `name`, unless it is null.
 #[inline(always)]
-pub fn given<T>(argument: Option<T>, name: &str) -> Result<T, estafet_code> {
+pub fn non_null<T>(argument: Option<T>, name: &str) -> Result<T, estafet_code> {
     #[cold]
     fn null(name: &str) -> estafet_code {
         bad_argument(format_args!("`{name}` is null"))
@@ -85,9 +82,15 @@ pub fn given<T>(argument: Option<T>, name: &str) -> Result<T, estafet_code> {
     argument.ok_or_else(|| null(name))
 }
 
+/// Whether the one flag that a function has is set.
+#[inline(always)]
+pub fn is_set(flags: u32, flag: u32) -> Result<bool, estafet_code> {
+    if flags & !flag == 0 { Ok(flags != 0) } else { Err(bad_argument("`flags` has one that is unknown")) }
+}
+
 /// `None` for null.
 pub unsafe fn text(string: *const c_char) -> Option<String> {
-    // SAFETY: by the caller's word.
+    // SAFETY: it is not null, so the caller has ended it with a NUL.
     (!string.is_null()).then(|| unsafe { CStr::from_ptr(string) }.to_string_lossy().into())
 }
 
@@ -95,48 +98,4 @@ pub unsafe fn text(string: *const c_char) -> Option<String> {
 #[unsafe(no_mangle)]
 pub extern "C" fn estafet_last_error() -> *const c_char {
     LAST.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
-}
-
-/// Puts a status into words, with the peer, the cause and the remedy. They become the last error.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn estafet_explain(
-    endpoint: Option<&estafet_endpoint>,
-    status: *const estafet_status,
-) -> *const c_char {
-    // SAFETY: by the caller's word. It starts with its code, which is read as a number until it is known to be one.
-    code(|| unsafe {
-        if *given(status.cast::<u32>().as_ref(), "status")? > ESTAFET_SYSTEM_FAILED as u32 {
-            return Err(bad_argument("`status.code` is no code"));
-        }
-        Err(given(endpoint, "endpoint")?.explain(&*status))
-    });
-    estafet_last_error()
-}
-
-impl estafet_endpoint {
-    #[cold]
-    pub(crate) fn explain(&self, &estafet_status { code, peer, source, tag, len }: &estafet_status) -> estafet_code {
-        let of_peer = |outcome: fn(PeerId) -> Outcome| self.engine.error(&Status::empty(outcome(PeerId(peer))), 0);
-        let error = match code {
-            ESTAFET_OK => return fail(code, "it has succeeded"),
-            ESTAFET_TRUNCATED => {
-                let message = format_args!("a message of {len} bytes from rank {source} with tag {tag}");
-                return fail(code, format_args!("{message} does not fit; use a larger buffer, or probe first"));
-            }
-            ESTAFET_CANCELLED => Some(Error::Cancelled),
-            ESTAFET_DECLINED => of_peer(Outcome::Declined),
-            ESTAFET_PEER_LOST => of_peer(Outcome::Failed),
-            ESTAFET_TOO_DEEP => Some(self.engine.too_deep().into()),
-            _ => None,
-        };
-        error.map_or_else(|| bad_argument("this endpoint has given no such status"), |error| fail(code, error))
-    }
-}
-
-/// Prints one line to stderr as Estafet does, in the name of `endpoint` unless that is null.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn estafet_notice(endpoint: Option<&estafet_endpoint>, line: *const c_char) {
-    // SAFETY: by the caller's word.
-    let line = unsafe { text(line) }.unwrap_or_default();
-    notice(endpoint.map_or("error", |endpoint| &endpoint.engine.address().name), line);
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use estafet_bootstrap::{Events, LONGEST_VALUE, Launcher, Place};
 
-use crate::error::{estafet_code, given, text};
+use crate::error::{estafet_code, non_null, text};
 
 /// How the ranks find each other, for a host that has started them itself.
 ///
@@ -58,22 +58,22 @@ pub struct Callbacks {
 
 // SAFETY: hosts are told that callbacks run on any thread.
 unsafe impl Send for Callbacks {}
-// SAFETY: as above.
+// SAFETY: hosts are told that `get` runs on several threads at once.
 unsafe impl Sync for Callbacks {}
 
 impl Callbacks {
     pub unsafe fn new(host: &estafet_launcher, events: Arc<Events>) -> Result<Self, estafet_code> {
-        given(host.put, "launcher.put")?;
-        given(host.get, "launcher.get")?;
-        // SAFETY: by the caller's word.
+        non_null(host.put, "launcher.put")?;
+        non_null(host.get, "launcher.get")?;
+        // SAFETY: both strings are null or end in NUL.
         let (name, job) = unsafe { (text(host.name), text(host.job)) };
-        let place = Place::new(given(job, "launcher.job")?, host.rank as usize, host.size as usize);
+        let place = Place::new(non_null(job, "launcher.job")?, host.rank as usize, host.size as usize);
         Ok(Self { host: estafet_launcher { ..*host }, name: name.unwrap_or("the host".into()), place, events })
     }
 }
 
 unsafe fn result(cause: *const c_char) -> io::Result<()> {
-    // SAFETY: by the host's word.
+    // SAFETY: a callback returns null or a string that ends in NUL.
     unsafe { text(cause) }.map_or(Ok(()), |cause| Err(io::Error::other(cause)))
 }
 
@@ -87,21 +87,27 @@ impl Launcher for Callbacks {
     }
 
     fn put(&self, key: &str, value: &[u8], _: Duration) -> io::Result<()> {
-        let (put, key) = (self.host.put.expect("`new` has seen it"), CString::new(key)?);
-        // SAFETY: this is the call that the host has asked for.
+        let put = self.host.put.expect("`new` has seen it");
+        let key = CString::new(key)?;
+        // SAFETY: the host gave this callback for this `user_data`, and the arguments outlive the call.
         unsafe { result(put(self.host.user_data, key.as_ptr(), value.as_ptr().cast(), value.len())) }
     }
 
     fn fence(&self, timeout: Duration) -> io::Result<()> {
-        // SAFETY: as above.
+        // SAFETY: the host gave this callback for this `user_data`.
         self.host.fence.map_or(Ok(()), |fence| unsafe { result(fence(self.host.user_data, timeout.as_millis() as _)) })
     }
 
     fn get(&self, job: &str, rank: usize, key: &str, timeout: Duration) -> io::Result<Vec<u8>> {
-        let (get, job, key) = (self.host.get.expect("`new` has seen it"), CString::new(job)?, CString::new(key)?);
-        let (mut value, mut len, timeout) = (vec![0u8; LONGEST_VALUE], LONGEST_VALUE, timeout.as_millis() as _);
-        let (state, room) = (self.host.user_data, value.as_mut_ptr().cast());
-        // SAFETY: as above.
+        let get = self.host.get.expect("`new` has seen it");
+        let job = CString::new(job)?;
+        let key = CString::new(key)?;
+        let mut value = vec![0u8; LONGEST_VALUE];
+        let mut len = LONGEST_VALUE;
+        let timeout = timeout.as_millis() as _;
+        let state = self.host.user_data;
+        let room = value.as_mut_ptr().cast();
+        // SAFETY: the strings end in NUL, and `room` has `len` bytes.
         unsafe { result(get(state, job.as_ptr(), rank as _, key.as_ptr(), room, &raw mut len, timeout)) }?;
         let too_long = || io::Error::other(format!("its answer takes {len} bytes, and the limit is {LONGEST_VALUE}"));
         value.get(..len).map(Vec::from).ok_or_else(too_long)

@@ -2,7 +2,7 @@
 //! `estafet.h` from it.
 //!
 //! # Safety
-//! Null pointers, and numbers out of range, are refused. For the rest, every function relies on *the caller's word*:
+//! Null pointers, and numbers out of range, are refused. For the rest, every function relies on its caller for these rules:
 //! a pointer leads to what its type says, a string ends in NUL, a buffer is left alone until its operation has
 //! ended, and an endpoint is not used once it is being closed. A panic aborts; it never unwinds into C.
 #![expect(unsafe_code, non_camel_case_types)]
@@ -11,6 +11,8 @@ mod contexts;
 mod counters;
 mod endpoint;
 mod error;
+mod explain;
+mod host;
 mod launcher;
 mod messages;
 mod params;

@@ -8,7 +8,7 @@ use estafet_engine::api::Error;
 use estafet_engine::{Claim, Mode, PeerId, Probe, Region, RegionMut, RequestId, Status};
 
 use crate::endpoint::estafet_endpoint;
-use crate::error::{ESTAFET_NO_MESSAGE, ESTAFET_OK, bad_argument, code, estafet_code, given};
+use crate::error::{ESTAFET_NO_MESSAGE, ESTAFET_OK, bad_argument, code, estafet_code, is_set, non_null};
 use crate::types::{
     Callback, ESTAFET_ANY_SOURCE, ESTAFET_ANY_TAG, estafet_buffer, estafet_callback, estafet_envelope, estafet_status,
     is_memory,
@@ -18,12 +18,6 @@ use crate::types::{
 pub const ESTAFET_SEND_SYNCHRONOUS: u32 = 1;
 /// A flag of `estafet_probe`: it waits for a message.
 pub const ESTAFET_PROBE_WAIT: u32 = 1;
-
-/// Whether the one flag that a function has is set.
-#[inline(always)]
-pub fn is_set(flags: u32, flag: u32) -> Result<bool, estafet_code> {
-    if flags & !flag == 0 { Ok(flags != 0) } else { Err(bad_argument("`flags` has one that is unknown")) }
-}
 
 fn mode(flags: u32) -> Result<Mode, estafet_code> {
     Ok(if is_set(flags, ESTAFET_SEND_SYNCHRONOUS)? { Mode::Synchronous } else { Mode::Standard })
@@ -82,9 +76,10 @@ pub unsafe extern "C" fn estafet_send(
     status: Option<&mut MaybeUninit<estafet_status>>,
 ) -> estafet_code {
     code(|| {
-        let (endpoint, mode) = (given(endpoint, "endpoint")?, mode(flags)?);
+        let endpoint = non_null(endpoint, "endpoint")?;
+        let mode = mode(flags)?;
         let peer = endpoint.peer(peer)?;
-        // SAFETY: by the caller's word.
+        // SAFETY: `buffer` is null or valid, and its memory is left alone until this call returns.
         let buffer = unsafe { estafet_buffer::checked(buffer)?.to_send() };
         let ended = endpoint.engine.send(&endpoint.host, peer, envelope.info(), buffer, mode);
         endpoint.report(ended.map_err(Error::from)?, status)
@@ -101,15 +96,16 @@ pub unsafe extern "C" fn estafet_isend(
     flags: u32,
     callback: Option<NonNull<estafet_callback>>,
 ) -> estafet_code {
-    // SAFETY: by the caller's word, and the lock is held.
+    // SAFETY: both pointers are null or valid until the operation ends, and the engine calls the closure under its lock.
     code(|| unsafe {
-        let (buffer, mode) = (estafet_buffer::checked(buffer)?.to_send(), mode(flags)?);
+        let buffer = estafet_buffer::checked(buffer)?.to_send();
+        let mode = mode(flags)?;
         let callback = Callback::checked(callback)?;
-        let endpoint = given(endpoint, "endpoint")?;
+        let endpoint = non_null(endpoint, "endpoint")?;
         let peer = endpoint.peer(peer)?;
         endpoint
             .engine
-            .start_send(peer, envelope.info(), buffer, mode, Some(callback), |request| callback.name(request));
+            .start_send(peer, envelope.info(), buffer, mode, Some(callback), |request| callback.set_request(request));
         Ok(())
     })
 }
@@ -141,9 +137,9 @@ pub unsafe extern "C" fn estafet_recv(
     status: Option<&mut MaybeUninit<estafet_status>>,
 ) -> estafet_code {
     code(|| {
-        // SAFETY: by the caller's word.
-        let (endpoint, buffer) = (given(endpoint, "endpoint")?, unsafe { estafet_buffer::checked(buffer) }?);
-        // SAFETY: by the caller's word.
+        // SAFETY: `buffer` is null or valid, and its memory is left alone until this call returns.
+        let (endpoint, buffer) = (non_null(endpoint, "endpoint")?, unsafe { estafet_buffer::checked(buffer) }?);
+        // SAFETY: the memory is left alone until this call returns.
         if let (ESTAFET_ANY_TAG, Some(into)) = (envelope.tag, unsafe { buffer.region() })
             && peer != ESTAFET_ANY_SOURCE
             && let Some(ended) = endpoint.engine.receive_now(PeerId(peer), envelope.pattern(), into)
@@ -151,7 +147,7 @@ pub unsafe extern "C" fn estafet_recv(
             return endpoint.report(ended, status);
         }
         let from = endpoint.source(peer)?;
-        // SAFETY: by the caller's word.
+        // SAFETY: the memory is left alone until this call returns.
         let ended = endpoint.engine.receive(&endpoint.host, from, envelope.pattern(), unsafe { buffer.to_receive() });
         endpoint.report(ended.map_err(Error::from)?, status)
     })
@@ -166,16 +162,16 @@ pub unsafe extern "C" fn estafet_irecv(
     buffer: *const estafet_buffer,
     callback: Option<NonNull<estafet_callback>>,
 ) -> estafet_code {
-    // SAFETY: by the caller's word.
-    let (into, sound) = unsafe { (buffer.as_ref().and_then(|it| it.region()), Callback::new(callback)) };
-    if let (Some(endpoint), Some(into), Some(callback)) = (endpoint, into, sound)
+    // SAFETY: both pointers are null or valid until the receive ends.
+    let (into, valid) = unsafe { (buffer.as_ref().and_then(|it| it.region()), Callback::new(callback)) };
+    if let (Some(endpoint), Some(into), Some(callback)) = (endpoint, into, valid)
         && envelope.tag != ESTAFET_ANY_TAG
         // SAFETY: the engine calls the closure under its lock.
-        && endpoint.engine.try_start_receive(PeerId(peer), envelope.exact(), into, callback, |it| unsafe { callback.name(it) })
+        && endpoint.engine.try_start_receive(PeerId(peer), envelope.exact(), into, callback, |it| unsafe { callback.set_request(it) })
     {
         return ESTAFET_OK;
     }
-    // SAFETY: by the caller's word.
+    // SAFETY: `irecv` has the same requirements as this function.
     unsafe { irecv(endpoint, peer, envelope, buffer, callback) }
 }
 
@@ -187,14 +183,15 @@ unsafe fn irecv(
     buffer: *const estafet_buffer,
     callback: Option<NonNull<estafet_callback>>,
 ) -> estafet_code {
-    // SAFETY: by the caller's word, and the lock is held.
+    // SAFETY: both pointers are null or valid until the operation ends, and the engine calls the closure under its lock.
     code(|| unsafe {
-        let (buffer, callback) = (estafet_buffer::checked(buffer)?.to_receive(), Callback::checked(callback)?);
-        let endpoint = given(endpoint, "endpoint")?;
+        let buffer = estafet_buffer::checked(buffer)?.to_receive();
+        let callback = Callback::checked(callback)?;
+        let endpoint = non_null(endpoint, "endpoint")?;
         let from = endpoint.source(peer)?;
         endpoint
             .engine
-            .start_receive(from, envelope.pattern(), buffer, Some(callback), |request| callback.name(request));
+            .start_receive(from, envelope.pattern(), buffer, Some(callback), |request| callback.set_request(request));
         Ok(())
     })
 }
@@ -211,7 +208,8 @@ pub extern "C" fn estafet_probe(
     status: Option<&mut MaybeUninit<estafet_status>>,
 ) -> estafet_code {
     code(|| {
-        let (endpoint, wait) = (given(endpoint, "endpoint")?, is_set(flags, ESTAFET_PROBE_WAIT)?);
+        let endpoint = non_null(endpoint, "endpoint")?;
+        let wait = is_set(flags, ESTAFET_PROBE_WAIT)?;
         let probe = Probe { from: endpoint.source(peer)?, pattern: envelope.pattern(), claims: claim.is_some() };
         let (found, claimed) = match wait {
             true => endpoint.engine.probe(&endpoint.host, probe, None).map_err(Error::from)?,
@@ -232,11 +230,12 @@ pub unsafe extern "C" fn estafet_imrecv(
     buffer: *const estafet_buffer,
     callback: Option<NonNull<estafet_callback>>,
 ) -> estafet_code {
-    // SAFETY: by the caller's word, and the lock is held.
+    // SAFETY: both pointers are null or valid until the operation ends, and the engine calls the closure under its lock.
     code(|| unsafe {
-        let (buffer, callback) = (estafet_buffer::checked(buffer)?.to_receive(), Callback::checked(callback)?);
-        let endpoint = given(endpoint, "endpoint")?;
-        endpoint.engine.start_claimed(Claim(claim as usize), buffer, callback, |request| callback.name(request));
+        let buffer = estafet_buffer::checked(buffer)?.to_receive();
+        let callback = Callback::checked(callback)?;
+        let endpoint = non_null(endpoint, "endpoint")?;
+        endpoint.engine.start_claimed(Claim(claim as usize), buffer, callback, |request| callback.set_request(request));
         Ok(())
     })
 }
@@ -244,5 +243,5 @@ pub unsafe extern "C" fn estafet_imrecv(
 /// Cancels the `request` of a callback, unless it has been matched or has ended. That callback is told either way.
 #[unsafe(no_mangle)]
 pub extern "C" fn estafet_cancel(endpoint: Option<&estafet_endpoint>, request: u64) -> estafet_code {
-    code(|| given(endpoint, "endpoint").map(|it| it.engine.cancel(RequestId::from_bits(request))))
+    code(|| non_null(endpoint, "endpoint").map(|it| it.engine.cancel(RequestId::from_bits(request))))
 }

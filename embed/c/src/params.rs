@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use estafet_engine::all_params;
 use estafet_mca::{Assignment, Level};
 
-use crate::error::{bad_argument, estafet_code, given, text};
+use crate::error::{bad_argument, estafet_code, non_null, text};
 
 /// A setting's level: as if on the command line.
 pub const ESTAFET_LEVEL_COMMAND_LINE: u32 = 0;
@@ -36,10 +36,10 @@ impl estafet_setting {
             ESTAFET_LEVEL_OVERRIDE => Level::Override,
             other => return Err(bad_argument(format_args!("a setting has the level {other}, and there is none such"))),
         };
-        // SAFETY: by the caller's word.
+        // SAFETY: a setting's strings are null or end in NUL.
         let [name, value, origin] = [self.name, self.value, self.origin].map(|string| unsafe { text(string) });
         let origin = origin.unwrap_or("the program".into());
-        Ok(Assignment::new(&given(name, "setting.name")?, &given(value, "setting.value")?, level, origin))
+        Ok(Assignment::new(&non_null(name, "setting.name")?, &non_null(value, "setting.value")?, level, origin))
     }
 }
 
@@ -53,11 +53,11 @@ pub struct estafet_param {
 
 // SAFETY: its strings never change, and are never freed.
 unsafe impl Send for estafet_param {}
-// SAFETY: as above.
+// SAFETY: its strings never change, and are never freed.
 unsafe impl Sync for estafet_param {}
 
 /// A declaration's text for C, for ever.
-pub fn keep(text: &str) -> *const c_char {
+pub fn leak_c_string(text: &str) -> *const c_char {
     CString::new(text).expect("declarations hold no NUL").into_raw()
 }
 
@@ -65,7 +65,7 @@ pub fn keep(text: &str) -> *const c_char {
 #[unsafe(no_mangle)]
 pub extern "C" fn estafet_describe_param(index: usize) -> Option<&'static estafet_param> {
     static PARAMS: LazyLock<Vec<estafet_param>> = LazyLock::new(|| {
-        let texts = all_params().into_iter().map(|spec| [spec.name, spec.default, spec.help].map(keep));
+        let texts = all_params().into_iter().map(|spec| [spec.name, spec.default, spec.help].map(leak_c_string));
         texts.map(|[name, default_value, help]| estafet_param { name, default_value, help }).collect()
     });
     PARAMS.get(index)

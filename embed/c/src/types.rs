@@ -8,7 +8,7 @@ use estafet_engine::{
     RequestId, Runnable, SendBuffer, Status, Tag, Unpack,
 };
 
-use crate::error::{bad_argument, estafet_code, given};
+use crate::error::{bad_argument, estafet_code, non_null};
 
 /// As a receive's source and as its peer: any.
 pub const ESTAFET_ANY_SOURCE: u32 = 0xffff_ffff;
@@ -69,14 +69,14 @@ unsafe impl Send for Converter {}
 
 impl Pack for Converter {
     fn pack(&mut self, into: &mut [u8]) {
-        // SAFETY: this is the call that the buffer's owner asked for.
+        // SAFETY: the owner gave this function for this argument, and `into` has that many bytes.
         unsafe { self.0(self.1, into.as_mut_ptr().cast(), into.len()) }
     }
 }
 
 impl Unpack for Converter {
     fn unpack(&mut self, from: &[u8]) {
-        // SAFETY: as above. A receive's converter only reads.
+        // SAFETY: the owner gave this function for this argument, and a receive's converter only reads.
         unsafe { self.0(self.1, from.as_ptr().cast_mut().cast(), from.len()) }
     }
 }
@@ -85,8 +85,8 @@ impl estafet_buffer {
     /// A copy, since a callback may free the original before the call has returned.
     #[inline(always)]
     pub unsafe fn checked(buffer: *const Self) -> Result<Self, estafet_code> {
-        // SAFETY: by the caller's word.
-        let buffer = *given(unsafe { buffer.as_ref() }, "buffer")?;
+        // SAFETY: `buffer` is null or valid.
+        let buffer = *non_null(unsafe { buffer.as_ref() }, "buffer")?;
         if is_memory(if buffer.convert.is_some() { NonNull::dangling().as_ptr() } else { buffer.data }, buffer.len) {
             return Ok(buffer);
         }
@@ -120,7 +120,7 @@ impl estafet_buffer {
     }
 }
 
-/// The result of an operation. `estafet_explain` puts a failure into words.
+/// The result of an operation. `estafet_explain` describes a failure.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct estafet_status {
@@ -165,26 +165,26 @@ pub struct estafet_callback {
     pub request: u64,
 }
 
-/// One whose `run` is not null.
+/// A callback whose `run` is not null.
 #[derive(Clone, Copy)]
 pub struct Callback(NonNull<estafet_callback>);
 
 impl Callback {
     #[inline(always)]
     pub unsafe fn new(callback: Option<NonNull<estafet_callback>>) -> Option<Self> {
-        // SAFETY: by the caller's word.
+        // SAFETY: a callback that is not null stays valid until it has run.
         callback.filter(|callback| unsafe { (*callback.as_ptr()).run }.is_some()).map(Self)
     }
 
     #[inline(always)]
     pub unsafe fn checked(callback: Option<NonNull<estafet_callback>>) -> Result<Self, estafet_code> {
-        // SAFETY: by the caller's word.
-        given(unsafe { Self::new(Some(given(callback, "callback")?)) }, "callback.run")
+        // SAFETY: `new` has the same requirements as this function.
+        non_null(unsafe { Self::new(Some(non_null(callback, "callback")?)) }, "callback.run")
     }
 
     /// Tells the caller what to cancel. The engine's lock must be held: after that, the callback may be gone.
     #[inline(always)]
-    pub unsafe fn name(self, request: RequestId) {
+    pub unsafe fn set_request(self, request: RequestId) {
         // SAFETY: it lives until it has run, and it cannot run while the lock is held.
         unsafe { (*self.0.as_ptr()).request = request.to_bits() };
     }
@@ -196,9 +196,9 @@ unsafe impl Send for Callback {}
 impl Completion for Callback {
     #[inline(always)]
     fn record(self, Status { info: MatchInfo { envelope, .. }, len, outcome }: Status) -> Result<(), Self> {
-        // SAFETY: the caller keeps it until it has been told.
+        // SAFETY: the callback has not run yet, so it is still valid.
         let record = unsafe { (*self.0.as_ptr()).record }.filter(|_| outcome == Outcome::Done);
-        // SAFETY: as above.
+        // SAFETY: the callback has not run yet, so it is still valid.
         let recorded =
             record.is_some_and(|record| unsafe { record(self.0.as_ptr(), envelope.source().0, envelope.tag().0, len) });
         if recorded { Ok(()) } else { Err(self) }
@@ -209,8 +209,12 @@ impl Runnable for Callback {
     #[inline(always)]
     fn run(self, status: Status) {
         if let Err(Self(callback)) = self.record(status) {
-            // SAFETY: the caller keeps it until it has been told.
-            unsafe { (*callback.as_ptr()).run.into_iter().for_each(|run| run(callback.as_ptr(), &status.into())) }
+            // SAFETY: the callback has not run yet, so it is still valid.
+            unsafe {
+                if let Some(run) = (*callback.as_ptr()).run {
+                    run(callback.as_ptr(), &status.into())
+                }
+            }
         }
     }
 }

@@ -5,55 +5,14 @@ use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
-use estafet_engine::Host;
 use estafet_engine::api::Error;
 
 use crate::endpoint::estafet_endpoint;
-use crate::error::{code, estafet_code, given};
-use crate::messages::is_set;
+use crate::error::{code, estafet_code, is_set, non_null};
+use crate::host::Closure;
 
 /// A flag of `estafet_wait`: the condition depends on the host, which is then driven after every poll.
 pub const ESTAFET_WAIT_FOR_HOST: u32 = 1;
-
-/// A function of the caller's, and its argument.
-#[derive(Clone, Copy)]
-struct Closure(unsafe extern "C" fn(*mut c_void) -> bool, *mut c_void);
-
-// SAFETY: the caller is told that it runs on any waiting thread.
-unsafe impl Send for Closure {}
-
-impl Closure {
-    #[inline(always)]
-    fn call(self) -> bool {
-        // SAFETY: this is the call that was asked for, while somebody waits.
-        unsafe { self.0(self.1) }
-    }
-}
-
-pub struct Runtime {
-    progress: Option<Closure>,
-    awaited: bool,
-}
-
-impl Runtime {
-    pub unsafe fn new(progress: Option<unsafe extern "C" fn(*mut c_void) -> bool>, user_data: *mut c_void) -> Self {
-        Self { progress: progress.map(|progress| Closure(progress, user_data)), awaited: false }
-    }
-}
-
-impl Host for Runtime {
-    fn is_present(&self) -> bool {
-        self.progress.is_some()
-    }
-
-    fn is_awaited(&self) -> bool {
-        self.awaited
-    }
-
-    fn progress(&self) -> bool {
-        self.progress.is_some_and(Closure::call)
-    }
-}
 
 /// Moves messages and runs callbacks, a bounded number of each, without waiting. Says whether there were any.
 #[unsafe(no_mangle)]
@@ -61,11 +20,13 @@ pub extern "C" fn estafet_poll(endpoint: Option<&estafet_endpoint>) -> bool {
     endpoint.is_some_and(|endpoint| endpoint.engine.poll())
 }
 
-/// Sends on the short messages that TCP has gathered. Polls and waits do that too, and so does a thread of
-/// Estafet's within a few milliseconds.
+/// Writes out the short non-blocking sends that TCP holds back to share a system call, which completes them. Polls
+/// and waits do that too, and so does a thread of Estafet's within a few milliseconds.
 #[unsafe(no_mangle)]
 pub extern "C" fn estafet_flush(endpoint: Option<&estafet_endpoint>) {
-    endpoint.into_iter().for_each(|endpoint| endpoint.engine.flush());
+    if let Some(endpoint) = endpoint {
+        endpoint.engine.flush();
+    }
 }
 
 /// Polls, or sleeps, until `done(user_data)` returns true, or for `timeout_ms` if that is not negative. `done` runs
@@ -79,9 +40,10 @@ pub unsafe extern "C" fn estafet_wait(
     flags: u32,
 ) -> estafet_code {
     code(|| {
-        let (endpoint, done) = (given(endpoint, "endpoint")?, Closure(given(done, "done")?, user_data));
+        let endpoint = non_null(endpoint, "endpoint")?;
+        let done = Closure(non_null(done, "done")?, user_data);
         let deadline = timeout_ms.try_into().ok().map(|ms| Instant::now() + Duration::from_millis(ms));
-        let host = Runtime { awaited: is_set(flags, ESTAFET_WAIT_FOR_HOST)?, ..endpoint.host };
+        let host = endpoint.host.with_awaited(is_set(flags, ESTAFET_WAIT_FOR_HOST)?);
         Ok(endpoint.engine.wait(&host, deadline, move |_| done.call().then_some(())).map_err(Error::from)?)
     })
 }
@@ -94,9 +56,10 @@ pub unsafe extern "C" fn estafet_descriptor(
     descriptor: *mut c_int,
 ) -> estafet_code {
     code(|| {
-        let (endpoint, into) = (given(endpoint, "endpoint")?, given(NonNull::new(descriptor), "descriptor")?);
+        let endpoint = non_null(endpoint, "endpoint")?;
+        let into = non_null(NonNull::new(descriptor), "descriptor")?;
         let descriptor = endpoint.engine.descriptor()?.as_raw_fd();
-        // SAFETY: by the caller's word.
+        // SAFETY: `descriptor` is not null, so it leads to an `int`.
         unsafe { into.write(descriptor) };
         Ok(())
     })
@@ -113,5 +76,7 @@ pub extern "C" fn estafet_arm(endpoint: Option<&estafet_endpoint>) -> c_int {
 /// Ends that sleep, or else the next, and has every `estafet_wait` look at its condition again.
 #[unsafe(no_mangle)]
 pub extern "C" fn estafet_wake(endpoint: Option<&estafet_endpoint>) {
-    endpoint.into_iter().for_each(|endpoint| endpoint.engine.wake());
+    if let Some(endpoint) = endpoint {
+        endpoint.engine.wake();
+    }
 }

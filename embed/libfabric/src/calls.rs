@@ -1,7 +1,7 @@
 //! libfabric's tables of functions.
 //!
 //! # Safety
-//! Every function relies on *the manual*: an object is one that we have opened and is of the type that the call is
+//! Every function relies on the rules of libfabric's manual: an object is one that we have opened and is of the type that the call is
 //! for, any other pointer leads to what its type says, and a buffer is left alone until its operation has ended. A
 //! panic aborts; it never unwinds into C.
 #![expect(unsafe_code)]

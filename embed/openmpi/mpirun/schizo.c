@@ -1,6 +1,6 @@
 /* A plug-in for mpirun itself, which finds it beside the PML. mpirun sends only variables that start
  * with OMPI_ to other hosts, and lets its command line replace the PML without a word. Being inside
- * it, we can mend both, whichever script or wrapper has called it. */
+ * it, we can fix both, whichever script or wrapper has called it. */
 #include "orte_config.h"
 
 #include <stdio.h>

@@ -69,7 +69,8 @@ macro_rules! each {
         if let ($id, Some($btl)) = (TCP, &mut $self.tcp) {
             $call;
         }
-        let ($id, $btl) = (SELF, &mut $self.own);
+        let $id = SELF;
+        let $btl = &mut $self.own;
         $call;
     };
 }

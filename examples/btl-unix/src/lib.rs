@@ -1,4 +1,4 @@
-//! A transport over Unix sockets, written to be read: it has no RDMA, and looks at every socket when any has news.
+//! A transport over Unix sockets, written to be read: it has no RDMA, and looks at every socket when any is readable.
 //!
 //! A frame is one packet: its kind, its header's length, the header and the payload.
 
@@ -19,7 +19,7 @@ static EAGER_LIMIT: Param<usize> =
 const FRAGMENT: usize = 16 << 10;
 const FRAMES_PER_POLL: usize = 16;
 /// No frame is this short.
-const FAREWELL: &[u8] = &[0];
+const GOODBYE: &[u8] = &[0];
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// One endpoint's links.
@@ -31,9 +31,9 @@ pub struct UnixBtl {
     is_stirred: bool,
     connections: Connections,
     calls: HashMap<Call, OwnedFd>,
-    dialled: HashMap<Identity, PeerId>,
+    connecting: HashMap<Identity, PeerId>,
     links: HashMap<PeerId, OwnedFd>,
-    severed: Vec<(PeerId, Failure)>,
+    failed: Vec<(PeerId, Failure)>,
     limits: Limits,
     packet: Vec<u8>,
 }
@@ -71,7 +71,8 @@ impl Component for UnixBtl {
     const PARAMS: &'static [&'static Spec] = &[&EAGER_LIMIT.spec];
 
     fn open(settings: &Settings, own: &mut Address) -> io::Result<Self> {
-        let (epoll, listener) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, socket()?);
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let listener = socket()?;
         net::bind(&listener, &place(own.token.identity())?)?;
         net::listen(&listener, i32::MAX)?;
         // The listener's name follows from the identity, so there is nothing more to say.
@@ -82,9 +83,9 @@ impl Component for UnixBtl {
             is_stirred: false,
             connections: Connections::new(own, Token::random()?),
             calls: HashMap::new(),
-            dialled: HashMap::new(),
+            connecting: HashMap::new(),
             links: HashMap::new(),
-            severed: Vec::new(),
+            failed: Vec::new(),
             limits: Limits::new(settings.get(&EAGER_LIMIT), FRAGMENT, 1),
             packet: vec![0; 2 + MAX_HEADER + FRAGMENT],
         })
@@ -126,14 +127,14 @@ impl UnixBtl {
                 Action::Dial(call, peer) => self.dial(call, peer, now),
                 Action::Say(call, bytes) | Action::Offer(call, _, bytes) => {
                     // A new socket has room.
-                    self.calls.get(&call).into_iter().for_each(|socket| _ = write(socket, &bytes));
+                    for socket in self.calls.get(&call) { _ = write(socket, &bytes); }
                 }
                 Action::Up(call, identity, name) => {
                     self.links.extend(sink.connected(identity, &name, self.limits).zip(self.calls.remove(&call)));
                 }
                 Action::HangUp(call) | Action::Rail(call, _) => drop(self.calls.remove(&call)),
                 Action::Fail(identity, failure) => {
-                    self.severed.extend(self.dialled.remove(&identity).zip(Some(failure)))
+                    self.failed.extend(self.connecting.remove(&identity).zip(Some(failure)))
                 }
                 Action::Notice(_, text) => eprintln!("btl-unix: {text}"),
             }
@@ -155,7 +156,7 @@ fn deliver(peer: PeerId, socket: &OwnedFd, packet: &mut [u8], sink: &mut impl Si
         let frame = match read(socket, packet, RecvFlags::PEEK) {
             None => return Ok(taken > 0),
             Some([]) => return Err(Failure::died()),
-            Some(FAREWELL) => return Err(Failure::closed()),
+            Some(GOODBYE) => return Err(Failure::closed()),
             Some(&[kind @ ..KINDS, len, ref rest @ ..]) if usize::from(len) <= rest.len().min(MAX_HEADER) => {
                 Frame { kind, header: &rest[..len.into()], payload: &rest[len.into()..], rest: 0 }
             }
@@ -172,7 +173,7 @@ fn deliver(peer: PeerId, socket: &OwnedFd, packet: &mut [u8], sink: &mut impl Si
 // SAFETY: it takes no region, and hands on each frame as it came from that peer's socket.
 unsafe impl Transport for UnixBtl {
     fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
-        self.dialled.insert(address.token.identity(), peer);
+        self.connecting.insert(address.token.identity(), peer);
         self.connections.dial(address.token, &address.name, Instant::now());
         self.is_stirred = true;
         Ok(())
@@ -186,7 +187,8 @@ unsafe impl Transport for UnixBtl {
         if rustix::event::poll(&mut asked, Some(&Timespec::default())) != Ok(1) {
             return Err(Full);
         }
-        let (start, end) = (2 + header.len(), 2 + header.len() + payload.remaining());
+        let start = 2 + header.len();
+        let end = 2 + header.len() + payload.remaining();
         self.packet[..start].copy_from_slice(&[&[kind, header.len() as u8], header].concat());
         payload.take(&mut self.packet[start..end]);
         write(socket, &self.packet[..end])
@@ -203,12 +205,12 @@ unsafe impl Transport for UnixBtl {
             self.is_stirred |= delivered == Ok(true);
             delivered.map_err(|failure| sink.lost(peer, failure)).is_ok()
         });
-        self.severed.drain(..).for_each(|(peer, failure)| sink.lost(peer, failure));
+        for (peer, failure) in self.failed.drain(..) { sink.lost(peer, failure); }
         true
     }
 
     fn sever(&mut self, peer: PeerId, failure: Failure) {
-        self.severed.extend(self.links.remove(&peer).map(|_| (peer, failure)));
+        self.failed.extend(self.links.remove(&peer).map(|_| (peer, failure)));
         self.is_stirred = true;
     }
 
@@ -219,7 +221,7 @@ unsafe impl Transport for UnixBtl {
     fn disarm(&mut self) {}
 
     fn close(&mut self) -> Option<PeerId> {
-        self.links.retain(|_, socket| write(socket, FAREWELL).is_err());
+        self.links.retain(|_, socket| write(socket, GOODBYE).is_err());
         self.links.keys().next().copied()
     }
 }

@@ -2,8 +2,10 @@
 
 fn main() -> estafet::Result<()> {
     let world = estafet::Builder::default().transport::<btl_unix::UnixBtl>().init()?;
-    let (rank, size) = (world.rank(), world.size());
-    let (left, mut received) = ((rank + size - 1) % size, vec![0; 1 << 17]);
+    let rank = world.rank();
+    let size = world.size();
+    let left = (rank + size - 1) % size;
+    let mut received = vec![0; 1 << 17];
     let send = world.isend((rank + 1) % size, 0, vec![rank; 1 << 17])?;
     world.recv(left, 0, &mut received)?;
     assert!(received.iter().all(|&word| word == left));

@@ -107,11 +107,13 @@ impl Index {
             self.members[next as usize].ring.prev = prev;
             next
         };
-        let (mut before, mut at) = (NIL, self.buckets[bucket]);
+        let mut before = NIL;
+        let mut at = self.buckets[bucket];
         while at != slot {
             // If it is not in the chain, it was not its ring's oldest.
             let Some(member) = self.members.get(at as usize) else { return };
-            (before, at) = (at, member.chain);
+            before = at;
+            at = member.chain;
         }
         if next != slot {
             self.members[next as usize].chain = chain;

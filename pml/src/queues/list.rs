@@ -80,9 +80,13 @@ impl<T> Queue<T> {
         if self.free as usize >= self.nodes.len() {
             self.grow(key);
         }
-        let (slot, prev, node) = (self.free, self.tail, &mut self.nodes[self.free as usize]);
-        (self.free, self.len) = (node.links.next, self.len + 1);
-        (node.key, node.links) = (key, Links { prev, next: NIL });
+        let slot = self.free;
+        let prev = self.tail;
+        let node = &mut self.nodes[self.free as usize];
+        self.free = node.links.next;
+        self.len += 1;
+        node.key = key;
+        node.links = Links { prev, next: NIL };
         // A free node holds nothing, and saying so spares us a call to its destructor.
         std::mem::forget(node.value.replace(value));
         self.tail = slot;
@@ -114,17 +118,21 @@ impl<T> Queue<T> {
         *self.nodes.get_mut(prev as usize).map_or(&mut self.head, |prev| &mut prev.links.next) = next;
         *self.nodes.get_mut(next as usize).map_or(&mut self.tail, |next| &mut next.links.prev) = prev;
         let node = &mut self.nodes[slot.0 as usize];
-        (node.links.next, self.free, self.len) = (self.free, slot.0, self.len - 1);
+        node.links.next = self.free;
+        self.free = slot.0;
+        self.len -= 1;
         &mut node.value
     }
 
     /// Takes out the head if it is `wanted`, unless an index holds it.
     #[inline(always)]
     pub fn pop_if(&mut self, wanted: impl FnOnce(Envelope, &T) -> bool) -> Option<T> {
-        let (slot, node) = (self.head, self.nodes.get_mut(self.head as usize)?);
+        let slot = self.head;
+        let node = self.nodes.get_mut(self.head as usize)?;
         let value = node.value.take_if(|value| node.indexes == 0 && wanted(node.key, value))?;
         self.head = std::mem::replace(&mut node.links.next, self.free);
-        (self.free, self.len) = (slot, self.len - 1);
+        self.free = slot;
+        self.len -= 1;
         match self.nodes.get_mut(self.head as usize) {
             Some(next) => next.links.prev = NIL,
             None => self.tail = NIL,

@@ -28,7 +28,8 @@ impl Wish {
     }
 
     fn pattern(&self) -> Pattern {
-        let (context, source) = (Context(self.context), self.source.map(Rank));
+        let context = Context(self.context);
+        let source = self.source.map(Rank);
         match self.tag {
             Some(tag) => Pattern::ignoring(context, source, Tag(tag), self.ignore),
             None => Pattern::new(context, source, None),
@@ -61,8 +62,10 @@ proptest! {
 
     #[test]
     fn matching_agrees_with_two_plain_lists(steps in (1..9u64).prop_flat_map(steps)) {
-        let (mut posted, mut unexpected) = (Posted::default(), Unexpected::default());
-        let (mut receives, mut messages) = (Vec::<(Wish, usize, Slot)>::new(), Vec::new());
+        let mut posted = Posted::default();
+        let mut unexpected = Unexpected::default();
+        let mut receives = Vec::<(Wish, usize, Slot)>::new();
+        let mut messages = Vec::new();
         for (n, step) in steps.into_iter().enumerate() {
             match step {
                 Step::Arrive(message @ (context, source, tag)) => {
@@ -109,7 +112,8 @@ fn envelope(n: u32) -> Envelope {
 #[test]
 fn a_match_looks_at_a_few_entries_however_deep_the_queue() {
     for depth in [1000, 100_000] {
-        let (mut posted, mut unexpected) = (Posted::default(), Unexpected::default());
+        let mut posted = Posted::default();
+        let mut unexpected = Unexpected::default();
         for n in 0..depth {
             posted.push(pattern(n), n);
             unexpected.push(envelope(n), n);

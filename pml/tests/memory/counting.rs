@@ -19,13 +19,13 @@ pub struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         LIVE_BYTES.set(LIVE_BYTES.get() + layout.size() as isize);
-        // SAFETY: as above.
+        // SAFETY: the caller meets `GlobalAlloc::alloc`'s requirements.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
         LIVE_BYTES.set(LIVE_BYTES.get() - layout.size() as isize);
-        // SAFETY: as above.
+        // SAFETY: `System` allocated the block, with this layout.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -39,7 +39,8 @@ pub fn freed_by(call: impl FnOnce()) -> usize {
 
 /// Lends `transfer` two buffers of `len` bytes. It must copy the first to the second, and end both requests.
 pub fn lend(len: usize, transfer: impl FnOnce(SendBuffer, ReceiveBuffer)) {
-    let (source, mut target) = (vec![7; len], vec![0; len]);
+    let source = vec![7; len];
+    let mut target = vec![0; len];
     // SAFETY: both vectors outlive the requests, and are left alone until those have ended.
     let (from, into) = unsafe { (Region::new(source.as_ptr(), len), RegionMut::new(target.as_mut_ptr(), len)) };
     transfer(SendBuffer::Contiguous(from), ReceiveBuffer::Contiguous(into));

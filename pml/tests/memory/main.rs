@@ -60,7 +60,9 @@ impl Job {
     }
 
     fn name_peers(&mut self, count: usize) {
-        (0..count).for_each(|_| _ = self.name_peer());
+        for _ in 0..count {
+            _ = self.name_peer();
+        }
     }
 
     /// Adds peers, and exchanges a short and a long message with each, both ways. They must outlive the count.
@@ -112,7 +114,8 @@ fn slope(what: &str, sizes: &[usize], heap: impl Fn(usize) -> usize) -> usize {
     let empty = heap(0);
     let each: Vec<_> = sizes.iter().map(|&peers| (heap(peers) - empty) / peers).collect();
     println!("bytes per {what} peer: {each:?} with {sizes:?} peers, and {empty} in all with none");
-    let (least, most) = (*each.iter().min().unwrap(), *each.iter().max().unwrap());
+    let least = *each.iter().min().unwrap();
+    let most = *each.iter().max().unwrap();
     assert!(most - least <= least / 50, "growth is not linear");
     most
 }
@@ -147,7 +150,8 @@ fn time_passes_and_a_rank_closes_with_a_whole_job_named() {
         };
         (0..rounds).map(time).min().unwrap()
     }
-    let (mut job, now) = (Job::new(), Instant::now());
+    let mut job = Job::new();
+    let now = Instant::now();
     job.name_peers(JOB - 1000);
     let _peers = job.connect_peers(1000);
     let poll = quickest(20, || assert!(!job.node.poll()));

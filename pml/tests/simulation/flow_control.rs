@@ -28,7 +28,9 @@ fn the_credit_of_all_peers_together_is_bounded() {
     let mut cluster = Cluster::mild(9, &[("pml_peer_credit", "1m"), ("pml_total_credit", "4m")]);
     let source = Memory::empty(EAGER);
     for rank in 1..9 {
-        (0..2000).for_each(|_| _ = cluster.send(rank, 0, 1, &source, Mode::Standard));
+        for _ in 0..2000 {
+            _ = cluster.send(rank, 0, 1, &source, Mode::Standard);
+        }
     }
     cluster.settle();
     let held = (1..9).map(|rank| cluster[rank].counters().eager_sends as usize * EAGER);
@@ -42,7 +44,9 @@ fn a_send_that_waits_long_for_credit_says_so_once() {
     for _ in 0..2 {
         cluster.send(0, 1, 1, &source, Mode::Standard);
         cluster.settle();
-        (0..3).for_each(|_| cluster.pass(Duration::from_secs(6)));
+        for _ in 0..3 {
+            cluster.pass(Duration::from_secs(6));
+        }
     }
     assert!(matches!(&cluster.notices[..], [only] if only.contains("node 1") && only.contains("pml_peer_credit")));
 }
@@ -59,7 +63,9 @@ fn a_lost_peers_credit_goes_to_the_next() {
             cluster.settle();
         }
     }
-    (0..4000).for_each(|_| _ = cluster.send(11, 0, 1, &source, Mode::Standard));
+    for _ in 0..4000 {
+        _ = cluster.send(11, 0, 1, &source, Mode::Standard);
+    }
     cluster.settle();
     assert_eq!(cluster[11].counters().eager_sends, (512 << 10) / 160);
 }

@@ -44,7 +44,8 @@ fn nonsense_never_reaches_outside_a_buffer_and_ends_in_an_error() {
     for seed in 0..3000 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut cluster = Cluster::new(seed, 2, Conditions { queue: 9, refusal: 1.0, ..MILD }, || settings(&[]));
-        let (source, mut targets) = (Memory::empty(500), [Memory::empty(300), Memory::empty(300)]);
+        let source = Memory::empty(500);
+        let mut targets = [Memory::empty(300), Memory::empty(300)];
         let mut requests = Vec::new();
         for packed in [false, true] {
             requests.push(cluster[0].send(peer(1), info(0, 1), source.source(packed), Mode::Standard, None));
@@ -88,7 +89,9 @@ fn nonsense_never_reaches_outside_a_buffer_and_ends_in_an_error() {
         for request in requests {
             assert_ne!(cluster.result(0, request).unwrap().outcome, Outcome::Cancelled, "seed {seed}");
         }
-        targets.iter_mut().for_each(|target| _ = target.reclaim());
+        for target in targets.iter_mut() {
+            _ = target.reclaim();
+        }
         severed += usize::from(cluster[0].failure(peer(1)).unwrap().kind == FailureKind::Protocol);
     }
     assert!(severed > 2900, "only {severed} were caught");

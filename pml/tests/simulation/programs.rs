@@ -110,16 +110,21 @@ fn chosen_seeds() -> Option<Range<u64>> {
 #[test]
 fn every_message_arrives_once_in_order_and_whole_or_fails() {
     let seeds = chosen_seeds().unwrap_or(DEFAULT_SEEDS);
-    let (mut coverage, mut messages) = (BTreeMap::<_, usize>::new(), 0);
+    let mut coverage = BTreeMap::<_, usize>::new();
+    let mut messages = 0;
     for seed in seeds.clone() {
         let Ok(run) = std::panic::catch_unwind(|| Run::of(seed)) else {
             panic!("replay with SIMULATION_SEEDS={seed}..{}", seed + 1)
         };
         messages += run.messages.len();
-        run.coverage.into_iter().for_each(|(event, n)| *coverage.entry(event).or_default() += n);
+        for (event, n) in run.coverage {
+            *coverage.entry(event).or_default() += n;
+        }
     }
     println!("seeds {seeds:?}: {messages} messages");
-    coverage.iter().for_each(|(event, n)| println!("{n:>12} {event:?}"));
+    for (event, n) in coverage.iter() {
+        println!("{n:>12} {event:?}");
+    }
     if seeds.start == DEFAULT_SEEDS.start && seeds.end >= DEFAULT_SEEDS.end {
         let unseen: Vec<_> = Coverage::all().filter(|event| !coverage.contains_key(event)).collect();
         assert!(unseen.is_empty(), "no seed has shown {unseen:?}");
@@ -133,5 +138,7 @@ fn a_seed_replays_exactly() {
         let outcomes: Vec<_> = run.messages.iter().map(|it| [SEND, RECEIVE].map(|end| it.outcome(end))).collect();
         (run.rng.u64(..), run.coverage, outcomes)
     };
-    (3..=10).for_each(|seed| assert_eq!(trace(seed), trace(seed)));
+    for seed in 3..=10 {
+        assert_eq!(trace(seed), trace(seed));
+    }
 }

@@ -15,12 +15,14 @@ const LONG: usize = 5000;
 fn a_parameter_forces_each_way_and_a_counter_shows_it() {
     for (method, expected) in [("copy", [LONG, 0, 0]), ("put", [0, LONG, 0]), ("get", [0, 0, LONG])] {
         let mut cluster = Cluster::mild(2, &[("pml_rendezvous", method)]);
-        let (source, mut target) = (Memory::holding(noise(1, LONG)), Memory::empty(LONG));
+        let source = Memory::holding(noise(1, LONG));
+        let mut target = Memory::empty(LONG);
         cluster.send(0, 1, 1, &source, Mode::Standard);
         let receive = cluster.receive(1, Some(0), 1, &mut target);
         assert_eq!(cluster.result(1, receive).unwrap().outcome, Outcome::Done);
         assert_eq!(target.reclaim(), noise(1, LONG));
-        let (sender, receiver) = (cluster[0].counters(), cluster[1].counters());
+        let sender = cluster[0].counters();
+        let receiver = cluster[1].counters();
         assert_eq!([sender.copy_bytes, sender.put_bytes, receiver.get_bytes], expected.map(|bytes| bytes as u64));
     }
 }
@@ -35,10 +37,13 @@ fn a_message_arrives_whichever_registration_is_refused() {
         for step in 0.. {
             let mut cluster = Cluster::new(seed, 2, MILD, || settings(&[("pml_rendezvous", method)]));
             cluster.network.refuse(step..step + run);
-            let (source, mut target) = (Memory::holding(noise(1, LONG)), Memory::empty(LONG));
+            let source = Memory::holding(noise(1, LONG));
+            let mut target = Memory::empty(LONG);
             let requests =
                 [cluster.send(0, 1, 1, &source, Mode::Standard), cluster.receive(1, Some(0), 1, &mut target)];
-            (0..2).for_each(|rank| assert_eq!(cluster.result(rank, requests[rank]).unwrap().outcome, Outcome::Done));
+            for (rank, request) in requests.into_iter().enumerate() {
+                assert_eq!(cluster.result(rank, request).unwrap().outcome, Outcome::Done);
+            }
             assert_eq!((target.reclaim(), cluster.network.registrations()), (noise(1, LONG), 0));
             if cluster.network.pinnings() <= step {
                 assert!(method == "auto" || (step > LONG / MILD.limits.rdma && cluster[0].counters().copy_bytes == 0));
@@ -51,7 +56,8 @@ fn a_message_arrives_whichever_registration_is_refused() {
 #[test]
 fn a_full_link_to_one_peer_holds_up_no_answer_to_another() {
     let mut cluster = Cluster::new(1, 3, Conditions { queue: 1, ..MILD }, || settings(&[("pml_rendezvous", "copy")]));
-    let (source, mut target) = (Memory::holding(noise(1, LONG)), Memory::empty(LONG));
+    let source = Memory::holding(noise(1, LONG));
+    let mut target = Memory::empty(LONG);
     cluster[0].endpoint.connect(peer(1));
     cluster.settle();
     let paused = cluster.ranks[1].take();
@@ -69,7 +75,8 @@ fn a_full_link_to_one_peer_holds_up_no_answer_to_another() {
 #[test]
 fn an_unmatched_send_can_be_cancelled_to_a_peer_and_to_oneself() {
     for (to, len) in [(0, 8), (1, 8), (0, LONG), (1, LONG)] {
-        let (mut cluster, source) = (Cluster::mild(2, &[]), Memory::empty(len));
+        let mut cluster = Cluster::mild(2, &[]);
+        let source = Memory::empty(len);
         let send = cluster.send(0, to, 1, &source, Mode::Synchronous);
         assert_eq!(cluster.result(0, send), None);
         cluster[0].cancel(send);
@@ -80,8 +87,11 @@ fn an_unmatched_send_can_be_cancelled_to_a_peer_and_to_oneself() {
 
 #[test]
 fn a_death_fails_wildcard_receives_once_and_a_close_never() {
-    let (mut cluster, mut target) = (Cluster::mild(4, &[]), Memory::empty(8));
-    (1..4).for_each(|rank| cluster[0].endpoint.connect(peer(rank)));
+    let mut cluster = Cluster::mild(4, &[]);
+    let mut target = Memory::empty(8);
+    for rank in 1..4 {
+        cluster[0].endpoint.connect(peer(rank));
+    }
     let pending = cluster.receive(0, None, 1, &mut target);
     cluster.settle();
     cluster.ranks[1].take().unwrap().close();
@@ -100,10 +110,13 @@ fn a_death_fails_wildcard_receives_once_and_a_close_never() {
 
 #[test]
 fn a_receive_finds_out_that_its_peer_died_unconnected() {
-    let (mut cluster, mut target) = (Cluster::mild(2, &[]), Memory::empty(8));
+    let mut cluster = Cluster::mild(2, &[]);
+    let mut target = Memory::empty(8);
     cluster.ranks[1] = None;
     let receive = cluster.receive(0, Some(1), 1, &mut target);
-    (0..3).for_each(|_| cluster.pass(Duration::from_millis(500)));
+    for _ in 0..3 {
+        cluster.pass(Duration::from_millis(500));
+    }
     assert_eq!(cluster.result(0, receive).unwrap().outcome, Outcome::Failed(peer(1)));
     assert_eq!(cluster[0].failure(peer(1)).unwrap().kind, FailureKind::Unreachable);
 }
@@ -111,8 +124,10 @@ fn a_receive_finds_out_that_its_peer_died_unconnected() {
 #[test]
 fn the_launchers_report_fails_wildcard_receives_once_even_after_a_connect_has_failed() {
     for has_connected in [false, true] {
-        let (mut cluster, mut target) = (Cluster::mild(2, &[]), Memory::empty(8));
-        let (pending, address) = (cluster.receive(0, None, 1, &mut target), cluster.addresses[1].clone());
+        let mut cluster = Cluster::mild(2, &[]);
+        let mut target = Memory::empty(8);
+        let pending = cluster.receive(0, None, 1, &mut target);
+        let address = cluster.addresses[1].clone();
         cluster.ranks[1] = None;
         if has_connected {
             cluster[0].endpoint.connect(peer(1));
@@ -131,7 +146,7 @@ fn the_launchers_report_fails_wildcard_receives_once_even_after_a_connect_has_fa
 fn the_launchers_report_explains_a_link_that_ends_before_its_first_frame() {
     let mut silent_links = 0;
     for seed in 0..20 {
-        let mut cluster = Cluster::new(seed, 2, Conditions { unawareness: 20, ..MILD }, || settings(&[]));
+        let mut cluster = Cluster::new(seed, 2, Conditions { detection_delay: 20, ..MILD }, || settings(&[]));
         cluster[1].endpoint.connect(peer(0));
         while cluster[0].counters().links == 0 {
             cluster[0].poll();
@@ -148,9 +163,12 @@ fn the_launchers_report_explains_a_link_that_ends_before_its_first_frame() {
 
 #[test]
 fn two_ranks_that_close_with_unmatched_sends_both_get_out() {
-    let (mut cluster, source) = (Cluster::mild(2, &[]), Memory::empty(LONG));
+    let mut cluster = Cluster::mild(2, &[]);
+    let source = Memory::empty(LONG);
     let sends = [0, 1].map(|rank| cluster.send(rank, 1 - rank, 1, &source, Mode::Standard));
-    (0..2).for_each(|rank| cluster[rank].begin_close());
+    for rank in 0..2 {
+        cluster[rank].begin_close();
+    }
     assert_eq!(cluster[0].pml.awaited_peer(), Some(peer(1)));
     for (rank, send) in sends.into_iter().enumerate() {
         assert_eq!(cluster.result(rank, send).unwrap().outcome, Outcome::Declined(peer(1 - rank)));
@@ -160,7 +178,8 @@ fn two_ranks_that_close_with_unmatched_sends_both_get_out() {
 
 #[test]
 fn a_context_that_has_ended_leaves_nothing_for_its_successor() {
-    let (mut cluster, source) = (Cluster::mild(2, &[]), Memory::empty(8));
+    let mut cluster = Cluster::mild(2, &[]);
+    let source = Memory::empty(8);
     cluster.send(0, 1, 1, &source, Mode::Standard);
     cluster.settle();
     let node = &mut cluster[1];
@@ -174,7 +193,8 @@ fn a_context_that_has_ended_leaves_nothing_for_its_successor() {
 fn work_deferred_since_the_last_poll_is_done_before_sleep() {
     let prompt = Conditions { delay: 0.0, ..MILD };
     let mut cluster = Cluster::new(1, 2, prompt, || settings(&[("pml_rendezvous", "copy")]));
-    let (source, mut target) = (Memory::empty(LONG), Memory::empty(LONG));
+    let source = Memory::empty(LONG);
+    let mut target = Memory::empty(LONG);
     cluster.send(0, 1, 1, &source, Mode::Standard);
     cluster.settle();
     cluster.receive(1, Some(0), 1, &mut target);

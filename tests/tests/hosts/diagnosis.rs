@@ -17,7 +17,8 @@ fn hosts(name: &str, mpis: &[Mpi], directory: &Path) -> Vec<(String, std::path::
 /// Field case 48. The job ends with its hosts.
 #[test]
 fn a_hang_is_explained_in_mpis_own_terms_under_each() {
-    let (scratch, stuck) = (tempfile::tempdir().unwrap(), format!("{} stuck", prefix().join("bin/estafet").display()));
+    let scratch = tempfile::tempdir().unwrap();
+    let stuck = format!("{} stuck", prefix().join("bin/estafet").display());
     for (launcher, hangs) in hosts("hangs", &[Mpi::OpenMpi5, Mpi::Mpich, Mpi::Intel], scratch.path()) {
         let barrier =
             if launcher.contains("mpirun") { "waits for MPI_Barrier on" } else { "waits for a collective with" };

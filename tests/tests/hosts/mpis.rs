@@ -129,7 +129,8 @@ fn a_plug_in_for_the_other_open_mpi_says_so() {
 #[test]
 fn the_settings_of_env_serve_mpich_in_each_shell_and_keep_existing_paths() {
     let scratch = tempfile::tempdir().unwrap();
-    let (jobs, settings) = (Mpi::Mpich.compile("jobs", scratch.path()), scratch.path().join("settings"));
+    let jobs = Mpi::Mpich.compile("jobs", scratch.path());
+    let settings = scratch.path().join("settings");
     for (format, shell, load) in [
         ("sh", "sh", "."),
         ("csh", "tcsh", "source"),

@@ -80,7 +80,8 @@ fn a_sweep_gives_each_value_its_own_jobs_and_its_results_open_again() {
 #[test]
 fn results_of_the_first_format_compare_with_new_ones_and_their_text_stays_text() {
     let scratch = tempfile::tempdir().unwrap();
-    let (path, read) = (scratch.path(), |name| fs::read_to_string(scratch.path().join(name)).unwrap());
+    let path = scratch.path();
+    let read = |name| fs::read_to_string(scratch.path().join(name)).unwrap();
     let old = fs::read_to_string(root().join("tests/data/results-1.json")).unwrap();
     fs::write(path.join("old.json"), format!("\u{feff}{}", old.replace('\n', "\r\n"))).unwrap();
     bench(path, "PingPong -msglog 1 -iter 5 --json new.json").quiet();

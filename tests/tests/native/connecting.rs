@@ -43,7 +43,8 @@ fn run() -> String {
 fn two_jobs_connect_a_hundred_times() {
     let rank = as_rank("", || {
         let world = init().unwrap();
-        let (port, rank) = (port(&world), world.rank());
+        let port = port(&world);
+        let rank = world.rank();
         for round in 0..100 {
             let other = meet(&world, &port).unwrap();
             assert_eq!((other.rank(), other.size() + other.remote_size()), (rank, 5));
@@ -57,7 +58,9 @@ fn two_jobs_connect_a_hundred_times() {
                 assert_eq!(other.recv(from, ANY_TAG, &mut bytes).unwrap().tag, round);
                 assert!(bytes == noise(from + 10 * rank, len));
             }
-            sends.into_iter().chain([own]).for_each(|send| drop(send.wait().unwrap()));
+            for send in sends.into_iter().chain([own]) {
+                drop(send.wait().unwrap());
+            }
             if round == 99 {
                 println!("{other:?}");
             }
@@ -75,7 +78,7 @@ fn two_jobs_connect_a_hundred_times() {
         (format!("{prte} until grep -qs ready /run/prte; do sleep 0.1; done; {}", both(&prun, &prun)), true),
     ] {
         let output = finish(&mut script(&lines, &rank)).quiet().stdout;
-        assert_eq!(output.matches(&format!("is_in_realm: {have_one_server}")).count(), 5, "{output}");
+        assert_eq!(output.matches(&format!("shares_server: {have_one_server}")).count(), 5, "{output}");
     }
 }
 

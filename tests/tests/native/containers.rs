@@ -38,7 +38,9 @@ fn where_cma_is_refused_data_is_copied_without_a_word() {
                 swap_with_all(&world, 1 << 20);
                 assert_eq!(world.counters().copy_bytes > 0, case() == "before");
                 forbid(&calls);
-                SIZES.into_iter().chain([64 << 20]).for_each(|len| swap_with_all(&world, len));
+                for len in SIZES.into_iter().chain([64 << 20]) {
+                    swap_with_all(&world, len);
+                }
                 assert!(world.counters().copy_bytes > 64 << 20);
             })
             .quiet();
@@ -55,7 +57,9 @@ fn ranks_in_namespaces_of_their_own_find_a_path() {
             .run(|| {
                 assert_eq!(std::process::id() == 1, case().contains('p'));
                 let world = init().unwrap();
-                SIZES.into_iter().for_each(|len| swap_with_all(&world, len));
+                for len in SIZES {
+                    swap_with_all(&world, len);
+                }
             })
             .quiet();
     }
@@ -70,7 +74,9 @@ fn ranks_that_seem_local_and_cannot_share_memory_use_tcp() {
             _ => {}
         }
         let world = init().unwrap();
-        SIZES.into_iter().for_each(|len| swap_with_all(&world, len));
+        for len in SIZES {
+            swap_with_all(&world, len);
+        }
         assert_eq!(tcp_sockets("established").len(), [1, 2, 1][world.rank()]);
         barrier(&world);
     };
@@ -88,7 +94,9 @@ fn ranks_that_cannot_reach_each_others_segments_use_tcp() {
         refuse([(libc::SYS_readlinkat, Vec::new()), (libc::SYS_socket, unix_sockets)].into(), libc::EPERM);
         // So that both ends have their filters, and connect at once.
         std::thread::sleep(std::time::Duration::from_millis(300));
-        SIZES.into_iter().for_each(|len| swap_with_all(&world, len));
+        for len in SIZES {
+            swap_with_all(&world, len);
+        }
         barrier(&world);
     };
     for _ in 0..5 {
@@ -121,7 +129,9 @@ fn a_tiny_or_full_dev_shm_does_not_matter() {
         .run(|| {
             let world = init().unwrap();
             assert!(std::fs::write(format!("/dev/shm/filler-{}", world.rank()), vec![1; 2 << 20]).is_err());
-            (0..40).for_each(|_| swap_with_all(&world, 16_000));
+            for _ in 0..40 {
+                swap_with_all(&world, 16_000);
+            }
         })
         .quiet();
 }
@@ -131,7 +141,9 @@ fn a_tiny_or_full_dev_shm_does_not_matter() {
 fn nothing_is_left_behind_by_sigkill_at_any_moment() {
     let traffic = || {
         let world = init().unwrap();
-        (0..if case().is_empty() { usize::MAX } else { 3 }).for_each(|round| swap_with_all(&world, SIZES[round % 13]));
+        for round in 0..if case().is_empty() { usize::MAX } else { 3 } {
+            swap_with_all(&world, SIZES[round % 13]);
+        }
     };
     for moment in 1..=20 {
         let script = format!(
@@ -146,7 +158,8 @@ fn nothing_is_left_behind_by_sigkill_at_any_moment() {
 
 /// The name at which this very process listens for peers.
 fn own_listener() -> String {
-    let (ours, table) = (descriptors(), std::fs::read_to_string("/proc/net/unix").unwrap());
+    let ours = descriptors();
+    let table = std::fs::read_to_string("/proc/net/unix").unwrap();
     let mut rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
     let row = rows.find(|row| {
         row.len() == 8 && row[7].starts_with("@estafet-sm-") && ours.contains(&format!("socket:[{}]", row[6]))
@@ -160,8 +173,8 @@ fn strangers_get_nothing_and_leave_nothing() {
         .run(|| {
             let world = init().unwrap();
             swap_with_all(&world, 8);
-            let (name, baseline) =
-                (SocketAddrUnix::new_abstract_name(own_listener().as_bytes()).unwrap(), descriptors().len());
+            let name = SocketAddrUnix::new_abstract_name(own_listener().as_bytes()).unwrap();
+            let baseline = descriptors().len();
             let call = || {
                 let socket = rustix::net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
                 rustix::net::connect(&socket, &name).unwrap();

@@ -21,7 +21,8 @@ fn either_kind_of_store_moves_every_size_in_one_piece_or_packed() {
             let world = init().unwrap();
             for len in SIZES.into_iter().chain([1023, 1024, 8191, 8193]) {
                 swap_with_all(&world, len);
-                let (bytes, mut arrived) = (noise(len, len), vec![0; len]);
+                let bytes = noise(len, len);
+                let mut arrived = vec![0; len];
                 if world.rank() == 0 {
                     world.send_vectored(1, 1, &bytes.chunks(777).map(IoSlice::new).collect::<Vec<_>>()).unwrap();
                 } else {
@@ -38,7 +39,8 @@ fn either_kind_of_store_moves_every_size_in_one_piece_or_packed() {
 fn every_way_gets_its_trial_and_no_byte_is_lost_in_the_changes() {
     uncrowded(2)
         .run(|| {
-            let (world, mut arrived) = (init().unwrap(), vec![0; 200_000]);
+            let world = init().unwrap();
+            let mut arrived = vec![0; 200_000];
             for round in 0..150 {
                 let bytes = noise(round, arrived.len());
                 if world.rank() == 0 {
@@ -64,7 +66,8 @@ fn every_way_gets_its_trial_and_no_byte_is_lost_in_the_changes() {
 fn only_as_many_rings_grow_as_are_allowed() {
     let job = uncrowded(3).mca("btl_sm_wide_rings", "1").mca("pml_rendezvous", "copy");
     job.run(|| {
-        let (world, mut bytes) = (init().unwrap(), vec![1u8; 7 << 20]);
+        let world = init().unwrap();
+        let mut bytes = vec![1u8; 7 << 20];
         if world.rank() > 0 {
             world.recv(0, 1, &mut bytes).unwrap();
             let status = fs::read_to_string("/proc/self/status").unwrap();
@@ -73,7 +76,9 @@ fn only_as_many_rings_grow_as_are_allowed() {
             assert!([2048..2200, 256..400][world.rank() - 1].contains(&kibibytes), "{kibibytes} KiB");
             return barrier(&world);
         }
-        (1..3).for_each(|to| world.send(to, 1, &bytes).unwrap());
+        for to in 1..3 {
+            world.send(to, 1, &bytes).unwrap();
+        }
         // A link that ended would pass its allowance on.
         barrier(&world);
     })
@@ -96,11 +101,13 @@ fn transfers_advance_in_the_background_and_an_idle_thread_sleeps() {
         let scratch = tempfile::tempdir().unwrap();
         let job = Job::of(2).mca("progress_background", "1").mca("pml_rendezvous", "copy");
         job.case(scratch.path().join(absent.to_string()).display()).run_on_each(|| {
-            let (world, len) = (init().unwrap(), 64 << 20);
+            let world = init().unwrap();
+            let len = 64 << 20;
             let start = |len| {
                 if world.rank() == 0 { world.isend(1, 1, noise(1, len)) } else { world.irecv(0, 1, vec![0; len]) }
             };
-            let (requests, is_absent) = ([8, len].map(start), case().ends_with(&world.rank().to_string()));
+            let requests = [8, len].map(start);
+            let is_absent = case().ends_with(&world.rank().to_string());
             if is_absent {
                 until(|| fs::remove_file(case()).is_ok());
             }

@@ -16,14 +16,19 @@ fn a_message_through_shared_memory_takes_no_allocation_and_no_system_call() {
         let job = Job::of(2).mca("btl", "self,sm").mca("mpi_yield_when_idle", "0");
         job.case(len)
             .run(|| {
-                let (world, mut bytes) = (init().unwrap(), vec![0u8; case().parse().unwrap()]);
+                let world = init().unwrap();
+                let mut bytes = vec![0u8; case().parse().unwrap()];
                 let mut windows = || {
                     for _ in 0..100 {
                         if world.rank() == 0 {
-                            (0..80).for_each(|_| world.send(1, 1, &bytes).unwrap());
+                            for _ in 0..80 {
+                                world.send(1, 1, &bytes).unwrap();
+                            }
                             await_signal(&world, 1);
                         } else {
-                            (0..80).for_each(|_| _ = world.recv(0, 1, &mut bytes).unwrap());
+                            for _ in 0..80 {
+                                _ = world.recv(0, 1, &mut bytes).unwrap();
+                            }
                             signal(&world, 0);
                         }
                     }
@@ -42,7 +47,8 @@ fn a_message_through_shared_memory_takes_no_allocation_and_no_system_call() {
 fn a_peer_that_is_never_named_takes_under_a_hundred_bytes() {
     let [few, many] = [2, 66].map(|ranks| {
         let ended = Job::of(ranks).run(|| {
-            let (before, world) = (LIVE_BYTES.get(), init().unwrap());
+            let before = LIVE_BYTES.get();
+            let world = init().unwrap();
             if world.rank() == 1 {
                 eprintln!("bytes={}", LIVE_BYTES.get() - before);
             }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use estafet::{ANY_SOURCE, PeerErrorKind, init, wait_all};
-use estafet_tests::{Job, TWO_HOSTS, case, noise, rig};
+use estafet_tests::{Job, TWO_HOSTS, case, hosts_command, noise};
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
 use crate::{
@@ -22,9 +22,12 @@ fn a_cut_link_fails_what_depends_on_it_at_every_stage_and_nothing_else() {
     for stage in ["idle", "eager", "offered", "in mid-message", "with a shut window", "closing"] {
         let job = Job::of(3).on_hosts(THREE_HOSTS, "abc").around_rank(UNNOTICED).mca("btl_tcp_timeout", "2s");
         let job = job.mca("btl_tcp_rcvbuf", "64k").case(stage).run(|| {
-            let (world, mut pid) = (init().unwrap(), [0]);
+            let world = init().unwrap();
+            let mut pid = [0];
             if world.rank() == 2 {
-                (0..2).for_each(|_| await_signal(&world, 0));
+                for _ in 0..2 {
+                    await_signal(&world, 0);
+                }
                 return;
             }
             if world.rank() == 1 {
@@ -42,7 +45,9 @@ fn a_cut_link_fails_what_depends_on_it_at_every_stage_and_nothing_else() {
                 "in mid-message" => world.isend(1, 2, vec![0u8; 1 << 30]).ok(),
                 "with a shut window" => {
                     stop(pid[0]);
-                    (0..3).for_each(|_| world.send(1, 3, &[0u8; 90_000]).unwrap());
+                    for _ in 0..3 {
+                        world.send(1, 3, &[0u8; 90_000]).unwrap();
+                    }
                     None
                 }
                 _ => None,
@@ -52,8 +57,8 @@ fn a_cut_link_fails_what_depends_on_it_at_every_stage_and_nothing_else() {
                     || wait_all(before.as_slice(), Some(std::time::Instant::now() + Duration::from_millis(50)))
                         .is_err()
             );
-            rig(&["filter", "b", "drop"]);
-            rig(&["filter", "a", "iifname e0 drop"]);
+            hosts_command(&["filter", "b", "drop"]);
+            hosts_command(&["filter", "a", "iifname e0 drop"]);
             if case() == "eager" || case() == "closing" {
                 world.send(1, 3, b"into the void").unwrap();
             }
@@ -112,7 +117,9 @@ fn a_rank_that_is_stopped_or_computes_is_not_dead() {
         .mca("btl_tcp_timeout", "2s")
         .mca("btl_tcp_rcvbuf", "64k")
         .run(|| {
-            let (world, mut pids, mut bytes) = (init().unwrap(), [0; 2], vec![0; 90_000]);
+            let world = init().unwrap();
+            let mut pids = [0; 2];
+            let mut bytes = vec![0; 90_000];
             let pause = || std::thread::sleep(Duration::from_secs(6));
             match world.rank() {
                 0 => {
@@ -135,7 +142,9 @@ fn a_rank_that_is_stopped_or_computes_is_not_dead() {
                 _ => pause(),
             }
             world.probe(ANY_SOURCE, 2).unwrap();
-            (0..40).for_each(|n| assert!(world.recv(0, 2, &mut bytes).is_ok() && bytes == noise(n, 90_000)));
+            for n in 0..40 {
+                assert!(world.recv(0, 2, &mut bytes).is_ok() && bytes == noise(n, 90_000));
+            }
         })
         .quiet();
 }
@@ -149,7 +158,7 @@ fn a_cut_rail_is_an_error_if_it_held_data_and_otherwise_only_missed() {
             swap_with_all(&world, 1 << 20);
             until(|| tcp_sockets("established").len() == 2);
             barrier(&world);
-            rig(&["filter", ["a", "b"][world.rank()], "iifname e1 drop"]);
+            hosts_command(&["filter", ["a", "b"][world.rank()], "iifname e1 drop"]);
             barrier(&world);
             if case() == "idle" {
                 until(|| tcp_sockets("established").len() == 1);
@@ -172,14 +181,17 @@ fn closing_delivers_all_through_a_lossy_link() {
     Job::of(2)
         .on_hosts(&format!("{TWO_HOSTS}; {lossy}"), "ab")
         .run(|| {
-            let (world, mut bytes) = (init().unwrap(), vec![0; 20_000]);
+            let world = init().unwrap();
+            let mut bytes = vec![0; 20_000];
             if world.rank() == 0 {
                 return (0..20).for_each(|n| world.send(1, 1, &noise(n, 20_000)).unwrap());
             }
             while world.send(0, 1, b"never read").is_ok() {
                 std::thread::sleep(Duration::from_millis(1));
             }
-            (0..20).for_each(|n| assert!(world.recv(0, 1, &mut bytes).is_ok() && bytes == noise(n, 20_000)));
+            for n in 0..20 {
+                assert!(world.recv(0, 1, &mut bytes).is_ok() && bytes == noise(n, 20_000));
+            }
             assert_lost(world.recv(0, 1, &mut bytes), 0, PeerErrorKind::Closed);
         })
         .quiet();

@@ -39,7 +39,8 @@ fn gdb_stops_at_the_mpir_breakpoint_with_a_true_table_and_the_job_then_finishes(
     let job = Job::of(3).command(|| {
         let world = init().unwrap();
         swap_with_all(&world, 8);
-        let (host, program) = (rustix::system::uname(), std::env::current_exe().unwrap());
+        let host = rustix::system::uname();
+        let program = std::env::current_exe().unwrap();
         let place = format!("{} {} {}", host.nodename().to_string_lossy(), program.display(), std::process::id());
         println!("\nrank {} is {place}", world.rank());
     });

@@ -21,13 +21,14 @@ fn run(ranks: &str, btl: &str, program: &Path) -> Command {
 
 #[test]
 fn the_header_is_clean_and_declares_exactly_what_the_library_exports() {
-    let (header, library) = (prefix().join("include/estafet.h"), prefix().join("lib/libestafet.so"));
+    let header = prefix().join("include/estafet.h");
+    let library = prefix().join("lib/libestafet.so");
     for [compiler, language, standard] in [["cc", "-xc", "-std=c99"], ["c++", "-xc++", "-std=c++11"]] {
         finish(program(compiler).args(WARNINGS).args(["-pedantic", "-fsyntax-only", language, standard]).arg(&header))
             .quiet();
     }
-    let (text, exports) =
-        (std::fs::read_to_string(header).unwrap(), finish(program("nm").args(["-Dj", "--defined-only"]).arg(library)));
+    let text = std::fs::read_to_string(header).unwrap();
+    let exports = finish(program("nm").args(["-Dj", "--defined-only"]).arg(library));
     let code = text.lines().filter(|line| !line.trim_start().starts_with(['*', '/']));
     let names = code.filter_map(|line| line.split_once('(')?.0.rsplit([' ', '*']).next());
     let mut declared: Vec<_> = names.filter(|name| name.starts_with("estafet_")).collect();

@@ -30,9 +30,9 @@ fn a_death_fails_all_that_depends_on_it_and_nothing_else() {
                             world.irecv(ANY_SOURCE, 1, vec![0]),
                         ];
                         signal(&world, 1);
-                        pending
-                            .into_iter()
-                            .for_each(|request| _ = assert_lost(request.unwrap().wait(), 1, PeerErrorKind::Died));
+                        for request in pending {
+                            _ = assert_lost(request.unwrap().wait(), 1, PeerErrorKind::Died);
+                        }
                         assert_eq!(world.recv(1, 2, &mut [0u8; 20]).unwrap().len, 10);
                         assert_lost(world.recv(1, 3, &mut vec![0u8; 1 << 20]), 1, PeerErrorKind::Died);
                         assert_lost(world.send(1, 1, b"late"), 1, PeerErrorKind::Died);
@@ -61,7 +61,9 @@ fn a_death_in_the_middle_of_a_transfer_is_an_error() {
             .mca("pml_rendezvous", method)
             .case(victim)
             .run(|| {
-                let (world, victim, mut bytes) = (init().unwrap(), case().parse().unwrap(), vec![0u8; 32 << 20]);
+                let world = init().unwrap();
+                let victim = case().parse().unwrap();
+                let mut bytes = vec![0u8; 32 << 20];
                 swap_with_all(&world, 8);
                 if world.rank() == victim {
                     std::thread::spawn(|| {
@@ -130,7 +132,8 @@ fn a_forked_child_neither_hides_a_death_nor_causes_one() {
 #[expect(unsafe_code)]
 fn a_child_that_is_forked_after_the_close_may_drop_what_is_left() {
     Job::of(2).run_on_each(|| {
-        let (world, mut status) = (init().unwrap(), -1);
+        let world = init().unwrap();
+        let mut status = -1;
         swap_with_all(&world, 8);
         let left = world.isend(world.rank(), 1, vec![0u8]).unwrap();
         world.close().unwrap();
@@ -160,7 +163,8 @@ fn a_send_after_the_close_fails_also_to_a_rank_that_was_never_named() {
 fn a_stopped_rank_is_not_dead() {
     Job::of(2)
         .run(|| {
-            let (world, mut bytes) = (init().unwrap(), vec![0; 1 << 20]);
+            let world = init().unwrap();
+            let mut bytes = vec![0; 1 << 20];
             let pid = swap_pids(&world);
             if world.rank() == 1 {
                 kill_process(getpid(), Signal::STOP).unwrap();
@@ -172,7 +176,9 @@ fn a_stopped_rank_is_not_dead() {
             let waited = estafet::wait_all(&send, Some(std::time::Instant::now() + Duration::from_secs(2)));
             kill_process(Pid::from_raw(pid).unwrap(), Signal::CONT).unwrap();
             assert!(matches!(waited, Err(Error::TimedOut)));
-            send.into_iter().for_each(|send| drop(send.wait().unwrap()));
+            for send in send {
+                drop(send.wait().unwrap());
+            }
         })
         .quiet();
 }
@@ -269,7 +275,8 @@ fn a_death_ends_a_waiting_wildcard_probe_as_well_as_the_receives() {
 #[expect(unsafe_code)]
 fn a_forked_child_neither_answers_for_its_parent_nor_keeps_it_listening() {
     Job::of(3).run_on_each(|| {
-        let (world, mut child) = (init().unwrap(), [0]);
+        let world = init().unwrap();
+        let mut child = [0];
         match world.rank() {
             0 => {
                 let message = world.mprobe(1, 1).unwrap();
@@ -289,7 +296,8 @@ fn a_forked_child_neither_answers_for_its_parent_nor_keeps_it_listening() {
                 message.recv(&mut [0u8]).unwrap();
             }
             1 => {
-                let (send, mut pids) = (world.issend(0, 1, vec![0u8]).unwrap(), [0; 2]);
+                let send = world.issend(0, 1, vec![0u8]).unwrap();
+                let mut pids = [0; 2];
                 world.recv(0, 2, &mut pids).unwrap();
                 send.wait().unwrap();
                 until(|| !std::path::Path::new(&format!("/proc/{}", pids[1])).exists());
@@ -313,7 +321,7 @@ fn a_forked_child_does_not_listen_for_a_parent_that_was_killed() {
         if world.rank() == 1 {
             // SAFETY: the child only sleeps, and never returns.
             match unsafe { libc::fork() } {
-                // SAFETY: as above.
+                // SAFETY: both calls are async-signal-safe.
                 0 => unsafe { libc::_exit(libc::sleep(600) as i32) },
                 child => std::fs::write(case(), child.to_string()).unwrap(),
             }

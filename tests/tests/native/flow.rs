@@ -17,7 +17,9 @@ fn peak_memory() -> usize {
 #[test]
 fn a_flood_that_nobody_receives_yet_takes_bounded_memory() {
     Job::of(2).around_rank(&["prlimit", "--data=268435456"]).run_on_each(|| {
-        let (world, before, began) = (init().unwrap(), peak_memory(), Instant::now());
+        let world = init().unwrap();
+        let before = peak_memory();
+        let began = Instant::now();
         while world.rank() == 1 && began.elapsed() < Duration::from_secs(5) {
             assert_eq!(world.iprobe(0, 2).unwrap(), None);
         }
@@ -64,15 +66,17 @@ fn deferred_work_finishes_with_the_smallest_pools() {
             let mut bytes = vec![0; 5000];
             match world.rank() {
                 0 => {
-                    (0..300).for_each(|n| drop(world.isend(1, 1, noise(n, n * 10)).unwrap()));
+                    for n in 0..300 {
+                        drop(world.isend(1, 1, noise(n, n * 10)).unwrap());
+                    }
                     world.recv(2, 1, &mut bytes).unwrap();
                     assert!(bytes == noise(2, 5000));
                 }
                 1 => {
                     await_signal(&world, 2);
-                    (0..300).for_each(|n| {
+                    for n in 0..300 {
                         assert!(world.recv(0, 1, &mut bytes).is_ok() && bytes[..n * 10] == noise(n, n * 10))
-                    });
+                    }
                 }
                 _ => {
                     world.send(0, 1, &noise(2, 5000)).unwrap();
@@ -123,14 +127,19 @@ fn eager_sends_complete_while_the_receiver_computes() {
     Job::of(2)
         .case(scratch.path().join("sent").display())
         .run(|| {
-            let (world, flag) = (init().unwrap(), std::path::PathBuf::from(estafet_tests::case()));
+            let world = init().unwrap();
+            let flag = std::path::PathBuf::from(estafet_tests::case());
             if world.rank() == 0 {
-                (0..500).for_each(|n| world.send(1, 1, &noise(n, 4096)).unwrap());
+                for n in 0..500 {
+                    world.send(1, 1, &noise(n, 4096)).unwrap();
+                }
                 return std::fs::write(flag, "").unwrap();
             }
             until(|| flag.exists());
             let mut bytes = [0; 4096];
-            (0..500).for_each(|n| assert!(world.recv(0, 1, &mut bytes).is_ok() && bytes[..] == noise(n, 4096)));
+            for n in 0..500 {
+                assert!(world.recv(0, 1, &mut bytes).is_ok() && bytes[..] == noise(n, 4096));
+            }
         })
         .quiet();
 }
@@ -140,7 +149,8 @@ fn eager_sends_complete_while_the_receiver_computes() {
 fn all_that_is_owed_arrives_after_an_immediate_close() {
     for longest in [8, 1 << 20] {
         Job::of(2).case(longest).run_on_each(|| {
-            let (world, longest) = (init().unwrap(), estafet_tests::case().parse().unwrap());
+            let world = init().unwrap();
+            let longest = estafet_tests::case().parse().unwrap();
             if world.rank() == 0 {
                 world.send(1, 1, &noise(0, 8)).unwrap();
                 drop(world.isend(1, 1, noise(1, longest)).unwrap());
@@ -178,7 +188,9 @@ fn dropped_sends_free_their_buffers_although_their_rank_never_waits() {
         .mca("pml_rendezvous", "get")
         .case(scratch.path().display())
         .run(|| {
-            let (world, before, mut bytes) = (init().unwrap(), peak_memory(), vec![1u8; 16 << 20]);
+            let world = init().unwrap();
+            let before = peak_memory();
+            let mut bytes = vec![1u8; 16 << 20];
             for round in 0..8 {
                 let received = std::path::Path::new(&estafet_tests::case()).join(round.to_string());
                 if world.rank() == 0 {
@@ -202,7 +214,8 @@ fn a_long_message_does_not_wait_for_a_sender_that_computes() {
     Job::of(2)
         .case(scratch.path().join("received").display())
         .run(|| {
-            let (world, flag) = (init().unwrap(), std::path::PathBuf::from(estafet_tests::case()));
+            let world = init().unwrap();
+            let flag = std::path::PathBuf::from(estafet_tests::case());
             swap_with_all(&world, 8);
             if world.rank() == 0 {
                 let _send = world.isend(1, 1, noise(1, 1 << 20)).unwrap();

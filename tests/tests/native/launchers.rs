@@ -21,7 +21,9 @@ fn one_program_runs_under_each_launcher() {
     let rank = as_rank("", || {
         let world = init().unwrap();
         assert_eq!((world.rank(), world.size()), (launched_rank(), 3));
-        [8, 100_000].into_iter().for_each(|len| swap_with_all(&world, len));
+        for len in [8, 100_000] {
+            swap_with_all(&world, len);
+        }
         assert!(init().unwrap_err().to_string().contains("only once"));
         assert_eq!(init_with(&[("bootstrap_launcher", "none")]).unwrap().size(), 1);
     });
@@ -88,7 +90,8 @@ fn a_launcher_that_dies_is_an_error_at_once() {
 
 #[test]
 fn a_pmi_launcher_that_talks_nonsense_is_named() {
-    let (long, endless) = ("x".repeat(100_000), format!("cmd=get_result value={}.", "A".repeat(600)));
+    let long = "x".repeat(100_000);
+    let endless = format!("cmd=get_result value={}.", "A".repeat(600));
     for (question, answer, words) in [
         ("cmd=init", "cmd=spawn_result", "its answer \"cmd=spawn_result\" is malformed"),
         ("cmd=get_maxes", "cmd=maxes vallen_max=1", "\"cmd=maxes vallen_max=1\" is malformed"),

@@ -33,8 +33,8 @@ const METHODS: [(&str, &str); 6] =
 
 /// This process's TCP sockets in `state`, such as "listening": where each is, and where its peer.
 fn tcp_sockets(state: &str) -> Vec<(String, String)> {
-    let (table, own) =
-        (finish(program("ss").args(["-Htnp", "state", state])).ok().stdout, format!("pid={},", std::process::id()));
+    let table = finish(program("ss").args(["-Htnp", "state", state])).ok().stdout;
+    let own = format!("pid={},", std::process::id());
     let rows = table.lines().filter(|row| row.contains(&own)).map(|row| row.split_whitespace().collect::<Vec<_>>());
     rows.map(|row| (row[2].into(), row[3].into())).collect()
 }

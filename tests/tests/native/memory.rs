@@ -42,7 +42,8 @@ impl Aliased {
         let file = rustix::fs::memfd_create("period", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
         rustix::fs::ftruncate(&file, PERIOD as u64).unwrap();
         for period in map.chunks_exact_mut(PERIOD) {
-            let (start, access) = (period.as_mut_ptr().cast(), libc::PROT_READ | libc::PROT_WRITE);
+            let start = period.as_mut_ptr().cast();
+            let access = libc::PROT_READ | libc::PROT_WRITE;
             // SAFETY: it replaces a part of our own mapping that holds nothing yet.
             let mapped =
                 unsafe { libc::mmap(start, PERIOD, access, libc::MAP_SHARED | libc::MAP_FIXED, file.as_raw_fd(), 0) };

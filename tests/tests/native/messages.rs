@@ -19,7 +19,9 @@ fn every_size_arrives_by_each_method_and_the_counters_show_which() {
             .case(method)
             .run(|| {
                 let world = init().unwrap();
-                SIZES.into_iter().for_each(|len| swap_with_all(&world, len));
+                for len in SIZES {
+                    swap_with_all(&world, len);
+                }
                 let counters = world.counters();
                 let moved = [("copy", counters.copy_bytes), ("put", counters.put_bytes), ("get", counters.get_bytes)];
                 assert!(
@@ -47,7 +49,9 @@ fn ranks_whose_settings_differ_work_together() {
                 &[("pml_rendezvous", "get"), ("mpi_yield_when_idle", "0"), ("pml_peer_credit", "1g")],
             ];
             let world = init_with(settings[own_rank()]).unwrap();
-            SIZES[..13].iter().for_each(|&len| swap_with_all(&world, len));
+            for &len in SIZES[..13].iter() {
+                swap_with_all(&world, len);
+            }
         })
         .quiet();
 }
@@ -57,11 +61,14 @@ fn vectors_packers_and_plain_buffers_mix() {
     Job::of(2).run_on_each(|| {
         let world = init().unwrap();
         for len in SIZES {
-            let (bytes, mut got) = (noise(len, len), vec![0; len]);
+            let bytes = noise(len, len);
+            let mut got = vec![0; len];
             let (head, tail) = bytes.split_at(len / 3);
             if world.rank() == 0 {
                 let parts = [&[][..], head, &[], tail].map(IoSlice::new);
-                (0..2).for_each(|_| world.send_vectored(1, 0, &parts).unwrap());
+                for _ in 0..2 {
+                    world.send_vectored(1, 0, &parts).unwrap();
+                }
                 world.ssend(1, 0, &bytes).unwrap();
                 continue;
             }
@@ -82,19 +89,23 @@ fn vectors_packers_and_plain_buffers_mix() {
 fn contexts_keep_messages_apart_and_each_sender_keeps_its_order() {
     Job::of(4).run_on_each(|| {
         let world = init().unwrap();
-        let (other, len) = (world.with_context(7), |n: usize| SIZES[n % 12] + 8);
+        let other = world.with_context(7);
+        let len = |n: usize| SIZES[n % 12] + 8;
         if world.rank() > 0 {
             world.send(0, u32::MAX, b"for context 0").unwrap();
             return (0..200).for_each(|n| drop(other.isend(0, n as u32, noise(n, len(n))).unwrap()));
         }
-        let (mut next, mut buffer) = ([0; 4], vec![0; 1 << 20]);
+        let mut next = [0; 4];
+        let mut buffer = vec![0; 1 << 20];
         for _ in 0..600 {
             let status = other.recv(ANY_SOURCE, ANY_TAG, &mut buffer).unwrap();
             let n = next[status.source];
             assert!(status.tag == n as u32 && buffer[..status.len] == noise(n, len(n)));
             next[status.source] += 1;
         }
-        (1..4).for_each(|from| assert_eq!(world.probe(from, ANY_TAG).unwrap().tag, u32::MAX));
+        for from in 1..4 {
+            assert_eq!(world.probe(from, ANY_TAG).unwrap().tag, u32::MAX);
+        }
         assert!(matches!(world.send(4, 0, b""), Err(Error::NoSuchRank { rank: 4, .. })));
     });
 }
@@ -113,7 +124,8 @@ fn a_short_buffer_is_reported_and_spoils_nothing() {
                         world.send(1, 1, b"next").unwrap();
                         continue;
                     }
-                    let (mut memory, mut next) = (Guarded::new(room), [0; 4]);
+                    let mut memory = Guarded::new(room);
+                    let mut next = [0; 4];
                     signal(&world, 0);
                     if unexpected {
                         world.probe(0, 1).unwrap();
@@ -142,7 +154,8 @@ fn messages_past_two_and_four_gibibytes_are_exact() {
             .mca("pml_show_counters", "1")
             .case(len)
             .run(|| {
-                let (world, len) = (init().unwrap(), case().parse().unwrap());
+                let world = init().unwrap();
+                let len = case().parse().unwrap();
                 let mut memory = Aliased::new(len);
                 let (period, tail) = memory.distinct_parts();
                 let expected = (noise(1, period.len()), noise(2, tail.len()));
@@ -182,7 +195,9 @@ fn a_request_ends_cancelled_or_delivered_and_never_both() {
                 _ => world.irecv(0, 2, vec![0; len]),
             }
             .unwrap();
-            (0..round % 40).for_each(|_| _ = world.progress());
+            for _ in 0..round % 40 {
+                _ = world.progress();
+            }
             request.cancel();
             let result = request.wait();
             let delivered = result.as_ref().is_ok_and(|(bytes, _)| *bytes == noise(round, len));
@@ -202,12 +217,15 @@ fn racing_matched_probes_claim_each_message_once() {
         let world = init().unwrap();
         let len = |tag: u32| [0, 100, 300_000][tag as usize % 3];
         if world.rank() == 0 {
-            (0..400).for_each(|tag| world.send(1, tag, &noise(tag as usize, len(tag))).unwrap());
+            for tag in 0..400 {
+                world.send(1, tag, &noise(tag as usize, len(tag))).unwrap();
+            }
             return world.ssend(1, 400, &vec![0u8; 100_000]).unwrap();
         }
         let claim = |_| {
             let message = world.mprobe(ANY_SOURCE, ANY_TAG).unwrap();
-            let (tag, mut bytes) = (message.status().tag, vec![0; message.status().len]);
+            let tag = message.status().tag;
+            let mut bytes = vec![0; message.status().len];
             assert!(message.recv(&mut bytes).unwrap().source == 0 && bytes == noise(tag as usize, len(tag)));
             tag
         };

@@ -15,7 +15,9 @@ fn messages_of_every_size_arrive_by_each_method() {
     for method in ["auto", "put", "copy"] {
         let job = job(3).mca("pml_rendezvous", method).case(method).run(|| {
             let world = init().unwrap();
-            SIZES[..13].iter().for_each(|&len| swap_with_all(&world, len));
+            for &len in SIZES[..13].iter() {
+                swap_with_all(&world, len);
+            }
             let counters = world.counters();
             let moved = [("auto", counters.get_bytes), ("put", counters.put_bytes), ("copy", counters.copy_bytes)];
             assert!(moved.iter().any(|&(method, bytes)| method == case() && bytes > 3 << 20), "{counters}");

@@ -8,7 +8,7 @@ use estafet_engine::{
     Completion, Context, Engine, Envelope, Mode, NoHost, Outcome, Pack, Pattern, Rank, ReceiveBuffer, Runnable,
     SendBuffer, Status, Tag, Unpack, load_settings,
 };
-use estafet_tests::{Job, TWO_HOSTS, case, noise, rig};
+use estafet_tests::{Job, TWO_HOSTS, case, hosts_command, noise};
 
 use crate::{SIZES, assert_lost, await_signal, barrier, own_rank, signal, swap_with_all, tcp_sockets, until};
 
@@ -17,7 +17,9 @@ const DROP_SYNS: &str = "'tcp flags == syn drop'";
 /// All sizes go both ways, and every socket has its peer in the subnet that the case names, if it names one.
 fn exchange() {
     let world = init().unwrap();
-    SIZES[..13].iter().for_each(|&len| swap_with_all(&world, len));
+    for &len in SIZES[..13].iter() {
+        swap_with_all(&world, len);
+    }
     let sockets = tcp_sockets("established");
     assert_eq!(sockets.is_empty(), case().is_empty());
     assert!(sockets.iter().all(|(_, peer)| peer.starts_with(&case())), "{sockets:?}");
@@ -96,7 +98,9 @@ fn a_host_is_reached_through_shared_memory_and_only_the_others_by_tcp() {
         .on_hosts(TWO_HOSTS, "aabb")
         .run(|| {
             let world = init().unwrap();
-            SIZES.into_iter().for_each(|len| swap_with_all(&world, len));
+            for len in SIZES {
+                swap_with_all(&world, len);
+            }
             assert_eq!((tcp_sockets("established").len(), world.counters().links), (2, 4));
             barrier(&world);
         })
@@ -148,7 +152,9 @@ fn two_ports_for_four_ranks_leave_one_pair_with_an_error() {
     let job = job.mca("btl_tcp_port_min_v4", "5000").mca("btl_tcp_port_range_v4", "2").run(|| {
         let world = init().unwrap();
         let sends: Vec<_> = (0..4).map(|to| world.isend(to, 1, vec![0u8]).unwrap()).collect();
-        (0..4).filter_map(|from| world.recv(from, 1, &mut [0u8]).err()).for_each(|error| eprintln!("{error}"));
+        for error in (0..4).filter_map(|from| world.recv(from, 1, &mut [0u8]).err()) {
+            eprintln!("{error}");
+        }
         wait_all(&sends, None).unwrap();
     });
     let job = job
@@ -179,7 +185,9 @@ fn long_messages_are_striped_over_every_link() {
             assert_eq!(tcp_sockets("established").len(), 1);
             barrier(&world);
             widen(&world, 4);
-            (0..4).for_each(|n| swap_with_all(&world, (16 << 20) + n));
+            for n in 0..4 {
+                swap_with_all(&world, (16 << 20) + n);
+            }
             assert_eq!(tcp_sockets("established").len(), 4);
             assert!(["e0", "e1"].map(bytes_sent).iter().all(|&bytes| bytes > 4 << 20));
             barrier(&world);
@@ -194,7 +202,8 @@ fn messages_keep_their_order_while_one_of_two_paths_is_slow() {
         .on_hosts(&format!("{TWO_HOSTS}; slow_wire 10+5 a b e1 10.0.1.x/24"), "ab")
         .mca("btl_tcp_if_include", "e0,e1")
         .run(|| {
-            let (world, mut buffer) = (init().unwrap(), vec![0; 1 << 20]);
+            let world = init().unwrap();
+            let mut buffer = vec![0; 1 << 20];
             let len = |n: usize| if n % 5000 == 7 { 1 << 20 } else { [0, 8, 100, 3000][n % 4] };
             widen(&world, 2);
             if world.rank() == 0 {
@@ -245,8 +254,9 @@ fn ranks_that_both_send_first_lose_nothing_in_a_thousand_starts() {
         .run(|| {
             let world = init_with(&[("btl_tcp_if_include", "e0")]).unwrap();
             let settings = load_settings(&estafet_mca::Sources::from_environment()).unwrap();
-            let (other, mut address, mut rng) =
-                (world.rank() ^ 1, [0; 1000], fastrand::Rng::with_seed(own_rank() as u64));
+            let other = world.rank() ^ 1;
+            let mut address = [0; 1000];
+            let mut rng = fastrand::Rng::with_seed(own_rank() as u64);
             for _ in 0..250 {
                 let engine = Engine::<Nothing>::open(&settings, crate::engine_options("one of two")).unwrap();
                 world.send(other, 1, &engine.address().to_bytes()).unwrap();
@@ -267,7 +277,10 @@ fn ranks_that_both_send_first_lose_nothing_in_a_thousand_starts() {
                 engine.close().unwrap();
             }
             assert!(
-                rig(&["on", "a", "cat", "/sys/class/net/e1/statistics/tx_packets"]).trim().parse::<u32>().unwrap()
+                hosts_command(&["on", "a", "cat", "/sys/class/net/e1/statistics/tx_packets"])
+                    .trim()
+                    .parse::<u32>()
+                    .unwrap()
                     > 1000
             );
         })

@@ -20,15 +20,20 @@ fn duration() -> Duration {
 
 /// Every rank draws the same, and so knows what comes from whom.
 fn rounds(world: &Communicator, pool: &[u8], mut rng: fastrand::Rng) {
-    let (me, size) = (world.rank(), world.size());
+    let me = world.rank();
+    let size = world.size();
     for tag in 0..ROUNDS {
-        let (shift, most) = (rng.usize(..size), [64, 4096, 200_000, LONGEST][rng.usize(..4)]);
-        let (to, from, len, start) =
-            ((me + shift) % size, (me + size - shift) % size, rng.usize(..most), rng.usize(..999));
-        let (bytes_of, mut into) = (|rank: usize| &pool[start + rank..][..len], vec![0; len]);
+        let shift = rng.usize(..size);
+        let most = [64, 4096, 200_000, LONGEST][rng.usize(..4)];
+        let to = (me + shift) % size;
+        let from = (me + size - shift) % size;
+        let len = rng.usize(..most);
+        let start = rng.usize(..999);
+        let bytes_of = |rank: usize| &pool[start + rank..][..len];
+        let mut into = vec![0; len];
         let send = if rng.bool() { Communicator::isend } else { Communicator::issend };
-        let (send, stray) =
-            (send(world, to, tag, bytes_of(me).to_vec()).unwrap(), world.irecv(from, ROUNDS, vec![0u8]));
+        let send = send(world, to, tag, bytes_of(me).to_vec()).unwrap();
+        let stray = world.irecv(from, ROUNDS, vec![0u8]);
         match rng.u8(..5) {
             0 => drop(world.recv(from, tag, &mut into).unwrap()),
             1 => drop(world.recv(ANY_SOURCE, tag, &mut into).unwrap()),
@@ -62,15 +67,16 @@ fn memory_is_flat_and_no_descriptor_is_lost_and_nothing_stalls() {
     let job = Job::of(4).on_hosts(TWO_HOSTS, "aabb").around_rank(&["sh", "-c", with_ofi, "sh"]);
     let job = job.mca("btl_ofi_provider_include", "tcp").mca("btl_ofi_domain_include", "e0");
     let mut job = job.mca("pml_report_after", "30s").command(|| {
-        let (world, pool, began) = (init().unwrap(), noise(0, LONGEST + 1024), Instant::now());
-        let (mut samples, mut is_over) = (Vec::new(), [0u8]);
+        let world = init().unwrap();
+        let pool = noise(0, LONGEST + 1024);
+        let began = Instant::now();
+        let mut samples = Vec::new();
+        let mut is_over = [0u8];
         while is_over == [0] {
             std::thread::scope(|scope| {
                 for thread in 1..=THREADS {
-                    let (world, rng) = (
-                        world.with_context(thread),
-                        fastrand::Rng::with_seed(samples.len() as u64 * 8 + u64::from(thread)),
-                    );
+                    let world = world.with_context(thread);
+                    let rng = fastrand::Rng::with_seed(samples.len() as u64 * 8 + u64::from(thread));
                     let pool = &pool;
                     scope.spawn(move || rounds(&world, pool, rng));
                 }
@@ -83,7 +89,9 @@ fn memory_is_flat_and_no_descriptor_is_lost_and_nothing_stalls() {
             samples.push(holdings(samples.capacity() * size_of::<[usize; 3]>()));
             if world.rank() == 0 {
                 is_over = [u8::from(began.elapsed() > duration() && samples.len() >= 8)];
-                (1..world.size()).for_each(|rank| world.send(rank, 0, &is_over).unwrap());
+                for rank in 1..world.size() {
+                    world.send(rank, 0, &is_over).unwrap();
+                }
             } else {
                 world.recv(0, 0, &mut is_over).unwrap();
             }
@@ -93,7 +101,8 @@ fn memory_is_flat_and_no_descriptor_is_lost_and_nothing_stalls() {
             let least = |quarter: &[[usize; 3]]| quarter.iter().map(|sample| sample[kind]).min().unwrap();
             Vec::from_iter(samples.chunks_exact(samples.len() / 4).map(least))
         });
-        let (rank, messages) = (world.rank(), samples.len() as u32 * THREADS * ROUNDS);
+        let rank = world.rank();
+        let messages = samples.len() as u32 * THREADS * ROUNDS;
         println!(
             "rank {rank}: {messages} messages; KiB allocated {heap:?}, resident {resident:?}; descriptors {open:?}"
         );
@@ -101,5 +110,7 @@ fn memory_is_flat_and_no_descriptor_is_lost_and_nothing_stalls() {
         assert!(open[3] <= open[1] && is_flat(&heap) && is_flat(&resident));
     });
     let ended = start(&mut job).within(duration() + Duration::from_secs(240)).finish().quiet();
-    ended.stdout.lines().filter(|line| line.starts_with("rank")).for_each(|line| println!("{line}"));
+    for line in ended.stdout.lines().filter(|line| line.starts_with("rank")) {
+        println!("{line}");
+    }
 }

@@ -19,13 +19,18 @@ fn over_tcp<'a>(ranks: usize) -> Job<'a> {
 fn a_rank_that_talks_to_three_peers_holds_three_sockets_unless_it_preconnects() {
     for (preconnect, sockets) in [("0", 3), ("1", 7)] {
         let job = over_tcp(8).mca("mpi_preconnect_all", preconnect).case(sockets).run(|| {
-            let (world, sockets) = (init().unwrap(), case().parse().unwrap());
+            let world = init().unwrap();
+            let sockets = case().parse().unwrap();
             let neighbours = [1, 2, 4].map(|bit| world.rank() ^ bit);
             assert!(sockets == 3 || world.counters().links == 8);
             // After three rounds, every rank has heard from every other by some way.
             for round in 0..4 {
-                neighbours.iter().for_each(|&to| signal(&world, to));
-                neighbours.iter().for_each(|&from| await_signal(&world, from));
+                for &to in neighbours.iter() {
+                    signal(&world, to);
+                }
+                for &from in neighbours.iter() {
+                    await_signal(&world, from);
+                }
                 if round == 0 {
                     until(|| tcp_sockets("established").len() <= sockets);
                     assert_eq!(tcp_sockets("established").len(), sockets);
@@ -73,10 +78,12 @@ fn strangers_are_dropped_and_leave_nothing() {
             let world = estafet::init_with(&[("btl_tcp_port_min_v4", port)]).unwrap();
             swap_with_all(&world, 8);
             barrier(&world);
-            let (listener, baseline) = (tcp_sockets("listening").remove(0).0, descriptors().len());
+            let listener = tcp_sockets("listening").remove(0).0;
+            let baseline = descriptors().len();
             let call = || TcpStream::connect(&listener).unwrap();
             let is_dropped = |mut stranger: TcpStream| !matches!(stranger.read(&mut [0; 100]), Ok(1..));
-            let (silent, mut halting) = (call(), call());
+            let silent = call();
+            let mut halting = call();
             halting.write_all(b"ESTF\x02\x00\x40\x00half").unwrap();
             drop(call());
             for handshake in [
@@ -108,7 +115,8 @@ fn another_wire_version_is_named_by_both_ends() {
     Job::of(1)
         .on_hosts("host a", "a")
         .run(|| {
-            let (endpoint, mut answer) = (lone_endpoint(Some("5000")), Vec::new());
+            let endpoint = lone_endpoint(Some("5000"));
+            let mut answer = Vec::new();
             let mut newer = TcpStream::connect("127.0.0.1:5000").unwrap();
             newer.write_all(b"ESTF\x09\x00\x00\x00").and_then(|()| newer.read_to_end(&mut answer)).unwrap();
             assert!(answer.starts_with(b"ESTF\x02\x00"));
@@ -189,7 +197,9 @@ fn interrupted_and_short_calls_lose_nothing() {
             .mca("btl_tcp_sndbuf", "9000");
         let job = job.mca("pml_rendezvous", method).mca("btl_tcp_links", "2").run(|| {
             let world = init().unwrap();
-            SIZES[..13].iter().for_each(|&len| swap_with_all(&world, len));
+            for &len in SIZES[..13].iter() {
+                swap_with_all(&world, len);
+            }
         });
         job.quiet();
     }
@@ -208,17 +218,21 @@ fn a_burst_shares_its_writes_and_arrives_while_its_sender_computes() {
     over_tcp(2)
         .case(scratch.path().display())
         .run(|| {
-            let (world, mut bytes) = (init().unwrap(), vec![0; 50_000]);
+            let world = init().unwrap();
+            let mut bytes = vec![0; 50_000];
             barrier(&world);
             for (count, len) in [(10_000, 8), (64, 8), (3, 50_000), (70, 50_000)] {
-                let (flag, message) = (std::path::Path::new(&case()).join(format!("{count}")), noise(count, len));
+                let flag = std::path::Path::new(&case()).join(format!("{count}"));
+                let message = noise(count, len);
                 if world.rank() == 0 {
                     let sends = Vec::from_iter((0..count).map(|_| world.isend(1, 1, message.clone()).unwrap()));
                     until(|| flag.exists());
                     wait_all(&sends, None).unwrap();
                     assert!(count < 10_000 || segments_sent() < count / 4);
                 } else {
-                    (0..count).for_each(|_| assert!(world.recv(0, 1, &mut bytes).is_ok() && bytes[..len] == message));
+                    for _ in 0..count {
+                        assert!(world.recv(0, 1, &mut bytes).is_ok() && bytes[..len] == message);
+                    }
                     std::fs::write(flag, "").unwrap();
                 }
                 barrier(&world);

@@ -33,7 +33,8 @@ fn diagnose(part: &str, parts: &[&str]) -> String {
 fn a_wrong_tag_and_then_long_sends_head_to_head_are_explained_and_the_job_goes_on() {
     let job = job(2).run(|| {
         const SECRET: &[u8] = b"a payload that nobody may see";
-        let (world, long) = (init().unwrap(), vec![1u8; 1 << 20]);
+        let world = init().unwrap();
+        let long = vec![1u8; 1 << 20];
         if world.rank() == 1 {
             world.send(0, 41, SECRET).unwrap();
             await_signal(&world, 0);
@@ -107,7 +108,8 @@ fn a_rank_that_is_stopped_and_then_dead_is_named() {
 #[test]
 fn a_job_that_is_only_slow_is_not_stuck_and_a_rank_that_only_polls_is_in_the_library() {
     let job = job(2).run(|| {
-        let (world, mut goes_on) = (init().unwrap(), [1u8]);
+        let world = init().unwrap();
+        let mut goes_on = [1u8];
         if world.rank() == 1 {
             while goes_on == [1] {
                 world.recv(0, 1, &mut goes_on).unwrap();
@@ -137,7 +139,8 @@ fn reports_from_two_hosts_are_merged() {
     let job = Job::of(2).on_hosts(TWO_HOSTS, "ab").run(|| {
         let world = init().unwrap();
         barrier(&world);
-        let (other, scratch) = (1 - world.rank(), tempfile::tempdir().unwrap());
+        let other = 1 - world.rank();
+        let scratch = tempfile::tempdir().unwrap();
         let (tell, told) = mpsc::channel();
         std::thread::scope(|scope| {
             scope.spawn(|| {
@@ -150,7 +153,8 @@ fn reports_from_two_hosts_are_merged() {
             });
             await_signal(&world, other);
         });
-        let (ours, mut theirs) = (told.recv().unwrap(), vec![0; 1 << 16]);
+        let ours = told.recv().unwrap();
+        let mut theirs = vec![0; 1 << 16];
         world.send(other, 1, ours.as_bytes()).unwrap();
         let len = world.recv(other, 1, &mut theirs).unwrap().len;
         let file = scratch.path().join("all.json");
@@ -163,8 +167,10 @@ fn reports_from_two_hosts_are_merged() {
 
 #[test]
 fn a_saved_report_of_the_first_format_opens_and_damage_is_named() {
-    let (saved, scratch) = (root().join("tests/data/stuck-1.json"), tempfile::tempdir().unwrap());
-    let (text, file) = (std::fs::read_to_string(&saved).unwrap(), scratch.path().join("report"));
+    let saved = root().join("tests/data/stuck-1.json");
+    let scratch = tempfile::tempdir().unwrap();
+    let text = std::fs::read_to_string(&saved).unwrap();
+    let file = scratch.path().join("report");
     let merge = |text: &str| {
         std::fs::write(&file, text).unwrap();
         finish(estafet().args(["stuck", "--merge"]).arg(&file))

@@ -17,8 +17,10 @@ fn crowded_ranks_give_way_without_being_told() {
         .mca("progress_spin_time", "1h")
         .around_job(&["taskset", "-c", "0"])
         .run(|| {
-            let (world, mut token) = (init().unwrap(), [0usize]);
-            let (rank, pair) = (world.rank(), world.with_context(1));
+            let world = init().unwrap();
+            let mut token = [0usize];
+            let rank = world.rank();
+            let pair = world.with_context(1);
             for lap in 0..10_000 {
                 if (rank, lap) != (0, 0) {
                     world.recv((rank + 7) % 8, 0, &mut token).unwrap();
@@ -98,7 +100,8 @@ fn every_thread_returns_from_every_kind_of_wait() {
             .run(|| {
                 let world = init().unwrap();
                 let lane = |context: u32| {
-                    let (lane, other) = (world.with_context(context), 1 - world.rank());
+                    let lane = world.with_context(context);
+                    let other = 1 - world.rank();
                     for round in 0..1000 {
                         let len = SIZES[round % 12];
                         let requests = [
@@ -140,14 +143,17 @@ fn a_callback_may_wait_to_the_stated_depth_and_fails_at_once_beyond_it() {
             .mca("progress_nested_waits", &allowed.to_string())
             .case(allowed)
             .run(|| {
-                let (world, allowed) = (init().unwrap(), case().parse::<u32>().unwrap());
+                let world = init().unwrap();
+                let allowed = case().parse::<u32>().unwrap();
                 let depth = (allowed + 1).min(32);
                 if world.rank() == 1 {
                     for tag in (1..=depth).rev() {
                         world.send::<u8>(0, tag, &[]).unwrap();
                         world.recv(0, 0, &mut [0u32]).unwrap();
                     }
-                    (1..=depth).for_each(|tag| world.send::<u8>(0, 100 + tag, &[]).unwrap());
+                    for tag in 1..=depth {
+                        world.send::<u8>(0, 100 + tag, &[]).unwrap();
+                    }
                     return (0..2).for_each(|_| signal(&world, 0));
                 }
                 let (sender, results) = mpsc::channel();
@@ -179,7 +185,8 @@ fn a_chain_of_callbacks_without_end_starves_no_wait() {
     }
     Job::of(1)
         .run(|| {
-            let (world, stop) = (init().unwrap(), Arc::new(AtomicBool::new(false)));
+            let world = init().unwrap();
+            let stop = Arc::new(AtomicBool::new(false));
             again(world.clone(), Arc::clone(&stop));
             signal(&world, 0);
             await_signal(&world, 0);

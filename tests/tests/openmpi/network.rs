@@ -53,8 +53,8 @@ fn a_cut_link_reaches_the_error_handler() {
 #[test]
 fn the_hosts_network_settings_hold_even_where_its_own_tcp_is_off() {
     let scratch = tempfile::tempdir().unwrap();
-    let (jobs, setup) =
-        (compile("jobs", scratch.path()), format!("{TWO_HOSTS}; wire a b e1 10.0.1.x/24; filter a 'iifname e1 drop'"));
+    let jobs = compile("jobs", scratch.path());
+    let setup = format!("{TWO_HOSTS}; wire a b e1 10.0.1.x/24; filter a 'iifname e1 drop'");
     for btl in ["self,tcp", "self"] {
         let mut command = mpirun_across(&setup, 1);
         command.args([

@@ -176,7 +176,8 @@ fn one_sided_calls_reach_a_rank_that_waits() {
 fn a_collective_component_may_wait_while_a_communicator_is_made() {
     let scratch = tempfile::tempdir().unwrap();
     compile_component("mca_coll_nested", scratch.path());
-    let (program, path) = (compile("waits", scratch.path()), format!("{}:SYSTEM_DEFAULT", scratch.path().display()));
+    let program = compile("waits", scratch.path());
+    let path = format!("{}:SYSTEM_DEFAULT", scratch.path().display());
     for how in ["receive", "request"] {
         let mut command = mpirun(2);
         command.env("OMPI_MCA_mca_base_component_path", &path).env("TEST_NESTED_WAIT", how);

@@ -21,7 +21,9 @@ fn the_settings_of_env_serve_a_shell_and_a_module_and_keep_existing_paths() {
     let sandbox = Sandbox::create();
     let odd = sandbox.path().join("it's $(odd) `here`! [x] {y} \"z\"");
     fs::create_dir(&odd).unwrap();
-    ["bin", "lib"].into_iter().for_each(|part| fs::rename(sandbox.path().join(part), odd.join(part)).unwrap());
+    for part in ["bin", "lib"] {
+        fs::rename(sandbox.path().join(part), odd.join(part)).unwrap();
+    }
     compile("jobs", sandbox.path());
     for (format, shell, load, unload) in [
         ("sh", "sh", ". ./settings", ""),
@@ -115,7 +117,8 @@ fn parameters_reach_ranks_on_other_hosts() {
 #[test]
 fn every_spelling_of_a_parameter_has_its_place_in_one_order() {
     let sandbox = Sandbox::create();
-    let (jobs, home) = (compile("jobs", sandbox.path()), sandbox.path());
+    let jobs = compile("jobs", sandbox.path());
+    let home = sandbox.path();
     let file = |name: &'static str, line: &'static str| move |_: &mut Command| write(&home.join(name), line);
     type Source<'a> = (&'a dyn Fn(&mut Command), &'a str);
     let sources: [Source<'_>; 7] = [
@@ -132,7 +135,9 @@ fn every_spelling_of_a_parameter_has_its_place_in_one_order() {
         let mut command = program("mpirun.openmpi");
         command.args(MPIRUN.split(' ').skip(1)).env("HOME", home).env("OMPI_MCA_pml", "estafet");
         command.env("OMPI_MCA_mca_base_component_path", format!("{}/lib/openmpi4:SYSTEM_DEFAULT", home.display()));
-        sources[..=strongest].iter().for_each(|(set, _)| set(&mut command));
+        for (set, _) in sources[..=strongest].iter() {
+            set(&mut command);
+        }
         finish(command.arg(&jobs).arg("ring")).failed(&[&format!("btl cannot be \"{}\"", sources[strongest].1)]);
     }
 }
@@ -166,7 +171,8 @@ fn the_hosts_own_btl_list_does_not_choose_our_transports_and_a_misspelt_name_is_
 #[test]
 fn a_host_that_does_not_fit_is_refused_by_name() {
     let scratch = tempfile::tempdir().unwrap();
-    let (jobs, disguise) = (compile("jobs", scratch.path()), compile_component("other_host", scratch.path()));
+    let jobs = compile("jobs", scratch.path());
+    let disguise = compile_component("other_host", scratch.path());
     for (host, message) in [
         ("newer", &["built for Open MPI 4.1.", "loaded by 5.0.7", "--mpicc"][..]),
         ("debug", &["another configuration", "ompi_request_t has", "--mpicc"]),

@@ -23,15 +23,20 @@ fn a_short_send_is_one_work_request_with_no_allocation_and_no_system_call_of_our
             let world = init().unwrap();
             if world.rank() == 1 {
                 for _ in 0..2 {
-                    (0..SENDS).for_each(|_| await_signal(&world, 0));
+                    for _ in 0..SENDS {
+                        await_signal(&world, 0);
+                    }
                     signal(&world, 0);
                 }
                 std::process::exit(0);
             }
-            (0..SENDS).for_each(|_| signal(&world, 1));
+            for _ in 0..SENDS {
+                signal(&world, 1);
+            }
             await_signal(&world, 1);
             while world.progress() {}
-            let (statistics, mut text) = (std::fs::File::open("/proc/thread-self/io").unwrap(), [0; 256]);
+            let statistics = std::fs::File::open("/proc/thread-self/io").unwrap();
+            let mut text = [0; 256];
             let mut writes = || {
                 let len = statistics.read_at(&mut text, 0).unwrap();
                 let line = str::from_utf8(&text[..len]).unwrap().lines().find_map(|line| line.strip_prefix("syscw: "));
@@ -39,7 +44,9 @@ fn a_short_send_is_one_work_request_with_no_allocation_and_no_system_call_of_our
             };
             allow_only(&[libc::SYS_write, libc::SYS_futex, libc::SYS_pread64, libc::SYS_clock_nanosleep]);
             let before = (writes(), ALLOCATIONS.get());
-            (0..SENDS).for_each(|_| world.send(1, 99, &[0u8; 0]).unwrap());
+            for _ in 0..SENDS {
+                world.send(1, 99, &[0u8; 0]).unwrap();
+            }
             assert_eq!((writes() - before.0, ALLOCATIONS.get() - before.1), (SENDS, 0));
             std::thread::sleep(std::time::Duration::from_secs(1));
             leave(0)
@@ -55,7 +62,8 @@ fn a_repeated_transfer_registers_nothing_unless_the_cache_is_off() {
             .mca("mpi_leave_pinned", leave_pinned)
             .case(leave_pinned)
             .run(|| {
-                let (world, mut bytes) = (init().unwrap(), noise(1, 1 << 20));
+                let world = init().unwrap();
+                let mut bytes = noise(1, 1 << 20);
                 let queues = world.counters().pinned_bytes;
                 let [first, last] = [1, 5].map(|times| {
                     for _ in 0..times {

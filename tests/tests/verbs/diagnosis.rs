@@ -28,7 +28,8 @@ fn a_rank_tells_its_own_user_what_it_pins_and_another_user_nothing() {
         await_signal(&world, 1 - world.rank());
     }));
     job.await_output("ready", 2);
-    let (mut stuck, mut caller) = (estafet_in(SANDBOX.path()), program("perl"));
+    let mut stuck = estafet_in(SANDBOX.path());
+    let mut caller = program("perl");
     let said = finish(&mut SANDBOX.unprivileged(stuck.arg("stuck"))).quiet().stdout;
     assert!(said.contains("links: verbs to") && said.contains(" pinned"), "{said}");
     finish(&mut stuck).failed(&["found no rank"]);

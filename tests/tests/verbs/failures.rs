@@ -42,7 +42,8 @@ fn a_receive_learns_of_a_death_and_other_peers_go_on() {
 fn a_forked_child_does_not_answer_for_a_dead_rank() {
     impatient(2)
         .run(|| {
-            let (world, mut child) = (init().unwrap(), [0]);
+            let world = init().unwrap();
+            let mut child = [0];
             swap_with_all(&world, 8);
             if world.rank() == 0 {
                 world.recv(1, 1, &mut child).unwrap();
@@ -51,7 +52,7 @@ fn a_forked_child_does_not_answer_for_a_dead_rank() {
             }
             // SAFETY: the child only sleeps, and never returns.
             match unsafe { libc::fork() } {
-                // SAFETY: as above.
+                // SAFETY: both calls are async-signal-safe.
                 0 => unsafe { libc::_exit(libc::sleep(600) as i32) },
                 child => world.ssend(0, 1, &[child]).unwrap(),
             }
@@ -81,7 +82,9 @@ mod long {
                 .mca("pml_rendezvous", method)
                 .case(victim)
                 .run(|| {
-                    let (world, victim, mut bytes) = (init().unwrap(), case().parse().unwrap(), vec![0u8; 2 << 20]);
+                    let world = init().unwrap();
+                    let victim = case().parse().unwrap();
+                    let mut bytes = vec![0u8; 2 << 20];
                     swap_with_all(&world, 8);
                     if world.rank() == victim {
                         std::thread::spawn(|| (std::thread::sleep(Duration::from_millis(300)), die()));

@@ -40,7 +40,8 @@ fn packets() -> usize {
 /// Runs `work`, during which the device must carry at least that many bytes.
 fn carrying<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
     // The kernel keeps the last reading for 10 ms.
-    let (before, result) = (packets(), work());
+    let before = packets();
+    let result = work();
     std::thread::sleep(std::time::Duration::from_millis(20));
     assert!(packets() - before >= bytes.div_ceil(4096), "verbs did not carry it");
     result

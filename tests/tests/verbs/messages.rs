@@ -16,7 +16,9 @@ fn every_size_moves_by_every_protocol() {
         let job = job(2).mca("pml_rendezvous", method).mca("pml_show_counters", "1");
         let body = || {
             let world = init().unwrap();
-            SIZES.into_iter().for_each(|len| swap_with_all(&world, len));
+            for len in SIZES {
+                swap_with_all(&world, len);
+            }
         };
         let ended = carrying(2 * SIZES.iter().sum::<usize>(), || job.run(body)).quiet();
         assert!(ended.counters(counter).iter().all(|&bytes| bytes > 1 << 20), "{}", ended.stderr);
@@ -67,10 +69,14 @@ mod long {
         job.mca("btl_verbs_srq_size", "4")
             .mca("btl_verbs_ib_min_rnr_timer", "20")
             .run(|| {
-                let (world, len, mut pid) = (init().unwrap(), |n: usize| [8, 3000, 20_000][n % 3], [0]);
+                let world = init().unwrap();
+                let len = |n: usize| [8, 3000, 20_000][n % 3];
+                let mut pid = [0];
                 barrier(&world);
                 if world.rank() == 0 {
-                    (1..4).for_each(|to| world.send(to, 1, &[std::process::id()]).unwrap());
+                    for to in 1..4 {
+                        world.send(to, 1, &[std::process::id()]).unwrap();
+                    }
                     for (n, from) in (0..200).flat_map(|n| (1..4).map(move |from| (n, from))) {
                         let mut bytes = vec![0; len(n)];
                         world.recv(from, 2, &mut bytes).unwrap();
@@ -91,7 +97,9 @@ mod long {
                 sent.wait().unwrap();
                 std::thread::sleep(Duration::from_secs(10));
                 tell(Signal::CONT);
-                sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
+                for send in sends {
+                    drop(send.wait().unwrap());
+                }
             })
             .quiet();
     }

@@ -39,7 +39,8 @@ fn pass(world: &Communicator, tag: u32, bytes: &[u8]) {
 fn sixty_four_mebibytes_cross_both_ways_in_pieces() {
     let body = || {
         let world = init().unwrap();
-        let (other, mut arrived) = (1 - world.rank(), vec![0; 64 << 20]);
+        let other = 1 - world.rank();
+        let mut arrived = vec![0; 64 << 20];
         let send = world.isend(other, 1, noise(other, arrived.len())).unwrap();
         world.recv(other, 1, &mut arrived).unwrap();
         drop(send.wait().unwrap());
@@ -55,12 +56,16 @@ fn sixty_four_mebibytes_cross_both_ways_in_pieces() {
 /// Field case 18, with the kernel refusing long before the budget is spent.
 fn send_from_many_buffers(count: usize) {
     const LEN: usize = 1100;
-    let (world, all) = (init().unwrap(), noise(1, count * LEN));
+    let world = init().unwrap();
+    let all = noise(1, count * LEN);
     let mappings = || std::fs::read_to_string("/proc/self/maps").unwrap().lines().count();
     barrier(&world);
-    let (limit, at_first) = (pinned() + (400 << 10), mappings());
+    let limit = pinned() + (400 << 10);
+    let at_first = mappings();
     lower_limit(limit);
-    all.chunks(LEN).for_each(|bytes| pass(&world, 1, bytes));
+    for bytes in all.chunks(LEN) {
+        pass(&world, 1, bytes);
+    }
     let counters = world.counters();
     assert!(counters.pinned_bytes <= limit + COMPLETION_QUEUE && mappings() < at_first + 10, "{counters}");
     assert!(counters.rcache_fallbacks == 0 && counters.copy_bytes == 0, "{counters}");
@@ -101,7 +106,8 @@ fn a_child_that_is_forked_during_a_transfer_reads_beside_the_buffer_and_inherits
     job(2)
         .mca("btl_verbs_eager_limit", "1k")
         .run(|| {
-            let (world, mut page) = (init().unwrap(), memmap2::MmapMut::map_anon(4096).unwrap());
+            let world = init().unwrap();
+            let mut page = memmap2::MmapMut::map_anon(4096).unwrap();
             let is_ours = |name: &String| name.contains("infiniband") || name.contains("userfaultfd");
             barrier(&world);
             assert!(descriptors().iter().any(is_ours));

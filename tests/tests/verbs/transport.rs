@@ -60,7 +60,7 @@ mod long {
 
 #[test]
 fn a_key_reaches_only_its_own_bytes_in_its_own_direction() {
-    for failure in estafet_btl::conformance::trespasses(|| pair(&[])) {
+    for failure in estafet_btl::conformance::access_violations(|| pair(&[])) {
         assert!(failure.cause.contains("rxe0:1 reports \"remote access error"), "{failure}");
     }
 }

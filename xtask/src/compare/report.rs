@@ -7,9 +7,8 @@ use std::process::Command;
 use anyhow::{Result, bail};
 use serde_json::json;
 
-use super::Stack;
-use crate::shell::output;
-use crate::test::prefix;
+use super::stacks::Stack;
+use crate::shell::{output, prefix};
 
 /// A cache line that takes longer than this many nanoseconds has left its cache.
 const NEAR: f64 = 130.0;
@@ -72,16 +71,16 @@ impl Samples {
     pub fn plot(&self, stacks: &[Stack], svg: &Path) -> Result<()> {
         let table = |stack, place: usize| {
             let row = |(case, ..): &(String, _, _)| {
-                let (size, time) =
-                    (case.strip_prefix("touched:")?.parse::<usize>().ok()?, self.median(case, stack, place)?);
+                let size = case.strip_prefix("touched:")?.parse::<usize>().ok()?;
+                let time = self.median(case, stack, place)?;
                 Some(json!({"size": size, "repetitions": 0, "t_min": time, "t_avg": time, "t_max": [time]}))
             };
             let rows: Vec<_> = self.cases.iter().filter_map(row).collect();
             json!({"benchmark": format!("One way, data touched, {} cores", PLACES[place]), "processes": 2, "rows": rows})
         };
         let run = |&stack: &Stack| {
-            let (machine, tables) =
-                (json!({"host": "", "cpu": "", "kernel": ""}), [0, 1].map(|place| table(stack, place)));
+            let machine = json!({"host": "", "cpu": "", "kernel": ""});
+            let tables = [0, 1].map(|place| table(stack, place));
             json!({"label": stack.title(), "version": "", "machine": machine, "parameters": {}, "tables": tables})
         };
         let saved = svg.with_extension("json");

@@ -6,10 +6,9 @@ use std::process::Command;
 use anyhow::Result;
 use clap::ValueEnum;
 
-use super::{Group, directory};
+use super::groups::Group;
 use crate::packages::Conda;
-use crate::shell::{output, root, target};
-use crate::test::prefix;
+use crate::shell::{output, prefix, root, target};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
 pub enum Stack {
@@ -39,6 +38,11 @@ enum Host {
     OpenMpi4,
     OpenMpi5,
     Intel,
+}
+
+/// Where the programs and plots go.
+pub fn directory() -> PathBuf {
+    target().join("compare")
 }
 
 impl Stack {

@@ -18,7 +18,8 @@ const PKG_CONFIG: &str = concat!(
 const EXPORTS: &str = "{ global: estafet_*; local: *; };";
 
 pub fn install(prefix: &Path) -> Result<()> {
-    let (source, scratch) = (root().join("embed/c"), scratch()?);
+    let source = root().join("embed/c");
+    let scratch = scratch()?;
     let config = cbindgen::Config::from_file(source.join("cbindgen.toml")).map_err(|why| anyhow!(why))?;
     let header = cbindgen::Builder::new().with_config(config).with_src(source.join("src/lib.rs"));
     header.generate()?.write_to_file(scratch.join("estafet.h"));

@@ -118,7 +118,9 @@ impl OpenMpi {
     }
 
     pub fn build_plug_ins(&self, prefix: &Path) -> Result<()> {
-        let (shim, scratch, is_4) = (root().join("embed/openmpi"), scratch()?, self.version.starts_with('4'));
+        let shim = root().join("embed/openmpi");
+        let scratch = scratch()?;
+        let is_4 = self.version.starts_with('4');
         let into = prefix.join(format!("lib/openmpi{}", &self.version[..1]));
         let build = |mut link: Command, name: &str| {
             link.args(self.libraries.split_whitespace());

@@ -29,12 +29,15 @@ pub fn lammps(network: Network, extent: Extent) -> Result<()> {
     std::fs::write(directory.join("melt"), MELT)?;
     for ranks in [2, 8] {
         let words = ["-x", "OMP_NUM_THREADS=1", "lmp", "-log", "none", "-in", "melt"].map(Into::into).into();
-        let (job, mut times) =
-            (Job { network, ranks, words, directory: directory.clone(), seconds: 300 }, [Vec::new(), Vec::new()]);
+        let job = Job { network, ranks, words, directory: directory.clone(), seconds: 300 };
+        let mut times = [Vec::new(), Vec::new()];
         for _ in extent.pick(0..9) {
-            let (theirs, ours) = (melt(&job, Pml::Ob1)?, melt(&job, Pml::Estafet)?);
+            let theirs = melt(&job, Pml::Ob1)?;
+            let ours = melt(&job, Pml::Estafet)?;
             ensure!(ours.0.len() > 20 && ours.0 == theirs.0, "the numbers differ:\n{:#?}\n{:#?}", theirs.0, ours.0);
-            times.iter_mut().zip([theirs.1, ours.1]).for_each(|(times, time)| times.push(time));
+            for (times, time) in times.iter_mut().zip([theirs.1, ours.1]) {
+                times.push(time);
+            }
         }
         let [theirs, ours] = times.map(|mut times| {
             times.sort_by(f64::total_cmp);
@@ -48,7 +51,8 @@ pub fn lammps(network: Network, extent: Extent) -> Result<()> {
 pub fn coarrays(network: Network, extent: Extent) -> Result<()> {
     const PACKAGE: &str = "libcoarrays-openmpi-dev";
     require(&[PACKAGE])?;
-    let (files, directory) = (output(Command::new("dpkg-query").args(["-L", PACKAGE]))?, directory("coarrays")?);
+    let files = output(Command::new("dpkg-query").args(["-L", PACKAGE]))?;
+    let directory = directory("coarrays")?;
     let tests = extent.pick(files.lines().filter(|file| file.contains("-tests/")));
     let jobs = tests.map(|test| Job {
         network,

@@ -10,12 +10,12 @@ use anyhow::{Result, ensure};
 use super::launch::{Output, isolated};
 use super::{mpich, python};
 use crate::packages::{Conda, require};
-use crate::shell::output;
-use crate::test::prefix;
+use crate::shell::{output, prefix};
 
 /// A launcher of `ranks` processes, on Estafet or as the MPI comes.
 fn launcher(mpi: Conda, on_estafet: bool, ranks: usize) -> Result<Command> {
-    let (home, mut command) = (mpi.prefix()?, isolated(900));
+    let home = mpi.prefix()?;
+    let mut command = isolated(900);
     command.env("PATH", format!("{}/bin:{}", home.display(), std::env::var("PATH")?));
     command.env("I_MPI_ROOT", &home).env("MPI4PY_LIBMPI", home.join("lib/libmpi.so"));
     if on_estafet {
@@ -46,7 +46,8 @@ pub fn imb() -> Result<()> {
 /// The tests of mpi4py that fail.
 fn failures(mpi: Conda, on_estafet: bool) -> Result<BTreeSet<String>> {
     let (python, source) = python::mpi4py_and_source()?;
-    let (mut job, logs) = (launcher(mpi, on_estafet, 2)?, tempfile::tempdir()?);
+    let mut job = launcher(mpi, on_estafet, 2)?;
+    let logs = tempfile::tempdir()?;
     // Each rank gets a file, since a launcher may put one's words in the middle of another's line.
     job.args(["sh", "-c", r#"exec "$@" 2>"$0/$$""#]).arg(logs.path());
     job.arg(python).args(["test/main.py", "-e", "spawn"]).current_dir(source);
@@ -55,7 +56,8 @@ fn failures(mpi: Conda, on_estafet: bool) -> Result<BTreeSet<String>> {
     for log in fs::read_dir(&logs)? {
         output.stderr += &String::from_utf8_lossy(&fs::read(log?.path())?);
     }
-    let (ran, (_, messages)) = (output.numbers_after("Ran "), output.traffic());
+    let ran = output.numbers_after("Ran ");
+    let (_, messages) = output.traffic();
     ensure!(ran.len() == 2 && (messages > 0) == on_estafet, "mpi4py did not end under {mpi:?}:\n{}", output.stderr);
     let names = output.stderr.lines().filter_map(|line| line.strip_prefix("FAIL: ").or(line.strip_prefix("ERROR: ")));
     let failed: BTreeSet<_> = names.map(String::from).collect();
@@ -118,7 +120,8 @@ fn server_and_client(home: &Path, line: &str) -> Result<Output> {
 }
 
 pub fn fabtests() -> Result<()> {
-    let (home, mut failed) = (built_fabtests()?, Vec::new());
+    let home = built_fabtests()?;
+    let mut failed = Vec::new();
     for line in FABTESTS {
         let output = server_and_client(&home, line)?;
         if !output.succeeded {

@@ -7,8 +7,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Result, ensure};
 
 use super::Network;
-use crate::shell::root;
-use crate::test::prefix;
+use crate::shell::{prefix, root};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pml {
@@ -63,7 +62,8 @@ fn watched(seconds: u32) -> Command {
 
 /// Runs the words that are added to it on the first of two hosts that are made for it.
 pub fn isolated(seconds: u32) -> Command {
-    let (mut command, hosts) = (watched(seconds), hosts_script());
+    let mut command = watched(seconds);
+    let hosts = hosts_script();
     command.args(["sh", &hosts, "run", "host a b; wire a b e0 10.0.0.x/24", "sh", &hosts, "on", "a"]);
     command
 }
@@ -120,11 +120,15 @@ pub fn compare(title: &str, jobs: impl Iterator<Item = Job>, mark_of_success: &s
         output.succeeded
             && [&output.stdout, &output.stderr].iter().any(|text| text.to_lowercase().contains(mark_of_success))
     };
-    let (mut passed, mut messages, mut on_neither, mut on_ob1_alone) = (0, 0, 0, Vec::new());
+    let mut passed = 0;
+    let mut messages = 0;
+    let mut on_neither = 0;
+    let mut on_ob1_alone = Vec::new();
     for job in jobs {
         let output = job.run(Pml::Estafet)?;
         if passes(&output) {
-            (passed, messages) = (passed + 1, messages + output.traffic().1);
+            passed += 1;
+            messages += output.traffic().1;
         } else if passes(&job.run(Pml::Ob1)?) {
             eprintln!(
                 "{title}: {:?} at {} ranks passes on ob1 alone:\n{}{}",

@@ -22,7 +22,8 @@ fn environment() -> Result<PathBuf> {
     require(&["python3-venv"])?;
     let home = directory("python")?;
     if !home.join(format!("mpi4py-{MPI4PY}")).exists() {
-        let (pip, package) = (|| Command::new(home.join("bin/pip")), format!("mpi4py=={MPI4PY}"));
+        let pip = || Command::new(home.join("bin/pip"));
+        let package = format!("mpi4py=={MPI4PY}");
         output(Command::new(SYSTEM_PYTHON).args(["-m", "venv"]).arg(&home))?;
         output(pip().args(["install", "--upgrade", &package, "numpy", "setuptools", "wheel", "cython", "ruff"]))?;
         output(pip().current_dir(&home).args([
@@ -56,7 +57,8 @@ pub fn mpi4py(network: Network, extent: Extent) -> Result<()> {
     let mut words = vec![python.into(), "test/main.py".into()];
     words.extend(selection.split(' ').map(Into::into));
     let output = Job { network, ranks, words, directory, seconds: 900 }.expect(Pml::Estafet)?;
-    let (ran, skipped) = (output.numbers_after("Ran "), output.numbers_after("skipped="));
+    let ran = output.numbers_after("Ran ");
+    let skipped = output.numbers_after("skipped=");
     println!("mpi4py: {ran:?} run, {skipped:?} skipped, with {} messages through Estafet", output.traffic().1);
     let enough = |&ran: &usize| {
         if extent == Extent::Sample {

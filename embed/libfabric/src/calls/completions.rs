@@ -5,9 +5,7 @@ use std::os::fd::AsRawFd;
 
 use estafet_sys::fabric::*;
 
-use super::domain::DomainObject;
-use super::object::version;
-use super::object::{Object, attempt, copy_text, deadline, head, int, ops, size, table};
+use super::object::{DomainObject, Object, attempt, copy_text, deadline, head, int, ops, size, table, version};
 use crate::code::{Code, Result};
 use crate::counter::Counter;
 use crate::driver::Driver;
@@ -52,9 +50,10 @@ pub unsafe extern "C" fn open_queue(
     into: *mut *mut fid_cq,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: `domain` is an open domain of ours, `attr` is null or valid, and `into` is writable.
     let open = || unsafe {
-        let (attr, domain) = (attr.as_mut().ok_or(Code::INVALID)?, &DomainObject::at(domain).inner);
+        let attr = attr.as_mut().ok_or(Code::INVALID)?;
+        let domain = &DomainObject::at(domain).inner;
         Code::BAD_FLAGS.unless(attr.flags & !FI_AFFINITY == 0)?;
         attr.format = attr.format.max(FI_CQ_FORMAT_CONTEXT);
         let entry_len = match attr.format {
@@ -71,7 +70,7 @@ pub unsafe extern "C" fn open_queue(
 }
 
 unsafe extern "C" fn control_queue(cq: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: `cq` is an open queue of ours, and both commands pass room for an `int`.
     attempt(|| unsafe {
         Code::UNSUPPORTED.unless([FI_GETWAIT, FI_GETWAITOBJ].contains(&(command as u32)))?;
         let descriptor = QueueObject::at(cq).inner.driver.descriptor().map_err(|_| Code(libc::ENODATA))?;
@@ -85,7 +84,7 @@ unsafe extern "C" fn control_queue(cq: *mut fid, command: c_int, argument: *mut 
 }
 
 unsafe extern "C" fn read(cq: *mut fid_cq, into: *mut c_void, most: usize) -> isize {
-    // SAFETY: by the manual. Each format is the start of an entry.
+    // SAFETY: `cq` is an open queue of ours, and `into` has room for `most` entries. Each format is a prefix of `Entry`.
     unsafe {
         let queue = &QueueObject::at(cq).inner;
         size(queue.read(most, |index, entry| match queue.entry_len {
@@ -96,10 +95,12 @@ unsafe extern "C" fn read(cq: *mut fid_cq, into: *mut c_void, most: usize) -> is
 }
 
 unsafe extern "C" fn readfrom(cq: *mut fid_cq, into: *mut c_void, most: usize, sources: *mut fi_addr_t) -> isize {
-    // SAFETY: by the manual.
+    // SAFETY: `read` has the same requirements, and `sources` is null or has room for `most` addresses.
     unsafe {
         let count = read(cq, into, most);
-        (0..count).filter(|_| !sources.is_null()).for_each(|index| sources.offset(index).write(fi_addr_t::MAX));
+        for index in (0..count).filter(|_| !sources.is_null()) {
+            sources.offset(index).write(fi_addr_t::MAX);
+        }
         count
     }
 }
@@ -111,7 +112,7 @@ unsafe extern "C" fn sread(
     condition: *const c_void,
     milliseconds: c_int,
 ) -> isize {
-    // SAFETY: by the manual.
+    // SAFETY: `sreadfrom` has the same requirements, and accepts null for the sources.
     unsafe { sreadfrom(cq, into, most, std::ptr::null_mut(), condition, milliseconds) }
 }
 
@@ -124,7 +125,7 @@ unsafe extern "C" fn sreadfrom(
     _: *const c_void,
     milliseconds: c_int,
 ) -> isize {
-    // SAFETY: by the manual.
+    // SAFETY: libfabric reaches this table only through an open completion queue of ours.
     let queue = unsafe { &QueueObject::at(cq).inner };
     // SAFETY: the caller has room for `most` entries and sources.
     let take = || unsafe { readfrom(cq, into, most, sources) };
@@ -141,26 +142,32 @@ unsafe extern "C" fn sreadfrom(
 
 /// It writes field by field, since the entry has grown from release to release.
 unsafe extern "C" fn readerr(cq: *mut fid_cq, into: *mut fi_cq_err_entry, _: u64) -> isize {
-    // SAFETY: by the manual. The caller's entry has the fields of its version.
+    // SAFETY: `cq` is an open queue of ours, and `into` has the fields of the API version that it was opened with.
     unsafe {
         let queue = &QueueObject::at(cq).inner;
         size(queue.read_error(|entry, ErrorEntry { code: Code(code), overflow, text }| {
             into.cast::<Entry>().write(*entry);
-            ((*into).olen, (*into).err, (*into).prov_errno) = (*overflow, *code, *code);
+            (*into).olen = *overflow;
+            (*into).err = *code;
+            (*into).prov_errno = *code;
             if queue.version >= version(1, 5) && (*into).err_data_size > 0 && !(*into).err_data.is_null() {
                 (*into).err_data_size = copy_text(text.as_bytes(), (*into).err_data, (*into).err_data_size);
             } else {
                 (*into).err_data = text.as_ptr().cast_mut().cast();
-                (queue.version >= version(1, 5)).then(|| (*into).err_data_size = 0);
+                if queue.version >= version(1, 5) {
+                    (*into).err_data_size = 0;
+                }
             }
-            // The source, which we do not tell.
-            (queue.version >= version(1, 20)).then(|| into.add(1).cast::<fi_addr_t>().write(fi_addr_t::MAX));
+            // Release 1.20 added the source address, which we report as unknown.
+            if queue.version >= version(1, 20) {
+                into.add(1).cast::<fi_addr_t>().write(fi_addr_t::MAX);
+            }
         }))
     }
 }
 
 unsafe extern "C" fn signal(cq: *mut fid_cq) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: libfabric reaches this table only through an open completion queue of ours.
     attempt(|| unsafe { QueueObject::at(cq) }.inner.signal())
 }
 
@@ -171,7 +178,7 @@ unsafe extern "C" fn strerror(
     into: *mut c_char,
     room: usize,
 ) -> *const c_char {
-    // SAFETY: by the manual. The data of our errors is a string.
+    // SAFETY: `text` is null or the string that `readerr` gave, and `into` is null or has `room` bytes.
     unsafe {
         let plain = || estafet_sys::fabric().map_or(c"".as_ptr(), |library| library.fi_strerror(code));
         let text = if text.is_null() { plain() } else { text.cast() };
@@ -185,7 +192,7 @@ pub unsafe extern "C" fn open_counter(
     into: *mut *mut fid_cntr,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: `domain` is an open domain of ours, `attr` is null or valid, and `into` is writable.
     let open = || unsafe {
         let attr = attr.as_ref().filter(|attr| attr.flags == 0).ok_or(Code::INVALID)?;
         Code::UNSUPPORTED.unless(attr.events == FI_CNTR_EVENTS_COMP && attr.wait_obj != FI_WAIT_FD)?;
@@ -196,25 +203,25 @@ pub unsafe extern "C" fn open_counter(
 }
 
 unsafe extern "C" fn value<const OF_FAILURES: bool>(counter: *mut fid_cntr) -> u64 {
-    // SAFETY: by the manual.
+    // SAFETY: libfabric reaches this table only through an open counter of ours.
     let counter = unsafe { &CounterObject::at(counter).inner };
     counter.driver.poll(|| true);
     counter.value(OF_FAILURES)
 }
 
 unsafe extern "C" fn add<const OF_FAILURES: bool>(counter: *mut fid_cntr, more: u64) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: libfabric reaches this table only through an open counter of ours.
     unsafe { CounterObject::at(counter) }.inner.add(OF_FAILURES, more);
     0
 }
 
 unsafe extern "C" fn set<const OF_FAILURES: bool>(counter: *mut fid_cntr, value: u64) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: libfabric reaches this table only through an open counter of ours.
     unsafe { CounterObject::at(counter) }.inner.set(OF_FAILURES, value);
     0
 }
 
 unsafe extern "C" fn wait(counter: *mut fid_cntr, threshold: u64, milliseconds: c_int) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: libfabric reaches this table only through an open counter of ours.
     attempt(|| unsafe { CounterObject::at(counter) }.inner.wait(threshold, deadline(milliseconds)))
 }

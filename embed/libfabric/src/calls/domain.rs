@@ -8,13 +8,12 @@ use std::time::Duration;
 use estafet_sys::fabric::*;
 
 use super::completions::{QueueObject, open_counter, open_queue};
-use super::info::is_possible;
-use super::object::{Object, attempt, head, int, ops, size, table};
+use super::info::is_supported;
+use super::object::{DomainObject, Object, attempt, head, int, ops, size, table};
 use super::{endpoint, vector};
 use crate::code::Code;
 
 type FabricObject = Object<fid_fabric, u32>;
-pub type DomainObject = Object<fid_domain, u32>;
 
 static FABRIC_BASE: fi_ops = ops!(fi_ops { close: FabricObject::close });
 static FABRIC: fi_ops_fabric = ops!(fi_ops_fabric { domain: open_domain, eq_open: open_events, trywait: trywait });
@@ -35,7 +34,7 @@ pub unsafe extern "C" fn open_fabric(
     into: *mut *mut fid_fabric,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: libfabric passes valid attributes, and `into` is writable.
     unsafe {
         let api_version = (*attr).api_version;
         let head = fid_fabric { fid: head(FI_CLASS_FABRIC, context, &FABRIC_BASE), ops: table(&FABRIC), api_version };
@@ -44,7 +43,7 @@ pub unsafe extern "C" fn open_fabric(
 }
 
 unsafe extern "C" fn trywait(_: *mut fid_fabric, objects: *mut *mut fid, count: c_int) -> c_int {
-    // SAFETY: by the manual. The class tells the type.
+    // SAFETY: `objects` has `count` open objects, and the class of each tells its type.
     attempt(|| unsafe {
         (0..count as isize).map(|index| *objects.offset(index)).try_for_each(|object| match (*object).fclass as u32 {
             FI_CLASS_CQ => QueueObject::at(object).inner.try_wait(),
@@ -61,15 +60,16 @@ unsafe extern "C" fn open_domain(
 ) -> c_int {
     let head =
         fid_domain { fid: head(FI_CLASS_DOMAIN, context, &DOMAIN_BASE), ops: table(&DOMAIN), mr: table(&REGIONS) };
-    // SAFETY: by the manual.
+    // SAFETY: `fabric` is an open fabric of ours, `info` is null or valid, and `into` is writable.
     unsafe {
-        let (fabric, fits) = (&FabricObject::at(fabric).inner, info.as_ref().is_some_and(|info| is_possible(info)));
+        let fabric = &FabricObject::at(fabric).inner;
+        let fits = info.as_ref().is_some_and(|info| is_supported(info));
         int(Code::INVALID.unless(fits).and_then(|()| Object::open(head, **fabric, fabric, into)))
     }
 }
 
 unsafe extern "C" fn bind_events(_: *mut fid, events: *mut fid, flags: u64) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: `events` is an open object, and every object starts with a `fid`.
     let is_queue = unsafe { (*events).fclass } as u32 == FI_CLASS_EQ;
     attempt(|| Code::INVALID.unless(is_queue).and(Code::BAD_FLAGS.unless(flags == 0)))
 }
@@ -77,7 +77,7 @@ unsafe extern "C" fn bind_events(_: *mut fid, events: *mut fid, flags: u64) -> c
 /// Buffers need no registration, and no peer can reach one by a key.
 unsafe fn open_region(domain: *mut fid, key: u64, flags: u64, into: *mut *mut fid_mr, context: *mut c_void) -> c_int {
     let head = fid_mr { fid: head(FI_CLASS_MR, context, &REGION_BASE), mem_desc: std::ptr::null_mut(), key };
-    // SAFETY: by the manual.
+    // SAFETY: `domain` is an open domain of ours, and `into` is writable.
     let open = |()| unsafe { Object::open(head, (), &DomainObject::at(domain).inner, into) };
     int(Code::BAD_FLAGS.unless(flags == 0).and_then(open))
 }
@@ -93,7 +93,7 @@ unsafe extern "C" fn reg(
     into: *mut *mut fid_mr,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: `open_region` has the same requirements as this call.
     unsafe { open_region(domain, key, flags, into, context) }
 }
 
@@ -108,12 +108,12 @@ unsafe extern "C" fn regv(
     into: *mut *mut fid_mr,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: `open_region` has the same requirements as this call.
     unsafe { open_region(domain, key, flags, into, context) }
 }
 
 unsafe extern "C" fn regattr(domain: *mut fid, attr: *const fi_mr_attr, flags: u64, into: *mut *mut fid_mr) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: `attr` is valid, and the other arguments are as `open_region` requires.
     unsafe { open_region(domain, (*attr).requested_key, flags, into, (*attr).context) }
 }
 
@@ -124,7 +124,7 @@ unsafe extern "C" fn open_events(
     context: *mut c_void,
 ) -> c_int {
     let head = fid_eq { fid: head(FI_CLASS_EQ, context, &EVENTS_BASE), ops: table(&EVENTS) };
-    // SAFETY: by the manual.
+    // SAFETY: `fabric` is an open fabric of ours, `attr` is null or valid, and `into` is writable.
     unsafe {
         let is_plain = |attr: &fi_eq_attr| attr.flags & !FI_AFFINITY == 0 && attr.wait_obj <= FI_WAIT_UNSPEC;
         let checked = Code::UNSUPPORTED.unless(attr.as_ref().is_some_and(is_plain));

@@ -7,21 +7,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use estafet_sys::fabric::*;
 
 use super::completions::{CounterObject, QueueObject};
-use super::domain::DomainObject;
-use super::info::{USUAL_FLAGS, is_possible};
+use super::info::{OP_FLAGS, is_supported};
 use super::messages::{TAGGED, UNTAGGED};
-use super::object::{Object, Refusals, attempt, copy_out, head, int, ops, table};
+use super::object::{DomainObject, EndpointObject, Object, UnsupportedOps, attempt, copy_out, head, int, ops, table};
 use super::vector::VectorObject;
 use crate::code::{Code, Result};
 use crate::endpoint::{DIRECTIONS, Endpoint};
-
-pub type EndpointObject = Object<fid_ep, Endpoint>;
 
 static BASE: fi_ops = ops!(fi_ops { close: close, bind: bind, control: control });
 static OWN: fi_ops_ep = ops!(fi_ops_ep { cancel: cancel, getopt: getopt, setopt: setopt });
 static NAMES: fi_ops_cm = ops!(fi_ops_cm { getname: getname });
 /// It is longer than the tables of RMA, atomics and collectives.
-static NOTHING: Refusals<24> = Refusals::ALL;
+static UNSUPPORTED: UnsupportedOps<24> = UnsupportedOps::ALL;
 
 pub unsafe extern "C" fn open(
     domain: *mut fid_domain,
@@ -29,9 +26,9 @@ pub unsafe extern "C" fn open(
     into: *mut *mut fid_ep,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: `domain` is an open domain of ours, `info` is null or valid, and `into` is writable.
     let open = || unsafe {
-        let info = info.as_ref().filter(|info| is_possible(info)).ok_or(Code::INVALID)?;
+        let info = info.as_ref().filter(|info| is_supported(info)).ok_or(Code::INVALID)?;
         let flags = [info.tx_attr.as_ref().map(|it| it.op_flags), info.rx_attr.as_ref().map(|it| it.op_flags)];
         let endpoint = Endpoint::open(super::info::capabilities(info.caps), flags.map(Option::unwrap_or_default))?;
         let head = fid_ep {
@@ -40,9 +37,9 @@ pub unsafe extern "C" fn open(
             cm: table(&NAMES),
             msg: table(&UNTAGGED),
             tagged: table(&TAGGED),
-            rma: table(&NOTHING).cast(),
-            atomic: table(&NOTHING).cast(),
-            collective: table(&NOTHING).cast(),
+            rma: table(&UNSUPPORTED).cast(),
+            atomic: table(&UNSUPPORTED).cast(),
+            collective: table(&UNSUPPORTED).cast(),
         };
         Object::open(head, endpoint, &DomainObject::at(domain).inner, into)
     };
@@ -50,7 +47,7 @@ pub unsafe extern "C" fn open(
 }
 
 unsafe extern "C" fn close(ep: *mut fid) -> c_int {
-    // SAFETY: by the manual. `Object::open` has boxed it.
+    // SAFETY: `Object::open` has boxed this endpoint, and no call follows its close.
     unsafe { Box::from_raw(ep.cast::<EndpointObject>()) }.inner.close();
     0
 }
@@ -60,7 +57,7 @@ fn fill<T>(place: &mut Option<Arc<T>>, object: &Arc<T>) -> Result<()> {
 }
 
 unsafe extern "C" fn bind(ep: *mut fid, other: *mut fid, flags: u64) -> c_int {
-    // SAFETY: by the manual. The class tells the type.
+    // SAFETY: both objects are open, and the class of `other` tells its type.
     attempt(|| unsafe {
         EndpointObject::at(ep).inner.bind(|bindings| {
             let named = bindings.reports.iter_mut().zip(DIRECTIONS).filter(|(_, direction)| flags & direction != 0);
@@ -86,7 +83,7 @@ unsafe extern "C" fn bind(ep: *mut fid, other: *mut fid, flags: u64) -> c_int {
 }
 
 unsafe extern "C" fn control(ep: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: `ep` is an open endpoint of ours, and the flag commands pass a `uint64_t`.
     attempt(|| unsafe {
         let endpoint = &EndpointObject::at(ep).inner;
         match command as u32 {
@@ -99,7 +96,7 @@ unsafe extern "C" fn control(ep: *mut fid, command: c_int, argument: *mut c_void
                     *flags = endpoint.flags[side].load(Relaxed);
                     return Ok(());
                 }
-                Code::BAD_FLAGS.unless(*flags & !direction & !USUAL_FLAGS[side] == 0)?;
+                Code::BAD_FLAGS.unless(*flags & !direction & !OP_FLAGS[side] == 0)?;
                 endpoint.flags[side].store(*flags & !direction, Relaxed);
                 Ok(())
             }
@@ -109,7 +106,7 @@ unsafe extern "C" fn control(ep: *mut fid, command: c_int, argument: *mut c_void
 }
 
 unsafe extern "C" fn cancel(ep: fid_t, context: *mut c_void) -> isize {
-    // SAFETY: by the manual.
+    // SAFETY: libfabric reaches this table only through an open endpoint of ours.
     unsafe { EndpointObject::at(ep) }.inner.cancel(context.addr());
     0
 }
@@ -119,21 +116,21 @@ fn check_option(level: c_int, name: c_int) -> Result<()> {
 }
 
 /// Sets `*len` to the length of `bytes`, whether or not they fit.
-unsafe fn give(bytes: &[u8], into: *mut c_void, len: *mut usize) -> Result<()> {
-    // SAFETY: by the manual.
+unsafe fn copy_option(bytes: &[u8], into: *mut c_void, len: *mut usize) -> Result<()> {
+    // SAFETY: `len` is valid, and `into` is null or has `*len` bytes.
     Code(FI_ETOOSMALL as _).unless(unsafe { copy_out(bytes, into, len.replace(bytes.len())) } == bytes.len())
 }
 
 unsafe extern "C" fn getopt(ep: fid_t, level: c_int, name: c_int, value: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: `ep` is an open endpoint of ours, and `value` has `*len` bytes.
     attempt(|| unsafe {
         check_option(level, name)?;
-        give(&EndpointObject::at(ep).inner.least_room.load(Relaxed).to_ne_bytes(), value, len)
+        copy_option(&EndpointObject::at(ep).inner.least_room.load(Relaxed).to_ne_bytes(), value, len)
     })
 }
 
 unsafe extern "C" fn setopt(ep: fid_t, level: c_int, name: c_int, value: *const c_void, len: usize) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: `ep` is an open endpoint of ours, and `value` has `len` bytes.
     attempt(|| unsafe {
         check_option(level, name)?;
         Code::INVALID.unless(len == size_of::<usize>())?;
@@ -143,6 +140,6 @@ unsafe extern "C" fn setopt(ep: fid_t, level: c_int, name: c_int, value: *const 
 }
 
 unsafe extern "C" fn getname(ep: fid_t, address: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: by the manual.
-    attempt(|| unsafe { give(EndpointObject::at(ep).inner.name.bytes(), address, len) })
+    // SAFETY: `ep` is an open endpoint of ours, and `address` has `*len` bytes.
+    attempt(|| unsafe { copy_option(EndpointObject::at(ep).inner.name.bytes(), address, len) })
 }

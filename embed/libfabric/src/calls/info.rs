@@ -4,8 +4,7 @@ use std::ffi::{CStr, c_char, c_int};
 
 use estafet_sys::fabric::*;
 
-use super::object::attempt;
-use super::object::version;
+use super::object::{attempt, version};
 use crate::buffer::MOST_PARTS;
 use crate::code::Code;
 use crate::receiving::RECEIVE_FLAGS;
@@ -13,14 +12,14 @@ use crate::sending::{LONGEST_INJECTED, SEND_FLAGS};
 
 pub const NAME: &CStr = c"estafet";
 /// What an endpoint may have as its own flags, for each direction.
-pub const USUAL_FLAGS: [u64; 2] = [SEND_FLAGS & !FI_REMOTE_CQ_DATA, RECEIVE_FLAGS | FI_MULTI_RECV];
+pub const OP_FLAGS: [u64; 2] = [SEND_FLAGS & !FI_REMOTE_CQ_DATA, RECEIVE_FLAGS | FI_MULTI_RECV];
 
 const KINDS: u64 = FI_MSG | FI_TAGGED;
 const BOTH_WAYS: u64 = FI_SEND | FI_RECV;
 /// Those that are there whether or not they are asked for.
-const EVERYWHERE: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
+const ALWAYS_OFFERED: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
 const OF_RECEIVES: u64 = FI_RECV | FI_DIRECTED_RECV | FI_MULTI_RECV;
-const CAPABILITIES: u64 = KINDS | BOTH_WAYS | EVERYWHERE | OF_RECEIVES;
+const CAPABILITIES: u64 = KINDS | BOTH_WAYS | ALWAYS_OFFERED | OF_RECEIVES;
 /// The top bit marks a protocol that is a provider's own.
 const PROTOCOL: u32 = 1 << 31 | 0xe57a;
 /// Queues grow as needed. This is what we promise, and the most objects of a kind.
@@ -38,26 +37,26 @@ const FI_SOURCE: u64 = 1 << 57;
 /// What an endpoint can do, if `asked` for that.
 pub fn capabilities(asked: u64) -> u64 {
     let or_all = |set: u64| if asked & set == 0 { set } else { asked & set };
-    let all = if asked == 0 { CAPABILITIES } else { asked | or_all(KINDS) | or_all(BOTH_WAYS) | EVERYWHERE };
+    let all = if asked == 0 { CAPABILITIES } else { asked | or_all(KINDS) | or_all(BOTH_WAYS) | ALWAYS_OFFERED };
     if all & FI_RECV == 0 { all & !OF_RECEIVES } else { all }
 }
 
 unsafe fn is_ours(name: *const c_char) -> bool {
-    // SAFETY: by the manual.
+    // SAFETY: a name in an `fi_info` is null or ends in NUL.
     name.is_null() || unsafe { CStr::from_ptr(name) } == NAME
 }
 
 /// Whether we can be what `asked` describes. Any order that concerns RMA holds, as there is none.
-pub unsafe fn is_possible(asked: &fi_info) -> bool {
+pub unsafe fn is_supported(asked: &fi_info) -> bool {
     let has = |caps: u64| caps & !CAPABILITIES == 0;
-    // SAFETY: by the manual.
+    // SAFETY: each pointer in an `fi_info` is null or leads to its structure.
     unsafe {
         has(asked.caps)
             && asked.addr_format == 0
             && asked.src_addr.is_null()
             && asked.tx_attr.as_ref().is_none_or(|it| {
                 has(it.caps)
-                    && it.op_flags & !USUAL_FLAGS[0] == 0
+                    && it.op_flags & !OP_FLAGS[0] == 0
                     && it.comp_order == FI_ORDER_NONE
                     && it.inject_size <= LONGEST_INJECTED
                     && it.size <= DEPTH
@@ -65,7 +64,7 @@ pub unsafe fn is_possible(asked: &fi_info) -> bool {
             })
             && asked.rx_attr.as_ref().is_none_or(|it| {
                 has(it.caps)
-                    && it.op_flags & !USUAL_FLAGS[1] == 0
+                    && it.op_flags & !OP_FLAGS[1] == 0
                     && it.comp_order == FI_ORDER_NONE
                     && it.size <= DEPTH
                     && it.iov_limit <= MOST_PARTS
@@ -113,7 +112,7 @@ unsafe fn describe(info: &mut fi_info, api: u32, asked: &fi_info) {
         let is_rank = estafet_bootstrap::apparent_place().is_some();
         info.caps = capabilities(asked.caps);
         info.tx_attr.write(fi_tx_attr {
-            caps: info.caps & !OF_RECEIVES & !EVERYWHERE,
+            caps: info.caps & !OF_RECEIVES & !ALWAYS_OFFERED,
             op_flags: if is_rank { tx.op_flags & !FI_DELIVERY_COMPLETE } else { tx.op_flags },
             msg_order: tx.msg_order | FI_ORDER_SAS,
             inject_size: if is_rank { tx.inject_size } else { LONGEST_INJECTED },
@@ -123,7 +122,7 @@ unsafe fn describe(info: &mut fi_info, api: u32, asked: &fi_info) {
             ..Default::default()
         });
         info.rx_attr.write(fi_rx_attr {
-            caps: info.caps & !FI_SEND & !EVERYWHERE,
+            caps: info.caps & !FI_SEND & !ALWAYS_OFFERED,
             op_flags: rx.op_flags,
             msg_order: rx.msg_order | FI_ORDER_SAS,
             size: DEPTH,
@@ -166,7 +165,7 @@ unsafe fn describe(info: &mut fi_info, api: u32, asked: &fi_info) {
             rx_ctx_cnt: MOST_OBJECTS,
             max_ep_tx_ctx: 1,
             max_ep_rx_ctx: 1,
-            caps: EVERYWHERE,
+            caps: ALWAYS_OFFERED,
             max_err_data: LONGEST_ERROR_TEXT,
             ..Default::default()
         });
@@ -184,14 +183,15 @@ pub unsafe extern "C" fn getinfo(
     hints: *const fi_info,
     into: *mut *mut fi_info,
 ) -> c_int {
-    // SAFETY: by the manual. The library allocates the structures at the sizes of its own release.
+    // SAFETY: `hints` is null or valid, and `into` is writable. libfabric allocates the result at its own sizes.
     attempt(|| unsafe {
         let mut asked = hints.as_ref().copied().unwrap_or_default();
         if flags & FI_SOURCE != 0 {
             asked.src_addr = std::ptr::null_mut();
         }
-        let names_nobody = node.is_null() && (service.is_null() || flags & FI_SOURCE != 0) && asked.dest_addr.is_null();
-        Code(libc::ENODATA).unless(names_nobody && is_possible(&asked))?;
+        let has_no_address =
+            node.is_null() && (service.is_null() || flags & FI_SOURCE != 0) && asked.dest_addr.is_null();
+        Code(libc::ENODATA).unless(has_no_address && is_supported(&asked))?;
         let info = estafet_sys::fabric().ok().and_then(|library| library.fi_dupinfo(std::ptr::null()).as_mut());
         let info = info.ok_or(Code(libc::ENOMEM))?;
         describe(info, api, &asked);

@@ -5,8 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use estafet_sys::fabric::*;
 
-use super::endpoint::EndpointObject;
-use super::object::size;
+use super::object::{EndpointObject, size};
 use crate::buffer::Buffer;
 use crate::code::{Code, Result};
 use crate::operation::SILENT;
@@ -28,7 +27,7 @@ unsafe fn send(
     context: Pointer,
     flags: u64,
 ) -> isize {
-    // SAFETY: by the manual.
+    // SAFETY: libfabric reaches this table only through an open endpoint of ours.
     let endpoint = unsafe { &EndpointObject::at(ep).inner };
     let flags = flags | if flags & DEFAULT_FLAGS != 0 { endpoint.flags[0].load(Relaxed) } else { 0 };
     size(
@@ -47,7 +46,7 @@ unsafe fn receive(
     context: Pointer,
     flags: u64,
 ) -> isize {
-    // SAFETY: by the manual.
+    // SAFETY: libfabric reaches this table only through an open endpoint of ours.
     let endpoint = unsafe { &EndpointObject::at(ep).inner };
     let fitting = if flags & FI_MSG != 0 { u64::MAX } else { !FI_MULTI_RECV };
     let flags = flags | if flags & DEFAULT_FLAGS != 0 { endpoint.flags[1].load(Relaxed) & fitting } else { 0 };
@@ -59,7 +58,7 @@ unsafe fn receive(
 #[inline(always)]
 unsafe fn buffer_with(list: *const iovec, count: usize, flags: u64, known: u64) -> Result<Buffer> {
     Code::BAD_FLAGS.unless(flags & !known == 0)?;
-    // SAFETY: by the manual. A peek or a discard ignores its buffers.
+    // SAFETY: `list` has `count` entries, except in a peek or a discard, which ignore it.
     if flags & (FI_PEEK | FI_DISCARD) != 0 { Ok(Buffer::empty()) } else { unsafe { Buffer::list(list, count) } }
 }
 
@@ -67,7 +66,7 @@ macro_rules! table {
     ($table:ident: $type:ident; $($name:ident($($argument:tt: $kind:ty),*) $body:block)*) => {
         pub static $table: $type = {
             $(unsafe extern "C" fn $name($($argument: $kind),*) -> isize {
-                // SAFETY: by the manual.
+                // SAFETY: fi_msg(3) and fi_tagged(3) keep the descriptors valid for the call, and the buffers until it completes.
                 unsafe { $body }
             })*
             $type { size: size_of::<$type>(), $($name: Some($name)),* }

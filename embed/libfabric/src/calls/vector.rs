@@ -5,8 +5,7 @@ use std::ffi::{c_char, c_int, c_void};
 use estafet_engine::{CompactAddress, notice};
 use estafet_sys::fabric::*;
 
-use super::domain::DomainObject;
-use super::object::{Object, attempt, copy_out, copy_text, head, int, ops, table};
+use super::object::{DomainObject, Object, attempt, copy_out, copy_text, head, int, ops, table};
 use crate::address_vector::AddressVector;
 use crate::code::Code;
 
@@ -22,7 +21,7 @@ pub unsafe extern "C" fn open(
     into: *mut *mut fid_av,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: `domain` is an open domain of ours, `attr` is null or valid, and `into` is writable.
     let open = || unsafe {
         let attr = attr.as_mut().filter(|attr| attr.type_ <= FI_AV_TABLE).ok_or(Code::INVALID)?;
         // Not one that is shared between processes, or reports through an event queue.
@@ -44,7 +43,7 @@ unsafe extern "C" fn insert(
     flags: u64,
     errors: *mut c_void,
 ) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: `av` is an open vector of ours, and each array that is not null has `count` elements.
     let insert = |at: &usize| unsafe {
         let address = CompactAddress::from_bytes(addresses.cast::<Raw>().add(*at).read());
         let address = address.inspect_err(|why| notice("error", format_args!("a peer cannot be added: {why}")));
@@ -63,7 +62,7 @@ unsafe extern "C" fn insert(
 }
 
 unsafe extern "C" fn remove(av: *mut fid_av, indexes: *mut fi_addr_t, count: usize, flags: u64) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: `av` is an open vector of ours, and `indexes` has `count` elements.
     attempt(|| unsafe {
         Code::BAD_FLAGS.unless(flags == 0)?;
         (0..count).try_for_each(|at| VectorObject::at(av).inner.remove(indexes.add(at).read() as usize))
@@ -71,7 +70,7 @@ unsafe extern "C" fn remove(av: *mut fid_av, indexes: *mut fi_addr_t, count: usi
 }
 
 unsafe extern "C" fn lookup(av: *mut fid_av, index: fi_addr_t, into: *mut c_void, len: *mut usize) -> c_int {
-    // SAFETY: by the manual.
+    // SAFETY: `av` is an open vector of ours, and `into` has `*len` bytes.
     attempt(|| unsafe {
         let address = VectorObject::at(av).inner.get(index as usize).ok_or(Code::INVALID)?;
         copy_out(address.bytes(), into, len.replace(CompactAddress::LEN));
@@ -86,7 +85,7 @@ unsafe extern "C" fn straddr(
     into: *mut c_char,
     len: *mut usize,
 ) -> *const c_char {
-    // SAFETY: by the manual.
+    // SAFETY: `address` is one of our addresses, and `into` has `*len` bytes.
     unsafe {
         let address = CompactAddress::from_bytes(address.cast::<Raw>().read());
         let text = address.map_or("estafet://damaged".into(), |address| format!("estafet://{}", address.identity()));

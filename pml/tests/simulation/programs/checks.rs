@@ -14,7 +14,8 @@ impl Run {
     /// Checks a request as it ends.
     pub(super) fn check(&mut self, n: usize, end: usize, status: Status) {
         let message = &self.messages[n];
-        let ((rank, other), style) = (message.ranks(end), message.style);
+        let (rank, other) = message.ranks(end);
+        let style = message.style;
         match status.outcome {
             Outcome::Failed(peer) if end == RECEIVE && !style.names_source() => self.check_wildcard(n, peer),
             Outcome::Failed(peer) => self.check_failure(n, end, peer),
@@ -53,11 +54,12 @@ impl Run {
         let message = &self.messages[n];
         let (rank, other) = message.ranks(end);
         assert_eq!(self.rank_behind(rank, peer), other, "message {n} blames the wrong rank");
-        let (cause, theirs) = (self.cause(rank, peer), &self.ranks[other]);
+        let cause = self.cause(rank, peer);
+        let theirs = &self.ranks[other];
         let has_closed = theirs.program.is_empty() && theirs.death.is_none();
         let is_right = match (cause, theirs.death) {
             (FailureKind::Closed, _) if !has_closed => false,
-            _ if self.cluster.network.is_harmed(rank, other) => true,
+            _ if self.cluster.network.is_faulty(rank, other) => true,
             (FailureKind::Protocol, _) => false,
             // What a rank had sent is delivered before its death is.
             (_, Some(InFlight::Delivered)) => !(end == RECEIVE && message.is_injected),
@@ -69,7 +71,8 @@ impl Run {
 
     fn check_wildcard(&mut self, n: usize, peer: PeerId) {
         let rank = self.messages[n].to;
-        let (other, cause) = (self.rank_behind(rank, peer), self.cause(rank, peer));
+        let other = self.rank_behind(rank, peer);
+        let cause = self.cause(rank, peer);
         assert!(matches!(cause, FailureKind::Died | FailureKind::Protocol), "receive {n} has failed for {cause:?}");
         assert!(self.is_touched(rank, other), "receive {n} blames rank {other}, which is well");
         assert!(self.messages[n].ends[RECEIVE].memory.is_untouched(), "receive {n} had been matched");
@@ -77,7 +80,7 @@ impl Run {
     }
 
     fn is_touched(&self, one: usize, other: usize) -> bool {
-        [one, other].iter().any(|&rank| self.ranks[rank].death.is_some()) || self.cluster.network.is_harmed(one, other)
+        [one, other].iter().any(|&rank| self.ranks[rank].death.is_some()) || self.cluster.network.is_faulty(one, other)
     }
 
     /// Whether a message may be on its way to `rank` that no receive waits for.
@@ -94,7 +97,8 @@ impl Run {
                 let is_left_alone = request.result.is_none() || request.memory.is_untouched();
                 assert!(is_left_alone, "message {n}: a buffer was written after its request had ended");
             }
-            let (sent, got) = (message.outcome(SEND), message.outcome(RECEIVE));
+            let sent = message.outcome(SEND);
+            let got = message.outcome(RECEIVE);
             let is_right = match message.style {
                 _ if self.is_touched(message.from, message.to) => true,
                 Style::Cancelled if !message.is_delivered() => {

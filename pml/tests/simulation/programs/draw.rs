@@ -30,8 +30,8 @@ fn conditions(rng: &mut Rng) -> Conditions {
         slowness: [0.0, 0.9][rng.usize(..2)],
         stall: [0.0, 0.05][rng.usize(..2)],
         refusal: rng.f32() * 0.4,
-        unawareness: [0, 10, 300][rng.usize(..3)],
-        haste: rng.f32(),
+        detection_delay: [0, 10, 300][rng.usize(..3)],
+        immediate_failure: rng.f32(),
         linger: rng.f32() * 0.9,
     }
 }
@@ -68,7 +68,8 @@ impl Run {
 
 fn programs(rng: &mut Rng, size: usize, messages: &[Message]) -> Vec<Process> {
     let mut ranks: Vec<_> = (0..size).map(|_| Process::default()).collect();
-    let (mut finally, blocking) = (vec![Vec::new(); size], rng.f32());
+    let mut finally = vec![Vec::new(); size];
+    let blocking = rng.f32();
     for (n, message) in messages.iter().enumerate() {
         let cancelled = message.style == Style::Cancelled;
         ranks[message.from].program.push_back(Step::Send(n));

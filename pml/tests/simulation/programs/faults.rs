@@ -9,7 +9,7 @@ use fastrand::Rng;
 use super::steps::Step;
 use super::{Coverage, Run};
 
-/// An incident that looms strikes in one of this many turns.
+/// A pending incident happens in one of this many turns.
 const TURNS_PER_FAULT: u8 = 6;
 
 /// What happens to a rank. Some name another.
@@ -78,9 +78,15 @@ impl Plan {
 
 impl Run {
     pub(super) fn adopt(&mut self, plan: Plan) {
-        plan.faults.into_iter().for_each(|(n, fault)| self.messages[n].faults.push(fault));
-        plan.firewalls.into_iter().for_each(|(dialler, listener)| self.cluster.network.block(dialler, listener));
-        plan.dead_at_start.into_iter().for_each(|rank| self.kill(rank, InFlight::Delivered));
+        for (n, fault) in plan.faults {
+            self.messages[n].faults.push(fault);
+        }
+        for (initiator, listener) in plan.firewalls {
+            self.cluster.network.block(initiator, listener);
+        }
+        for rank in plan.dead_at_start {
+            self.kill(rank, InFlight::Delivered);
+        }
     }
 
     /// May let one incident strike `rank`. If that stops it, says for how long.
@@ -89,8 +95,8 @@ impl Run {
         if due_faults.is_empty() || self.rng.u8(..TURNS_PER_FAULT) > 0 {
             return None;
         }
-        let (fault, network) =
-            (due_faults.swap_remove(self.rng.usize(..due_faults.len())), self.cluster.network.clone());
+        let fault = due_faults.swap_remove(self.rng.usize(..due_faults.len()));
+        let network = self.cluster.network.clone();
         let has_happened = match fault {
             InjectedFault::Stop(time) => return Some(time),
             InjectedFault::Death(in_flight) => {
@@ -104,7 +110,7 @@ impl Run {
             InjectedFault::AdapterFailure => network.fail_adapter(rank),
             InjectedFault::Cut(other) => network.cut(rank, other),
             InjectedFault::Damage(other) => network.damage(rank, other),
-            InjectedFault::Garble(other) => network.garble(rank, other),
+            InjectedFault::Garble(other) => network.inject_malformed_frame(rank, other),
         };
         // There may be a link by its next turn.
         self.ranks[rank].due_faults.extend((!has_happened).then_some(fault));
@@ -118,12 +124,15 @@ impl Run {
         self.ranks[victim].death = Some(in_flight);
         // Not every launcher tells.
         if self.rng.bool() {
-            self.ranks.iter_mut().for_each(|process| process.due_faults.push(InjectedFault::DeathReport(victim)));
+            for process in &mut self.ranks {
+                process.due_faults.push(InjectedFault::DeathReport(victim));
+            }
         }
     }
 
     fn report_death(&mut self, rank: usize, victim: usize) {
-        let (node, address) = (self.cluster.ranks[rank].as_mut().unwrap(), &self.cluster.addresses[victim]);
+        let node = self.cluster.ranks[rank].as_mut().unwrap();
+        let address = &self.cluster.addresses[victim];
         node.report_death(address);
         if self.rng.bool() {
             let peer = node.add_peer(address);

@@ -43,7 +43,7 @@ pub struct Message {
     pub is_injected: bool,
     /// The send, and the receive that was drawn with it.
     pub ends: [End; 2],
-    /// What its send sets looming over its sender.
+    /// The incident that its send makes pending for its sender.
     pub faults: Vec<super::InjectedFault>,
 }
 
@@ -69,9 +69,10 @@ impl Message {
     }
 
     pub fn pattern(&self) -> Pattern {
-        let (envelope, style) = (self.info.envelope, self.style);
-        let (source, tag) =
-            (style.names_source().then(|| envelope.source()), style.names_tag().then(|| envelope.tag()));
+        let envelope = self.info.envelope;
+        let style = self.style;
+        let source = style.names_source().then(|| envelope.source());
+        let tag = style.names_tag().then(|| envelope.tag());
         Pattern::new(envelope.context(), source, tag)
     }
 

@@ -11,7 +11,7 @@ use crate::node::Node;
 const TICK: Duration = Duration::from_millis(500);
 /// While ranks are busy, a tick comes about once in this many turns of each.
 const TURNS_PER_TICK: usize = 500;
-/// With all asleep, a receive dials within three ticks.
+/// With all asleep, a receive connects within three ticks.
 const MOST_IDLE_TICKS: usize = 6;
 /// Far more than any delay lasts, for each rank that is awake.
 const MOST_IDLE_TURNS: usize = 50_000;
@@ -38,7 +38,9 @@ impl Run {
         let mut schedule =
             Schedule { awake, is_asleep: vec![false; size], stopped: Vec::new(), idle_ticks: 0, idle_turns: 0 };
         loop {
-            self.cluster.network.woken().into_iter().for_each(|rank| self.wake(&mut schedule, rank));
+            for rank in self.cluster.network.woken() {
+                self.wake(&mut schedule, rank);
+            }
             if !schedule.awake.is_empty() && self.rng.usize(..TURNS_PER_TICK * size) > 0 {
                 self.give_turn(&mut schedule);
             } else if self.ranks.iter().all(|process| process.program.is_empty()) {
@@ -56,14 +58,16 @@ impl Run {
         let rank = schedule.awake[at];
         let is_active = self.take_turn(rank);
         if is_active {
-            (schedule.idle_ticks, schedule.idle_turns) = (0, 0);
+            schedule.idle_ticks = 0;
+            schedule.idle_turns = 0;
         } else {
             schedule.idle_turns += 1;
         }
         if self.ranks[rank].program.is_empty() {
             self.cluster.ranks[rank] = None;
         } else if !is_active && self.cluster[rank].arm() == Armed::Soundly {
-            (schedule.is_asleep[rank], schedule.idle_turns) = (true, 0);
+            schedule.is_asleep[rank] = true;
+            schedule.idle_turns = 0;
         } else if let Some(left) = self.maybe_inject_fault(rank) {
             schedule.stopped.push(Stopped { rank, node: self.cluster.ranks[rank].take().unwrap(), left });
         }
@@ -88,8 +92,12 @@ impl Run {
             }
         }
         self.cluster.pass(TICK);
-        (0..self.ranks.len()).for_each(|rank| self.wake(schedule, rank));
-        schedule.stopped.iter_mut().for_each(|stopped| stopped.left = stopped.left.saturating_sub(TICK));
+        for rank in 0..self.ranks.len() {
+            self.wake(schedule, rank);
+        }
+        for stopped in schedule.stopped.iter_mut() {
+            stopped.left = stopped.left.saturating_sub(TICK);
+        }
         for Stopped { rank, node, .. } in schedule.stopped.extract_if(.., |stopped| stopped.left.is_zero()) {
             self.cluster.ranks[rank] = Some(node);
             schedule.awake.push(rank);

@@ -53,7 +53,9 @@ impl Run {
             Step::Receive(n) => self.receive(n),
             Step::ProbeAndReceive(n) => return self.probe_and_receive(n),
             Step::Cancel(n, end) => {
-                self.messages[n].ends[end].request.into_iter().for_each(|request| self.cluster[rank].cancel(request));
+                if let Some(request) = self.messages[n].ends[end].request {
+                    self.cluster[rank].cancel(request);
+                }
             }
             Step::Wait(n, end) => {
                 let request = self.messages[n].ends[end].request;
@@ -74,7 +76,7 @@ impl Run {
             Step::Drain if !self.cluster[rank].is_drained() => return false,
             Step::Drain => {
                 // A message that both ends cancel may still be arriving, in pieces.
-                let may_hold = self.cluster.network.is_amid_frame(rank) && self.has_unawaited_message(rank);
+                let may_hold = self.cluster.network.is_mid_frame(rank) && self.has_unawaited_message(rank);
                 assert!(self.cluster[rank].pml.holds_nothing() || may_hold, "rank {rank} leaks");
             }
             Step::Close => return self.cluster[rank].is_drained() && self.cluster[rank].close().is_none(),
@@ -84,7 +86,8 @@ impl Run {
 
     /// What `rank` calls `other`, whom it adds on first use.
     fn peer(&mut self, rank: usize, other: usize) -> PeerId {
-        let (node, address) = (self.cluster.ranks[rank].as_mut().unwrap(), &self.cluster.addresses[other]);
+        let node = self.cluster.ranks[rank].as_mut().unwrap();
+        let address = &self.cluster.addresses[other];
         *self.ranks[rank].peers.entry(other).or_insert_with(|| node.add_peer(address))
     }
 
@@ -98,7 +101,10 @@ impl Run {
         let to = self.peer(self.messages[n].from, self.messages[n].to);
         let message = &mut self.messages[n];
         self.ranks[message.from].due_faults.append(&mut message.faults);
-        let (node, info, mode, len) = (&mut self.cluster[message.from], message.info, message.mode, message.len);
+        let node = &mut self.cluster[message.from];
+        let info = message.info;
+        let mode = message.mode;
+        let len = message.len;
         let end = &mut message.ends[SEND];
         match end.memory.source(end.packed) {
             SendBuffer::Contiguous(region)
@@ -113,8 +119,11 @@ impl Run {
 
     fn receive(&mut self, n: usize) {
         self.postings.push(n);
-        let (from, message) = (self.source(n), &mut self.messages[n]);
-        let (node, pattern, end) = (&mut self.cluster[message.to], message.pattern(), &mut message.ends[RECEIVE]);
+        let from = self.source(n);
+        let message = &mut self.messages[n];
+        let node = &mut self.cluster[message.to];
+        let pattern = message.pattern();
+        let end = &mut message.ends[RECEIVE];
         let region = end.memory.region();
         let fast_path = from.and_then(|from| match self.rng.bool() {
             true => node.pml.receive_now(&mut node.endpoint, from, pattern, region, false).map(Posting::Complete),
@@ -131,8 +140,11 @@ impl Run {
     }
 
     fn probe_and_receive(&mut self, n: usize) -> bool {
-        let (from, message) = (self.source(n), &mut self.messages[n]);
-        let (node, pattern, end) = (&mut self.cluster[message.to], message.pattern(), &mut message.ends[RECEIVE]);
+        let from = self.source(n);
+        let message = &mut self.messages[n];
+        let node = &mut self.cluster[message.to];
+        let pattern = message.pattern();
+        let end = &mut message.ends[RECEIVE];
         let Some(status) = node.pml.probe(&mut node.endpoint, from, pattern, Some(node.pml.deaths())) else {
             return false;
         };

@@ -2,51 +2,14 @@
 //!
 //! A pending operation moves its bytes in one step and is reported in a later one, so a fault can come between.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::end::{Operation, Rail, Rails};
 use super::{Fault, World};
 use crate::{Rdma, Sink, Started};
 
 /// In polls: long enough for the other rails to carry whole messages meanwhile.
 const STALL: Range<u32> = 20..200;
-
-struct Operation {
-    rdma: Rdma,
-    ticket: usize,
-    /// Its place among all operations of its end.
-    serial: u64,
-    succeeded: Option<bool>,
-}
-
-#[derive(Default)]
-struct Rail {
-    pending: VecDeque<Operation>,
-    stalled_for: u32,
-}
-
-/// The operations that one end of a link has started.
-#[derive(Default)]
-pub struct Rails {
-    /// Empty until the first operation.
-    rails: Vec<Rail>,
-    serial: u64,
-}
-
-impl Rails {
-    pub fn is_idle(&self) -> bool {
-        self.rails.iter().all(|rail| rail.pending.is_empty())
-    }
-
-    /// A poll has passed.
-    pub fn age(&mut self) {
-        self.rails.iter_mut().for_each(|rail| rail.stalled_for = rail.stalled_for.saturating_sub(1));
-    }
-
-    fn has_older_than(&self, serial: u64) -> bool {
-        self.rails.iter().filter_map(|rail| rail.pending.front()).any(|operation| operation.serial < serial)
-    }
-}
 
 /// The first bytes of `rdma`, which is how far one that fails may have got.
 fn start_of(rdma: Rdma, rng: &mut fastrand::Rng) -> Rdma {
@@ -58,7 +21,8 @@ fn start_of(rdma: Rdma, rng: &mut fastrand::Rng) -> Rdma {
 
 impl World {
     pub(super) fn start_rdma(&mut self, me: usize, other: usize, rdma: Rdma, ticket: usize) -> Started {
-        let (count, queue) = (self.conditions.rails, self.conditions.queue);
+        let count = self.conditions.rails;
+        let queue = self.conditions.queue;
         let at = self.rng.usize(..count);
         let rails = &mut self.end(me, other).rails.rails;
         rails.resize_with(count, Rail::default);
@@ -80,7 +44,7 @@ impl World {
         let Rails { rails, serial } = &mut self.end(me, other).rails;
         *serial += 1;
         rails[at].pending.push_back(Operation { rdma, ticket, serial: *serial, succeeded: None });
-        self.stir(me, other);
+        self.mark_ready(me, other);
         Started::Pending
     }
 

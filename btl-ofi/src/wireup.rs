@@ -9,7 +9,7 @@ use estafet_progress::notice;
 
 use crate::OfiBtl;
 use crate::link::Link;
-use crate::wire::{Greeting, Purpose};
+use crate::wire::{HandshakePacket, PacketType};
 
 const INDEX_BITS: u32 = 24;
 
@@ -29,8 +29,9 @@ impl OfiBtl {
     }
 
     /// Takes in a packet of the handshake. `None` if it makes no sense.
-    pub(crate) fn greeted(&mut self, cookie: u64, body: &[u8]) -> Option<()> {
-        let (Greeting { cookie: theirs, name, message }, now) = (postcard::from_bytes(body).ok()?, Instant::now());
+    pub(crate) fn on_handshake(&mut self, cookie: u64, body: &[u8]) -> Option<()> {
+        let HandshakePacket { cookie: theirs, name, message } = postcard::from_bytes(body).ok()?;
+        let now = Instant::now();
         let index = match cookie {
             0 if !message.is_empty() => {
                 let call = self.connections.accept(now);
@@ -50,10 +51,14 @@ impl OfiBtl {
         Some(())
     }
 
-    fn greet(&mut self, call: Call, message: &[u8]) {
+    fn send_handshake(&mut self, call: Call, message: &[u8]) {
         let Some(&index) = self.calls.get(&call) else { return };
-        let greeting = Greeting { cookie: self.links[index].cookie, name: &self.port.name, message };
-        self.say(index, Purpose::Handshake, &postcard::to_stdvec(&greeting).expect("a vector takes any greeting"));
+        let packet = HandshakePacket { cookie: self.links[index].cookie, name: &self.port.name, message };
+        self.send_control(
+            index,
+            PacketType::Handshake,
+            &postcard::to_stdvec(&packet).expect("a vector takes any packet"),
+        );
     }
 
     /// Its link goes once its last packets have.
@@ -61,58 +66,60 @@ impl OfiBtl {
         if let Some(index) = self.calls.remove(&call) {
             self.links[index].call = None;
             self.links[index].fail(Failure::closed());
-            self.stirred.push(index);
+            self.active.push(index);
         }
     }
 
     /// The provider cannot carry a call.
     pub(crate) fn call_failed(&mut self, index: usize, failure: Failure) {
-        let Link { call: Some(call), dialled, .. } = self.links[index] else { return };
+        let Link { call: Some(call), connecting_to, .. } = self.links[index] else { return };
         self.end_call(call);
-        match dialled {
+        match connecting_to {
             Some(peer) => self.connections.fail(peer, failure.before_any_link()),
             None => self.connections.hung_up(call, Instant::now()),
         }
     }
 
     /// Does what the handshake asks for, and says whether that was anything.
-    pub(crate) fn shake_hands(&mut self, sink: &mut impl Sink) -> bool {
+    pub(crate) fn run_handshakes(&mut self, sink: &mut impl Sink) -> bool {
         let mut is_active = false;
         while let Some(action) = self.connections.next_action() {
             is_active = true;
             match action {
                 Action::Dial(call, peer) => {
-                    let name = self.dials.get(&peer).map(|(_, name)| name.clone()).unwrap_or_default();
+                    let name = self.connecting.get(&peer).map(|(_, name)| name.clone()).unwrap_or_default();
                     let index = self.open_call(call, &name);
-                    self.links[index].dialled = Some(peer);
+                    self.links[index].connecting_to = Some(peer);
                 }
-                Action::Say(call, message) | Action::Offer(call, _, message) => self.greet(call, &message),
+                Action::Say(call, message) | Action::Offer(call, _, message) => self.send_handshake(call, &message),
                 Action::Up(call, identity, name) => {
                     let Some(index) = self.calls.remove(&call) else {
                         self.connections.fail(identity, self.cut_off("has dropped its call").before_any_link());
                         continue;
                     };
-                    self.dials.remove(&identity);
-                    (self.links[index].call, self.links[index].peer) =
-                        (None, sink.connected(identity, &name, self.limits));
+                    self.connecting.remove(&identity);
+                    self.links[index].call = None;
+                    self.links[index].peer = sink.connected(identity, &name, self.limits);
                     if let Some(peer) = self.links[index].peer {
                         self.by_peer.resize(self.by_peer.len().max(peer.index() + 1), None);
                         self.by_peer[peer.index()] = Some(index);
                     } else {
-                        self.say(index, Purpose::Reset, &[]);
+                        self.send_control(index, PacketType::Reset, &[]);
                         self.links[index].fail(Failure::closed());
                     }
-                    self.stirred.push(index);
+                    self.active.push(index);
                 }
                 Action::HangUp(call) | Action::Rail(call, _) => {
-                    // A stranger that has not been answered gets no place in the address vector.
+                    // A caller that has not been answered gets no place in the address vector.
                     if self.calls.get(&call).is_some_and(|&index| self.links[index].route.is_some()) {
-                        self.greet(call, &[]);
+                        self.send_handshake(call, &[]);
                     }
                     self.end_call(call);
                 }
                 Action::Fail(identity, failure) => {
-                    self.dials.remove(&identity).into_iter().for_each(|(peer, _)| sink.lost(peer, failure.clone()));
+                    if let Some((peer, _)) = self.connecting.remove(&identity) {
+                        sink.lost(peer, failure.clone());
+                    }
                 }
                 Action::Notice(_, text) => notice("by libfabric", text),
             }

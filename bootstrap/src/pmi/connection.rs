@@ -1,4 +1,4 @@
-//! One question, one answer. Servers order their fields as they like, and may leave out `rc`.
+//! One request, one response. Servers order their fields as they like, and may leave out `rc`.
 
 use std::io::{self, ErrorKind};
 use std::mem::ManuallyDrop;
@@ -16,9 +16,9 @@ use crate::launcher::{ended, no_answer};
 const LONGEST_ANSWER: usize = 64 << 10;
 const QUOTED_CHARS: usize = 120;
 
-pub struct Answer(String);
+pub struct Response(String);
 
-impl Answer {
+impl Response {
     pub fn field(&self, name: &str) -> io::Result<&str> {
         let mut values = self.0.split_whitespace().filter_map(|field| field.strip_prefix(name)?.strip_prefix('='));
         values.next().ok_or_else(|| self.malformed())
@@ -33,28 +33,28 @@ impl Answer {
     }
 }
 
-pub struct Line {
+pub struct Connection {
     /// It stays open, as it came. Hydra kills the job when it closes early, before a rank can print its error.
     socket: ManuallyDrop<OwnedFd>,
     /// An exchange has broken off, so an answer could be taken for the next one's.
-    is_out_of_step: bool,
+    is_desynchronised: bool,
 }
 
-impl Line {
+impl Connection {
     pub fn new(socket: OwnedFd) -> Self {
-        Self { socket: ManuallyDrop::new(socket), is_out_of_step: false }
+        Self { socket: ManuallyDrop::new(socket), is_desynchronised: false }
     }
 
-    /// Sends the command `question`, whose answer must be the command `expected`.
-    pub fn ask(&mut self, question: &str, expected: &str, timeout: Duration) -> io::Result<Answer> {
-        if std::mem::replace(&mut self.is_out_of_step, true) {
+    /// Sends the command `request`, whose answer must be the command `expected`.
+    pub fn request(&mut self, request: &str, expected: &str, timeout: Duration) -> io::Result<Response> {
+        if std::mem::replace(&mut self.is_desynchronised, true) {
             return Err(io::Error::other("an earlier exchange with it has broken off"));
         }
-        let answer = self.exchange(format!("cmd={question}\n").as_bytes(), timeout)?;
+        let answer = self.exchange(format!("cmd={request}\n").as_bytes(), timeout)?;
         if answer.field("cmd")? != expected {
             return Err(answer.malformed());
         }
-        self.is_out_of_step = false;
+        self.is_desynchronised = false;
         match answer.field("rc") {
             Ok("0") | Err(_) => Ok(answer),
             Ok(_) => {
@@ -64,23 +64,24 @@ impl Line {
         }
     }
 
-    fn exchange(&self, mut question: &[u8], timeout: Duration) -> io::Result<Answer> {
-        let (deadline, mut answer, mut piece) = (Instant::now() + timeout, Vec::new(), [0; 1024]);
+    fn exchange(&self, mut request: &[u8], timeout: Duration) -> io::Result<Response> {
+        let deadline = Instant::now() + timeout;
+        let mut answer = Vec::new();
+        let mut piece = [0; 1024];
         let moved = |result| match result {
             Ok(len @ 1..) => Ok(len),
             Err(Errno::AGAIN | Errno::INTR) => Ok(0),
             _ => Err(ended()),
         };
         while answer.last() != Some(&b'\n') {
-            if !is_ready(&self.socket, if question.is_empty() { PollFlags::IN } else { PollFlags::OUT }, deadline) {
+            if !is_ready(&self.socket, if request.is_empty() { PollFlags::IN } else { PollFlags::OUT }, deadline) {
                 return Err(no_answer(timeout));
             }
-            if question.is_empty() {
+            if request.is_empty() {
                 let len = moved(recv(&*self.socket, &mut piece, RecvFlags::DONTWAIT).map(|(len, _)| len))?;
                 answer.extend(&piece[..len]);
             } else {
-                question =
-                    &question[moved(send(&*self.socket, question, SendFlags::NOSIGNAL | SendFlags::DONTWAIT))?..];
+                request = &request[moved(send(&*self.socket, request, SendFlags::NOSIGNAL | SendFlags::DONTWAIT))?..];
             }
             if answer.len() > LONGEST_ANSWER {
                 return Err(io::Error::new(
@@ -89,6 +90,6 @@ impl Line {
                 ));
             }
         }
-        Ok(Answer(String::from_utf8_lossy(&answer).into()))
+        Ok(Response(String::from_utf8_lossy(&answer).into()))
     }
 }

@@ -15,7 +15,7 @@ const MOST_BUFFERS: usize = 1 << 18;
 struct Pool {
     buffers: VecDeque<Vec<u8>>,
     len: usize,
-    /// Whether to take the one that has rested longest.
+    /// Whether to take the least recently used buffer.
     rotates: bool,
 }
 
@@ -32,8 +32,8 @@ impl Pool {
     }
 
     fn take(&mut self) -> Vec<u8> {
-        let rested = if self.rotates { self.buffers.pop_front() } else { self.buffers.pop_back() };
-        rested.unwrap_or_else(|| vec![FILLER; self.len])
+        let buffer = if self.rotates { self.buffers.pop_front() } else { self.buffers.pop_back() };
+        buffer.unwrap_or_else(|| vec![FILLER; self.len])
     }
 
     fn next(&mut self) -> &mut [u8] {
@@ -75,22 +75,23 @@ impl Checker {
 }
 
 /// Messages among the first `size` ranks. Between two of them, receives must end in the order of their starts.
-pub struct Wire<'a> {
+pub struct Traffic<'a> {
     pub world: &'a Communicator,
     pub rank: usize,
     pub size: usize,
-    outs: Pool,
-    ins: Pool,
+    send_buffers: Pool,
+    receive_buffers: Pool,
     sends: Vec<Request<u8>>,
     receives: Vec<(usize, Request<u8>)>,
     checker: Option<Checker>,
 }
 
-impl<'a> Wire<'a> {
+impl<'a> Traffic<'a> {
     pub fn new(world: &'a Communicator, size: usize, len: usize, options: &Options) -> Self {
-        let (rank, [outs, ins]) = (world.rank(), [(); 2].map(|()| Pool::new(len, options.off_cache)));
+        let rank = world.rank();
+        let [send_buffers, receive_buffers] = [(); 2].map(|()| Pool::new(len, options.off_cache));
         let checker = options.check.then(|| Checker { rank, sent: vec![0; size], received: vec![0; size], defects: 0 });
-        Self { world, rank, size, outs, ins, sends: Vec::new(), receives: Vec::new(), checker }
+        Self { world, rank, size, send_buffers, receive_buffers, sends: Vec::new(), receives: Vec::new(), checker }
     }
 
     /// The wrong bytes so far, if they are looked for.
@@ -99,36 +100,42 @@ impl<'a> Wire<'a> {
     }
 
     pub fn send(&mut self, to: usize) -> Result<()> {
-        send(self.world, &mut self.checker, to, self.outs.next())
+        send(self.world, &mut self.checker, to, self.send_buffers.next())
     }
 
     /// Sends on the buffer that was received last.
     pub fn relay(&mut self, to: usize) -> Result<()> {
-        send(self.world, &mut self.checker, to, self.ins.latest())
+        send(self.world, &mut self.checker, to, self.receive_buffers.latest())
     }
 
     pub fn recv(&mut self, from: usize) -> Result<()> {
-        let bytes = self.ins.next();
+        let bytes = self.receive_buffers.next();
         self.world.recv(from, TAG, bytes)?;
-        self.checker.iter_mut().for_each(|checker| checker.verify(from, bytes));
+        if let Some(checker) = &mut self.checker {
+            checker.verify(from, bytes);
+        }
         Ok(())
     }
 
     /// Adds the numbers that were received last to those that were sent last.
     pub fn add(&mut self) {
-        for (sum, term) in self.outs.latest().as_chunks_mut().0.iter_mut().zip(self.ins.latest().as_chunks().0) {
+        for (sum, term) in
+            self.send_buffers.latest().as_chunks_mut().0.iter_mut().zip(self.receive_buffers.latest().as_chunks().0)
+        {
             *sum = (f32::from_ne_bytes(*sum) + f32::from_ne_bytes(*term)).to_ne_bytes();
         }
     }
 
     pub fn isend(&mut self, to: usize, tag: u32) -> Result<()> {
-        let mut bytes = self.outs.take();
-        self.checker.iter_mut().for_each(|checker| checker.stamp(to, &mut bytes));
+        let mut bytes = self.send_buffers.take();
+        if let Some(checker) = &mut self.checker {
+            checker.stamp(to, &mut bytes);
+        }
         self.world.isend(to, tag, bytes).map(|request| self.sends.push(request))
     }
 
     pub fn irecv(&mut self, from: usize, tag: u32) -> Result<()> {
-        self.world.irecv(from, tag, self.ins.take()).map(|request| self.receives.push((from, request)))
+        self.world.irecv(from, tag, self.receive_buffers.take()).map(|request| self.receives.push((from, request)))
     }
 
     /// For receives that were started in the reverse of their messages' order.
@@ -140,10 +147,14 @@ impl<'a> Wire<'a> {
     pub fn finish(&mut self) -> Result<()> {
         for (from, request) in self.receives.drain(..) {
             let (bytes, _) = request.wait()?;
-            self.checker.iter_mut().for_each(|checker| checker.verify(from, &bytes));
-            self.ins.buffers.push_back(bytes);
+            if let Some(checker) = &mut self.checker {
+                checker.verify(from, &bytes);
+            }
+            self.receive_buffers.buffers.push_back(bytes);
         }
-        self.sends.drain(..).try_for_each(|request| request.wait().map(|(bytes, _)| self.outs.buffers.push_back(bytes)))
+        self.sends
+            .drain(..)
+            .try_for_each(|request| request.wait().map(|(bytes, _)| self.send_buffers.buffers.push_back(bytes)))
     }
 
     pub fn sendrecv(&mut self, to: usize, from: usize) -> Result<()> {
@@ -154,7 +165,9 @@ impl<'a> Wire<'a> {
 }
 
 fn send(world: &Communicator, checker: &mut Option<Checker>, to: usize, bytes: &mut [u8]) -> Result<()> {
-    checker.iter_mut().for_each(|checker| checker.stamp(to, bytes));
+    if let Some(checker) = checker {
+        checker.stamp(to, bytes);
+    }
     world.send(to, TAG, bytes)
 }
 
