@@ -368,9 +368,9 @@ impl Link {
         let states =
             [inbound.map(|ring| ring.memory().writer_state()), outbound.map(|ring| ring.memory().reader_state())];
         let failure = match states.into_iter().flatten().find(|&state| state != EndState::Open) {
+            Some(EndState::Refused) => refusal(),
             _ if outbound.is_some_and(|ring| ring.mailbox().is_closed()) => Failure::closed(),
             Some(EndState::Closed) => Failure::closed(),
-            Some(EndState::Refused) => refusal(),
             Some(_) => Failure::died(),
             None => self.failure.clone()?,
         };
