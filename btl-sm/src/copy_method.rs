@@ -1,7 +1,9 @@
-//! How long payloads move, for each peer and size, by the timings of real transfers.
+//! How long payloads move when traffic goes one way, so that there are no exchange buffers.
 //!
-//! The sender chooses between plain and streaming stores into its ring. The receiver of a rendezvous chooses among
-//! that ring, CMA by both ends, and CMA by itself.
+//! The rule is a string move into the ring. On some processors, and at some distances, streaming stores or CMA are much
+//! faster, and the distance can change while a job runs. So they get rare trials, for each peer and size, and replace
+//! the rule only if they beat it clearly. The sender chooses its stores, and the receiver of a rendezvous chooses among
+//! the ring, CMA by both ends, and CMA by itself.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
@@ -18,7 +20,7 @@ const PAGE: usize = 4096;
 const PLAIN: usize = 0;
 const STREAMING: usize = 1;
 /// The writer's clock misses that streamed bytes come to the reader from memory: more slowly, and later.
-const STORE_HANDICAPS: [(f32, Duration); 2] = [(1.0, Duration::ZERO), (1.4, Duration::from_nanos(150))];
+const STORE_PENALTIES: [(f32, Duration); 2] = [(1.0, Duration::ZERO), (1.6, Duration::from_nanos(150))];
 /// A timing takes a fence and two looks at the clock.
 const FRAMES_PER_SAMPLE: u32 = 16;
 /// This much time counts as a frame, so that a ring that is seldom used does not keep an old choice.
@@ -29,8 +31,9 @@ const FRAME_CLASSES: usize = 5;
 const RING: usize = 0;
 const HALVES: usize = 1;
 const GET: usize = 2;
-/// The receiver's clock misses that the sender's half stays in the sender's cache, for the program to fetch back.
-const METHOD_HANDICAPS: [f32; 3] = [1.0, 1.2, 1.0];
+/// The receiver's clock misses that CMA leaves lines of one end's buffer in the other's cache, for the program to fetch
+/// back.
+const METHOD_PENALTIES: [f32; 3] = [1.0, 1.4, 1.4];
 /// Messages below 32 KiB, and each fourfold of that.
 const MESSAGE_CLASSES: usize = 6;
 /// A batch that does not end by itself is sampled after this many messages.
@@ -60,7 +63,7 @@ impl Stores {
             let took = began.elapsed();
             let pause = began - std::mem::replace(&mut self.last_sample, began);
             let work = u32::try_from(pause.as_micros() / MICROS_PER_FRAME).unwrap_or(u32::MAX);
-            let (factor, delay) = STORE_HANDICAPS[self.selector.current()];
+            let (factor, delay) = STORE_PENALTIES[self.selector.current()];
             self.selector.record(cost(took + delay, len) * factor, work.max(std::mem::take(&mut self.frames_since)));
         }
         Ok(())
@@ -88,12 +91,9 @@ pub struct Timings {
 }
 
 impl Timings {
-    /// The first guess is streaming if the peer `is_far`, by the topology.
-    pub fn new(is_far: bool) -> Self {
-        let first_guess = if is_far { STREAMING } else { PLAIN };
+    pub fn new() -> Self {
         let last_sample = Instant::now();
-        let stores =
-            std::array::from_fn(|_| Stores { selector: Selector::new(first_guess), last_sample, frames_since: 0 });
+        let stores = std::array::from_fn(|_| Stores { selector: Selector::new(PLAIN), last_sample, frames_since: 0 });
         Self { stores, methods: std::array::from_fn(|_| Selector::new(RING)), batch: None }
     }
 
@@ -134,7 +134,7 @@ impl Timings {
         if batch.pending == 0 || batch.arrived == MESSAGES_PER_BATCH {
             let (class, method) = batch.kind;
             if batch.is_uniform && method == self.methods[class].current() {
-                self.methods[class].record(cost(batch.began.elapsed(), batch.bytes) * METHOD_HANDICAPS[method], 1);
+                self.methods[class].record(cost(batch.began.elapsed(), batch.bytes) * METHOD_PENALTIES[method], 1);
             }
             let is_uniform = batch.alike >= batch.pending;
             let next = Batch { began: Instant::now(), is_uniform, arrived: 0, bytes: 0, ..*batch };
@@ -149,14 +149,14 @@ mod tests {
 
     #[test]
     fn a_pipeline_that_never_drains_is_still_timed_after_an_odd_message() {
-        let mut timings = Timings::new(false);
+        let mut timings = Timings::new();
         timings.begin_message(1 << 20);
         timings.begin_message(16 << 20);
         let step = |_| {
             timings.end_message(1 << 20);
             timings.begin_message(1 << 20)
         };
-        let splits: Vec<_> = (0..5000).map(step).collect();
+        let splits: Vec<_> = (0..40_000).map(step).collect();
         assert!(splits.iter().any(|split| split.put) && splits.iter().any(|split| split.get == 1 << 20));
     }
 }

@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use estafet_btl::{Armed, Flow, Frame, PeerId, Sink};
 
 use crate::mailbox::{DISCONNECT, GROUPS, Mailbox, bit_of};
-use crate::ring::{Piece, Read, Reader, RingMemory};
+use crate::ring::{Buffer, Piece, Read, Reader, RingMemory};
 use crate::wakeup::{Notifier, Target};
 
 /// Hundreds of times longer than a store stays buffered.
@@ -59,6 +59,16 @@ impl Inbound {
 
     pub fn memory(&self) -> &RingMemory {
         self.reader.memory()
+    }
+
+    pub fn memory_mut(&mut self) -> &mut RingMemory {
+        self.reader.memory_mut()
+    }
+
+    /// See [`Reader::owned_buffers`].
+    #[inline]
+    pub fn owned_buffers(&mut self) -> &mut Vec<Buffer> {
+        self.reader.owned_buffers()
     }
 
     pub fn into_memory(self) -> RingMemory {
@@ -135,7 +145,7 @@ impl Receivers {
     }
 
     #[inline(always)]
-    fn get_mut(&mut self, peer: PeerId) -> Option<&mut Inbound> {
+    pub fn get_mut(&mut self, peer: PeerId) -> Option<&mut Inbound> {
         self.rings.get_mut(peer.index())?.as_deref_mut()
     }
 

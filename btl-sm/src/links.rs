@@ -27,7 +27,7 @@ use crate::cma::Cma;
 use crate::inbound::{Inbound, Receivers};
 use crate::mailbox::{CONNECT, DISCONNECT, Mailbox};
 use crate::outbound::{Outbound, Senders};
-use crate::ring::{EndState, RingSizes};
+use crate::ring::{EndState, RingMemory, RingSizes};
 use crate::segment::{RingId, Segment};
 use crate::wakeup::Notifier;
 use crate::wireup::{SocketWireup, setup_failure};
@@ -91,6 +91,15 @@ pub struct Rings<'a> {
     pub receivers: &'a mut Receivers,
 }
 
+impl Rings<'_> {
+    /// Lets the two rings of a link pass exchange buffers, once both are there.
+    fn pair(&mut self, peer: PeerId) {
+        if let (Some(outbound), Some(inbound)) = (self.senders.get_mut(peer), self.receivers.get_mut(peer)) {
+            RingMemory::pair(outbound.memory_mut(), inbound.memory_mut());
+        }
+    }
+}
+
 /// One endpoint's links.
 pub struct Links {
     links: BTreeMap<PeerId, Link>,
@@ -101,19 +110,10 @@ pub struct Links {
     segment: Arc<Segment>,
     /// This endpoint as a [`Sender`].
     announcement: Vec<u8>,
-    cache: Option<u64>,
     sizes: RingSizes,
     limits: Limits,
     notifier: Notifier,
     manager: Handle<SocketWireup>,
-}
-
-/// What every new link is given.
-pub struct LinkOptions {
-    pub sizes: RingSizes,
-    pub limits: Limits,
-    /// The cache that this endpoint's CPUs share, if there is one.
-    pub cache: Option<u64>,
 }
 
 impl Links {
@@ -123,7 +123,8 @@ impl Links {
         segment: Arc<Segment>,
         notifier: Notifier,
         manager: Handle<SocketWireup>,
-        LinkOptions { sizes, limits, cache }: LinkOptions,
+        sizes: RingSizes,
+        limits: Limits,
     ) -> Self {
         let location = Location { pid: std::process::id(), descriptor: segment.as_fd().as_raw_fd() as u32 };
         location.add_to(own);
@@ -136,7 +137,6 @@ impl Links {
             last_probed: None,
             segment,
             announcement: postcard::to_stdvec(&sender).expect("a vector takes any sender"),
-            cache,
             sizes,
             limits,
             notifier,
@@ -205,9 +205,8 @@ impl Links {
         if let Some(node) = owner.node {
             memory.prefer_node(node);
         }
-        let is_far = self.cache.zip(owner.cache).is_some_and(|(ours, theirs)| ours != theirs);
         let cma = Cma::new(pid, owner.probe);
-        Ok(Unannounced(id, Outbound::new(memory, mailbox, self.notifier.to(identity), cma, is_far)))
+        Ok(Unannounced(id, Outbound::new(memory, mailbox, self.notifier.to(identity), cma)))
     }
 
     /// Starts to use a ring, unless the link has one already or `sink` wants none.
@@ -227,6 +226,7 @@ impl Links {
         ring.mailbox().announce(id.0, |next| ring.memory().set_next(next));
         ring.ring_doorbell(CONNECT);
         rings.senders.insert(peer, ring);
+        rings.pair(peer);
     }
 
     /// The peer of a link that can take a ring. A new link is reported to `sink`.
@@ -272,6 +272,7 @@ impl Links {
                     mailbox.ring(DISCONNECT);
                 }
                 rings.receivers.insert(peer, Inbound::new(memory, self.notifier.to(identity)));
+                rings.pair(peer);
             }
             // With a ring of ours, it may be copying from our buffers.
             Err(error) if rings.senders.get(peer).is_some() => {

@@ -33,7 +33,7 @@ pub struct Mailbox {
     /// The newest ring that the owner has not seen, or zero. Each leads to the one before.
     new_rings: AtomicU64,
     /// The fields of [`Owner`], which are set before the address is published and then only read.
-    owner: [AtomicU64; 5],
+    owner: [AtomicU64; 4],
 }
 
 /// What peers need to know of a mailbox's owner.
@@ -41,8 +41,7 @@ pub struct Mailbox {
 pub struct Owner {
     /// Where it keeps a random word in private memory, and that word.
     pub probe: [u64; 2],
-    /// The cache and the NUMA node that all its CPUs share, if there is one.
-    pub cache: Option<u64>,
+    /// The NUMA node that all its CPUs share, if there is one.
     pub node: Option<u64>,
 }
 
@@ -126,8 +125,8 @@ impl Mailbox {
         self.new_rings.swap(0, Acquire)
     }
 
-    pub fn set_owner(&self, identity: Identity, Owner { probe, cache, node }: Owner) {
-        let words = [identity.word(), probe[0], probe[1], cache.unwrap_or(u64::MAX), node.unwrap_or(u64::MAX)];
+    pub fn set_owner(&self, identity: Identity, Owner { probe, node }: Owner) {
+        let words = [identity.word(), probe[0], probe[1], node.unwrap_or(u64::MAX)];
         for (place, word) in self.owner.iter().zip(words) {
             // Relaxed: peers learn of the segment later, through system calls.
             place.store(word, Relaxed);
@@ -137,8 +136,7 @@ impl Mailbox {
     /// `None` if the mailbox is not that of `identity`.
     pub fn owner(&self, identity: Identity) -> Option<Owner> {
         // Relaxed: see `set_owner`.
-        let [name, address, word, cache, node] = self.owner.each_ref().map(|word| word.load(Relaxed));
-        let known = |number| (number != u64::MAX).then_some(number);
-        (name == identity.word()).then(|| Owner { probe: [address, word], cache: known(cache), node: known(node) })
+        let [name, address, word, node] = self.owner.each_ref().map(|word| word.load(Relaxed));
+        (name == identity.word()).then(|| Owner { probe: [address, word], node: (node != u64::MAX).then_some(node) })
     }
 }

@@ -10,9 +10,10 @@ use estafet_sys::arch::StreamingCopy;
 
 use crate::cma::Cma;
 use crate::copy_method::{LONG_FRAME, Timings};
+use crate::inbound::Receivers;
 use crate::mailbox::{DISCONNECT, Mailbox};
 use crate::params;
-use crate::ring::{RingMemory, Writer};
+use crate::ring::{BUFFER_LEN, Placement, RingMemory, Writer};
 use crate::segment::MappedMailbox;
 use crate::wakeup::{Notifier, Target};
 
@@ -22,9 +23,6 @@ const STALL_TIME: Duration = Duration::from_millis(2);
 const WIDEN_AFTER: usize = 4 << 20;
 /// A shorter message is not worth a system call.
 const SHORTEST_CMA: usize = 4096;
-/// A sender has a nanosecond for each this many bytes to begin its wait, a few hundredths of their copy.
-const BYTES_PER_NANOSECOND_OF_GRACE: usize = 256;
-const LONGEST_GRACE: Duration = Duration::from_micros(20);
 
 /// A send has found the ring full.
 struct Stall {
@@ -43,17 +41,22 @@ pub struct Outbound {
     long_bytes: usize,
     cma: Cma,
     timings: Timings,
+    /// Our long messages to the peer that have not ended.
+    offers: usize,
 }
 
 impl Outbound {
-    /// The peer `is_far` if it shares no cache with us.
-    pub fn new(memory: RingMemory, mailbox: MappedMailbox, reader: Notifier, cma: Cma, is_far: bool) -> Self {
-        let timings = Timings::new(is_far);
-        Self { writer: Writer::new(memory), mailbox, reader, stall: None, long_bytes: 0, cma, timings }
+    pub fn new(memory: RingMemory, mailbox: MappedMailbox, reader: Notifier, cma: Cma) -> Self {
+        let timings = Timings::new();
+        Self { writer: Writer::new(memory), mailbox, reader, stall: None, long_bytes: 0, cma, timings, offers: 0 }
     }
 
     pub fn memory(&self) -> &RingMemory {
         self.writer.memory()
+    }
+
+    pub fn memory_mut(&mut self) -> &mut RingMemory {
+        self.writer.memory_mut()
     }
 
     /// The peer's.
@@ -101,21 +104,6 @@ impl Outbound {
         }
         since.is_none()
     }
-
-    /// Whether the peer can be counted on for its share of a copy. One that computes or sleeps would hold that up.
-    fn will_help(&self, len: usize) -> bool {
-        if self.mailbox.is_polling() {
-            return true;
-        }
-        let grace = Duration::from_nanos((len / BYTES_PER_NANOSECOND_OF_GRACE) as u64).min(LONGEST_GRACE);
-        let began = Instant::now();
-        while began.elapsed() < grace {
-            if self.mailbox.is_polling() {
-                return true;
-            }
-        }
-        false
-    }
 }
 
 /// The rings to all peers.
@@ -152,7 +140,7 @@ impl Senders {
     }
 
     #[inline(always)]
-    fn get_mut(&mut self, peer: PeerId) -> Option<&mut Outbound> {
+    pub fn get_mut(&mut self, peer: PeerId) -> Option<&mut Outbound> {
         self.rings.get_mut(peer.index())?.as_deref_mut()
     }
 
@@ -177,25 +165,46 @@ impl Senders {
     }
 
     #[inline(always)]
-    pub fn send(&mut self, peer: PeerId, kind: u8, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+    pub fn send(
+        &mut self,
+        receivers: &mut Receivers,
+        peer: PeerId,
+        kind: u8,
+        header: &[u8],
+        payload: Payload<'_>,
+    ) -> Result<(), Full> {
         let sent = if payload.remaining() < LONG_FRAME {
             let ring = self.get_mut(peer).ok_or(Full)?;
             ring.writer.write(kind, header, payload).map(|()| ring.notify())
         } else {
-            self.send_long(peer, kind, header, payload)
+            self.send_long(receivers, peer, kind, header, payload)
         };
         sent.inspect_err(|_| self.note_stall(peer))
     }
 
     #[inline(never)]
-    fn send_long(&mut self, peer: PeerId, kind: u8, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+    fn send_long(
+        &mut self,
+        receivers: &mut Receivers,
+        peer: PeerId,
+        kind: u8,
+        header: &[u8],
+        payload: Payload<'_>,
+    ) -> Result<(), Full> {
         let ring = self.rings.get_mut(peer.index()).and_then(Option::as_deref_mut).ok_or(Full)?;
         let len = payload.remaining();
+        let may_exchange = len <= BUFFER_LEN && !self.is_oversubscribed && self.streams != Some(true);
+        let owned =
+            receivers.get_mut(peer).filter(|_| may_exchange && ring.memory().is_paired()).map(|it| it.owned_buffers());
+        let buffer =
+            owned.as_ref().and_then(|owned| owned.last().map(|it| it.reversed()).or(ring.writer.fresh_buffer()));
         let stores = ring.timings.stores_for(&payload);
-        let write = |streams: bool| ring.writer.write_long(kind, header, payload, streams.then_some(self.kernel));
-        match self.streams {
-            Some(streams) => write(streams)?,
-            None => stores.choose_and_time(len, write)?,
+        let write = |placement| ring.writer.write_long(kind, header, payload, placement);
+        let in_ring = |streams| if streams { Placement::Streamed(self.kernel) } else { Placement::Cached };
+        match (buffer, self.streams) {
+            (Some(buffer), _) => write(Placement::Exchange(buffer)).map(|()| _ = owned.and_then(Vec::pop))?,
+            (None, Some(streams)) => write(in_ring(streams))?,
+            (None, None) => stores.choose_and_time(len, |streams| write(in_ring(streams)))?,
         }
         ring.notify();
         ring.long_bytes = ring.long_bytes.saturating_add(len);
@@ -247,15 +256,26 @@ impl Senders {
         self.uses_cma && self.get_mut(peer).is_some_and(|ring| ring.cma.perform(operation))
     }
 
+    /// Counts a long message to `peer` as begun, or as ended.
+    pub fn count_offer(&mut self, peer: PeerId, change: isize) {
+        if let Some(ring) = self.get_mut(peer) {
+            ring.offers = ring.offers.saturating_add_signed(change);
+        }
+    }
+
     /// How a matched message of `len` bytes is to come from `peer`. This end `is_waiting` for it, or may leave.
     pub fn split(&mut self, peer: PeerId, len: usize, is_waiting: bool) -> Split {
         if len < SHORTEST_CMA || !self.has_cma(peer) {
             return Split::default();
         }
-        let may_share = is_waiting && !self.is_oversubscribed;
-        match self.get_mut(peer) {
-            Some(ring) if may_share && ring.will_help(len) => ring.timings.begin_message(len),
-            _ => Split::new(len, false),
+        let is_oversubscribed = self.is_oversubscribed;
+        match self.get_mut(peer).filter(|_| !is_oversubscribed) {
+            None => Split::new(len, false),
+            // A sender that computes or sleeps would hold up the ring. Often it is just about to wait.
+            Some(ring) if !ring.mailbox.is_polling() => Split::provisional_get(len),
+            // With traffic both ways the exchange buffers win, and our clock would count the wrong copies.
+            Some(ring) if ring.offers > 0 || !is_waiting => Split::default(),
+            Some(ring) => ring.timings.begin_message(len),
         }
     }
 

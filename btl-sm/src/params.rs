@@ -28,8 +28,8 @@ pub(crate) static WIDE_RING_SIZE: Param<usize> = Param::number(
     "btl_sm_wide_ring_size",
     "2m",
     1 << 10..=64 << 20,
-    "What a ring that has carried 4 MiB of long messages may grow to. Copies are fastest when it is twice a \
-     core's own cache.",
+    "What a ring that has carried 4 MiB of long messages may grow to. One-way copies are fastest when it is \
+     twice a core's own cache.",
 );
 
 pub(crate) static WIDE_RINGS: Param<usize> = Param::number(
@@ -41,8 +41,8 @@ pub(crate) static WIDE_RINGS: Param<usize> = Param::number(
 
 pub(crate) static STREAMING: Param<Option<bool>> = Param::switch(
     "btl_sm_streaming",
-    "Whether payloads of 1 KiB or more are written past the caches, which pays between cores that share none. \
-     With `auto`, timings decide for each peer and size.",
+    "Whether payloads of 1 KiB or more are written past the caches, which can pay between cores that share none. \
+     With `auto` they are in one-way traffic, where timings show that it does.",
 );
 
 pub(crate) static SINGLE_COPY: Param<&str> = Param::choice(

@@ -8,8 +8,12 @@
 //! A longer payload lies in the data area, after the last one or at the start. It is published in
 //! pieces, a slot each, so that the two copies overlap.
 //!
+//! A long payload goes into an *exchange buffer* instead, if the writer owns one. A buffer changes owner with the
+//! frame in it, and is never given back. So a reply is written to the very lines that have just been read, which
+//! that core's cache holds. One-way traffic soon runs out of buffers, and uses the data area.
+//!
 //! At first the writer uses only the *narrow* start of the data area. Going through all of it
-//! doubles the speed between near cores: a line has then left the reader's own cache by the time
+//! is faster between near cores: a line has then left the reader's own cache by the time
 //! that the writer wants it again. Ranks that share CPUs keep their rings *compact* instead: they start
 //! over early, since fresh pages and cold lines cost them more.
 //!
@@ -23,8 +27,8 @@ mod reader;
 mod tests;
 mod writer;
 
-pub use format::{FRAMES_PER_RING, Memory, Slot};
+pub use format::{BUFFER_LEN, Buffer, FRAMES_PER_RING, Memory, Slot};
 pub(crate) use memory::{Announcement, EndState, Padded};
 pub use memory::{RingMemory, RingSizes};
 pub use reader::{Piece, Read, Reader};
-pub use writer::Writer;
+pub use writer::{Placement, Writer};

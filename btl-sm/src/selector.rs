@@ -1,17 +1,17 @@
 //! Selecting among several methods for one job, by timing real work.
 //!
 //! The cheapest method is the one in use. Each of the others gets a trial now and then, since costs change while a
-//! job runs. The worse it did last time, the longer it waits, so trials cost about a hundredth.
+//! job runs. The worse it did last time, the longer it waits, so trials cost a third of a percent.
 
 /// A method's cost is the least of this many samples in a row. The first meets the caches as another method has left
 /// them, and any may be interrupted.
 const SAMPLES_PER_ROUND: u32 = 3;
 /// The best method does this much work for each unit that a trial is expected to lose.
-const WORK_PER_LOSS: f32 = 100.0;
+const WORK_PER_LOSS: f32 = 300.0;
 /// The expected loss is kept within these multiples of the best method's cost.
 const LOSSES: [f32; 2] = [0.5, 30.0];
-/// A method that has had no round waits for this much work, so that a few messages meet only the first guess.
-const FIRST_WAIT: u32 = 30;
+/// A method that has had no round waits for this much work, which repays its first trial.
+const FIRST_WAIT: u32 = 300;
 
 /// `N` methods, known by their indices.
 #[derive(Clone)]

@@ -11,11 +11,11 @@ use estafet_btl::{
 };
 use estafet_mca::Settings;
 use estafet_progress::ServiceTask;
-use estafet_sys::{CpuSet, Topology};
+use estafet_sys::CpuSet;
 
 use crate::cma::Probe;
 use crate::inbound::Receivers;
-use crate::links::{LinkOptions, Links, Rings};
+use crate::links::{Links, Rings};
 use crate::mailbox::{CONNECT, DISCONNECT, Owner};
 use crate::outbound::Senders;
 use crate::params;
@@ -27,6 +27,9 @@ use crate::wireup::SocketWireup;
 /// One copy by the kernel takes about a millisecond at most, and then we poll again.
 const LONGEST_COPY: usize = 8 << 20;
 
+/// CMA needs no key, so this one only marks the buffer of a long send.
+const OFFER: u64 = 1;
+
 /// One endpoint's shared-memory links.
 pub struct SmBtl {
     senders: Senders,
@@ -36,16 +39,6 @@ pub struct SmBtl {
     wakeups: WakeupSocket,
     notifier: Notifier,
     _probe: Probe,
-}
-
-/// The cache and the NUMA node of this process's CPUs.
-fn locality() -> (Option<u64>, Option<u64>) {
-    let cpus: Vec<_> = CpuSet::current().iter().collect();
-    // A rank that may run anywhere has neither, and need not pay for hwloc.
-    let Some(topology) = (cpus.len() < CpuSet::online().count()).then(|| Topology::load(None)).flatten() else {
-        return (None, None);
-    };
-    (topology.cache_of(&cpus).map(|cache| cache as u64), topology.node_of(&cpus).map(u64::from))
 }
 
 impl SmBtl {
@@ -61,14 +54,13 @@ impl SmBtl {
         let segment = Arc::new(Segment::create(identity, sizes)?);
         let mailbox = segment.map_mailbox()?;
         let probe = Probe::new()?;
-        let (cache, node) = locality();
-        mailbox.set_owner(identity, Owner { probe: probe.published(), cache, node });
+        mailbox.set_owner(identity, Owner { probe: probe.published(), node: CpuSet::current().numa_node() });
 
         let notifier = Notifier::new(identity)?;
         let wakeups = WakeupSocket::bind(identity, Target::Poller)?;
         let wireup = SocketWireup::new(own, Arc::clone(&segment), notifier.clone())?;
         let (manager, handle) = ConnectionManager::new(wireup, own, &own.name)?;
-        let links = Box::new(Links::new(own, segment, notifier.clone(), handle, LinkOptions { sizes, limits, cache }));
+        let links = Box::new(Links::new(own, segment, notifier.clone(), handle, sizes, limits));
         let senders = Senders::new(settings);
         let transport = Self { senders, receivers: Receivers::new(), mailbox, links, wakeups, notifier, _probe: probe };
         Ok((transport, Box::new(manager)))
@@ -141,7 +133,7 @@ unsafe impl Transport for SmBtl {
 
     #[inline(always)]
     fn send(&mut self, peer: PeerId, kind: u8, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
-        self.senders.send(peer, kind, header, payload)
+        self.senders.send(&mut self.receivers, peer, kind, header, payload)
     }
 
     #[inline(always)]
@@ -163,12 +155,18 @@ unsafe impl Transport for SmBtl {
         self.senders.arrived(peer, len);
     }
 
-    fn register(&mut self, _: PeerId, memory: Exposed) -> Option<RemoteKey> {
-        let start = match memory {
-            Exposed::Readable(region) => region.bytes().as_ptr(),
-            Exposed::Writable(region) => region.start(),
+    fn register(&mut self, peer: PeerId, memory: Exposed) -> Option<RemoteKey> {
+        self.senders.uses_cma.then_some(())?;
+        let (start, key) = match memory {
+            Exposed::Readable(region) => (region.bytes().as_ptr(), OFFER),
+            Exposed::Writable(region) => (region.start().cast_const(), 0),
         };
-        self.senders.uses_cma.then(|| RemoteKey { address: start.expose_provenance() as u64, key: 0 })
+        self.senders.count_offer(peer, (key == OFFER).into());
+        Some(RemoteKey { address: start.expose_provenance() as u64, key })
+    }
+
+    fn deregister(&mut self, peer: PeerId, key: RemoteKey) {
+        self.senders.count_offer(peer, -isize::from(key.key == OFFER));
     }
 
     fn rdma(&mut self, peer: PeerId, operation: Rdma, _: usize) -> Started {

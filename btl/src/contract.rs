@@ -11,11 +11,11 @@
 
 use std::ops::Range;
 
+use estafet_datatype::{Region, RegionMut};
 use estafet_progress::Armed;
 
 use crate::address::{Address, Identity};
 use crate::failure::Failure;
-use crate::region::{Region, RegionMut};
 
 /// The longest header of a frame, in bytes.
 pub const MAX_HEADER: usize = 56;
@@ -93,7 +93,7 @@ impl Payload<'_> {
         match self {
             Self::Bytes(bytes) => {
                 let (next, rest) = bytes.split_at(into.len());
-                crate::region::copy(next, into);
+                estafet_datatype::copy(next, into);
                 *bytes = rest;
             }
             Self::Packed(len, packer) => {
@@ -217,17 +217,26 @@ pub struct Split {
     pub put: bool,
     /// The transport wants to hear when the message has [arrived](Transport::arrived).
     pub is_timed: bool,
+    /// The GET is to go in growing steps from the end, and the transport is to be asked again after each.
+    #[doc(hidden)]
+    pub is_provisional: bool,
 }
 
 impl Split {
     /// One that is not timed.
     pub const fn new(get: usize, put: bool) -> Self {
-        Self { get, put, is_timed: false }
+        Self { get, put, is_timed: false, is_provisional: false }
     }
 
     /// The same, but timed.
     pub const fn timed(self) -> Self {
         Self { is_timed: true, ..self }
+    }
+
+    /// A GET of all `len` bytes, unless the transport changes its mind on the way.
+    #[doc(hidden)]
+    pub const fn provisional_get(len: usize) -> Self {
+        Self { is_provisional: true, ..Self::new(len, false) }
     }
 }
 

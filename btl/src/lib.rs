@@ -15,7 +15,6 @@ pub mod descriptors;
 mod failure;
 mod handshake;
 pub mod manager;
-mod region;
 mod registry;
 mod self_btl;
 
@@ -29,8 +28,8 @@ pub use contract::{
     Exposed, Flow, Frame, Full, KINDS, Limits, MAX_HEADER, Pack, Payload, PeerId, Pinning, Rdma, RemoteKey, Sink,
     Split, Started, Transport,
 };
+pub use estafet_datatype::{Region, RegionMut};
 pub use estafet_progress::Armed;
 pub use failure::{Failure, FailureKind};
-pub use region::{Region, RegionMut};
 pub use registry::Registry;
 pub use self_btl::{SELF_PARAMS, SelfBtl};

@@ -136,6 +136,7 @@ static mca_pml_base_module_t *init(int *priority, bool progress_threads, bool mp
     /* Tools ask for them by ob1's names, and ob1's own, if it has been loaded, would misread our communicators. */
     register_queues("ob1");
     errors_init();
+    datatypes_init();
     peers_init();
     return &module;
 }

@@ -2,8 +2,6 @@
  * plug-in fits only the release series and the configuration whose headers it was built with. */
 #include "pml_estafet.h"
 
-#include "opal/datatype/opal_convertor.h"
-
 #define TEXT(number) #number
 #define SERIES(major, minor) TEXT(major) "." TEXT(minor) "."
 #define BUILT_FOR SERIES(OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION)
@@ -25,9 +23,8 @@ bool host_matches_build(void)
     const struct {
         const opal_class_t *host;
         size_t ours;
-    } layouts[] = {LAYOUT(ompi_request_t),   LAYOUT(ompi_communicator_t), LAYOUT(ompi_datatype_t),
-                   LAYOUT(ompi_proc_t),      LAYOUT(ompi_group_t),        LAYOUT(ompi_message_t),
-                   LAYOUT(opal_convertor_t), LAYOUT(opal_free_list_t),    LAYOUT(opal_mutex_t)};
+    } layouts[] = {LAYOUT(ompi_request_t), LAYOUT(ompi_communicator_t), LAYOUT(ompi_datatype_t),  LAYOUT(ompi_proc_t),
+                   LAYOUT(ompi_group_t),   LAYOUT(ompi_message_t),      LAYOUT(opal_free_list_t), LAYOUT(opal_mutex_t)};
     for (size_t i = 0; i < sizeof layouts / sizeof *layouts; i++) {
         if (layouts[i].host->cls_sizeof == layouts[i].ours) continue;
         print_error("this plug-in was built for another configuration of Open MPI %s: %s has %zu bytes here and had "

@@ -7,7 +7,7 @@
  *   modex.c      the host as Estafet's launcher
  *   peers.c      processes and communicators
  *   members.c    whose deaths fail a receive from MPI_ANY_SOURCE
- *   buffer.c     datatypes
+ *   datatype.c   datatypes as layouts
  *   request.c    requests, persistent ones too
  *   send.c, receive.c
  *   wait.c       the four waits, on the engine's wait-sync
@@ -175,7 +175,7 @@ ALWAYS_INLINE int route_from(ompi_communicator_t *comm, int rank, int tag, route
     return __atomic_load_n(&comm->c_pml_comm->is_declared, __ATOMIC_RELAXED) ? OMPI_SUCCESS : declare_members(comm);
 }
 
-/* buffer.c */
+/* datatype.c */
 
 /* A buffer as MPI gives it. */
 typedef struct {
@@ -184,11 +184,16 @@ typedef struct {
     ompi_datatype_t *type;
 } data_t;
 
-typedef enum { SENDING, RECEIVING } direction_t;
+void datatypes_init(void);
+COLD const estafet_layout *make_layout(ompi_datatype_t *type);
 
-int open_converter(const void *base, size_t count, ompi_datatype_t *type, direction_t direction,
-                   estafet_buffer *buffer);
-void close_converter(void *converter, estafet_code code);
+/* Null without memory. */
+ALWAYS_INLINE const estafet_layout *layout_of(ompi_datatype_t *type)
+{
+    /* Acquire, with the release in make_layout. */
+    const uintptr_t known = __atomic_load_n(&type->pml_data, __ATOMIC_ACQUIRE);
+    return OPAL_LIKELY(known) ? (const estafet_layout *)known : make_layout(type);
+}
 
 ALWAYS_INLINE bool is_gapless(const ompi_datatype_t *type)
 {
@@ -211,16 +216,18 @@ ALWAYS_INLINE bool is_contiguous(data_t data, estafet_buffer *buffer)
            (data.count == 1 && (data.type->super.flags & OPAL_DATATYPE_FLAG_CONTIGUOUS));
 }
 
-ALWAYS_INLINE int open_buffer(data_t data, direction_t direction, estafet_buffer *buffer)
-{
-    return is_contiguous(data, buffer) ? OMPI_SUCCESS
-                                       : open_converter(data.base, data.count, data.type, direction, buffer);
-}
+/* A buffer as the engine takes it. It is needed only for the call that starts an operation. */
+typedef struct {
+    estafet_buffer buffer;
+    estafet_strided strided;
+} buffer_t;
 
-/* `code` is how its operation has ended. */
-ALWAYS_INLINE void close_buffer(const estafet_buffer *buffer, estafet_code code)
+ALWAYS_INLINE int describe(data_t data, buffer_t *into)
 {
-    if (OPAL_UNLIKELY(buffer->convert != NULL)) close_converter(buffer->data, code);
+    if (is_contiguous(data, &into->buffer)) return OMPI_SUCCESS;
+    into->strided = (estafet_strided){(void *)data.base, data.count, layout_of(data.type)};
+    into->buffer = estafet_strided_buffer(&into->strided);
+    return into->strided.layout ? OMPI_SUCCESS : OMPI_ERR_OUT_OF_RESOURCE;
 }
 
 /* send.c */
@@ -263,6 +270,8 @@ extern int32_t foreign_waits;
 
 /* Runs opal_progress. Returns true while the host has work that cannot wake a sleeping wait. */
 bool drive_host(void *unused);
+/* Drives the host for a send or the start of a receive, if that concerns it. */
+void note_start(int tag);
 /* A message of a non-blocking collective has begun or ended. */
 void note_collective_message(void);
 /* Whether a request or a module is that of libnbc, whose collectives advance only by our messages. */
@@ -279,7 +288,7 @@ ALWAYS_INLINE bool has_windows(void)
     return ompi_mpi_windows.size - ompi_mpi_windows.number_free > 1;
 }
 
-/* For every call that the program can make. Relaxed: a count that threads lose does no harm. */
+/* For a call that waits for something, or asks about it. Relaxed: a count that threads lose does no harm. */
 ALWAYS_INLINE void drive_host_if_due(void)
 {
     const int32_t calls = __atomic_load_n(&calls_until_progress, __ATOMIC_RELAXED) - 1;
@@ -287,12 +296,12 @@ ALWAYS_INLINE void drive_host_if_due(void)
     if (OPAL_UNLIKELY(calls < 0 || has_windows())) drive_host(NULL);
 }
 
-/* For a call that starts a request. Negative tags are those of the host's collectives, which do not expect to be
- * entered again in the middle of starting a round. */
-ALWAYS_INLINE void drive_host_before_start(int tag)
+/* Whether a send, or the start of a receive, has to call `note_start`. Without need they poll nothing, since that would
+ * make messages unexpected. */
+ALWAYS_INLINE bool concerns_host(int tag)
 {
-    if (OPAL_LIKELY(tag >= MPI_ANY_TAG)) drive_host_if_due();
-    else if (is_collective_tag(tag)) note_collective_message();
+    return OPAL_UNLIKELY(__atomic_load_n(&calls_until_progress, __ATOMIC_RELAXED) <= 0 || has_windows() ||
+                         is_collective_tag(tag));
 }
 
 #pragma GCC visibility pop

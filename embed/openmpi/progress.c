@@ -41,6 +41,14 @@ void note_collective_message(void)
     STORE(calls_until_progress, 0);
 }
 
+/* Negative tags are those of the host's collectives, which do not expect to be entered again in the middle of starting
+ * a round. */
+void note_start(int tag)
+{
+    if (tag >= MPI_ANY_TAG && concerns_host(tag)) drive_host(NULL);
+    else if (is_collective_tag(tag)) note_collective_message();
+}
+
 bool drive_host(void *unused)
 {
     (void)unused;

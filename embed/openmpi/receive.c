@@ -11,15 +11,14 @@ static __attribute__((noinline)) int recv_any(void *base, size_t count, ompi_dat
                                               ompi_communicator_t *comm, ompi_status_public_t *into)
 {
     route_t route;
-    estafet_buffer buffer;
+    buffer_t target;
     int error = route_from(comm, rank, tag, &route);
-    if (error != OMPI_SUCCESS || (error = open_buffer((data_t){base, count, type}, RECEIVING, &buffer))) return error;
+    if (error != OMPI_SUCCESS || (error = describe((data_t){base, count, type}, &target))) return error;
     /* Another thread may free it meanwhile, and its context must not be used again under us. */
     if (opal_using_threads()) OBJ_RETAIN(comm);
     estafet_status status = {0};
-    const estafet_code code = estafet_recv(endpoint, route.peer, route.envelope, &buffer, &status);
+    const estafet_code code = estafet_recv(endpoint, route.peer, route.envelope, &target.buffer, &status);
     if (opal_using_threads()) OBJ_RELEASE(comm);
-    close_buffer(&buffer, code);
     return report_call(code, &status, into);
 }
 
@@ -39,9 +38,10 @@ int pml_recv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
 static int post(request_t *request, data_t data, route_t route, mca_pml_base_send_mode_t unused)
 {
     (void)unused;
-    int error = open_buffer(data, RECEIVING, &request->buffer);
+    buffer_t target;
+    int error = describe(data, &target);
     if (error == OMPI_SUCCESS)
-        check_started(request, estafet_irecv(endpoint, route.peer, route.envelope, &request->buffer,
+        check_started(request, estafet_irecv(endpoint, route.peer, route.envelope, &target.buffer,
                                              begin_operation(request, route.envelope.tag)));
     return error;
 }
@@ -52,26 +52,38 @@ static __attribute__((noinline)) int irecv_any(void *base, size_t count, ompi_da
     route_t route;
     int error = route_from(comm, rank, tag, &route);
     if (error != OMPI_SUCCESS) return error;
+    note_start(tag);
     request_t *request = new_request(comm);
     if (request == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
     return return_request(request, post(request, (data_t){base, count, type}, route, MCA_PML_BASE_SEND_STANDARD), out);
 }
 
 /* This is irecv_any, less all that is rare. */
+ALWAYS_INLINE int irecv(spares_t *spares, void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
+                        ompi_communicator_t *comm, ompi_request_t **out)
+{
+    uint32_t peer;
+    if (spares->first == NULL || concerns_host(tag) || !is_plain(type, rank, tag, comm, &peer))
+        return irecv_any(base, count, type, rank, tag, comm, out);
+    const estafet_buffer buffer = contiguous_buffer((data_t){base, count, type});
+    request_t *request = reuse_request(spares, comm);
+    request->owners = 2;
+    *out = &request->super;
+    check_started(request, estafet_irecv(endpoint, peer, envelope_of(comm, rank, tag), &buffer, &request->callback));
+    return OMPI_SUCCESS;
+}
+
+static __attribute__((noinline)) int irecv_among_threads(void *base, size_t count, ompi_datatype_t *type, int rank,
+                                                         int tag, ompi_communicator_t *comm, ompi_request_t **out)
+{
+    return irecv(&thread_spares, base, count, type, rank, tag, comm, out);
+}
+
 int pml_irecv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
               ompi_request_t **out)
 {
-    uint32_t peer;
-    drive_host_before_start(tag);
-    if (!has_spare_request() || is_collective_tag(tag) || !is_plain(type, rank, tag, comm, &peer))
-        return irecv_any(base, count, type, rank, tag, comm, out);
-    spare_requests->buffer = contiguous_buffer((data_t){base, count, type});
-    request_t *request = reuse_request(comm);
-    request->owners = 2;
-    *out = &request->super;
-    check_started(request,
-                  estafet_irecv(endpoint, peer, envelope_of(comm, rank, tag), &request->buffer, &request->callback));
-    return OMPI_SUCCESS;
+    if (opal_using_threads()) return irecv_among_threads(base, count, type, rank, tag, comm, out);
+    return irecv(&process_spares, base, count, type, rank, tag, comm, out);
 }
 
 int pml_irecv_init(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
@@ -137,9 +149,10 @@ int pml_imrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t *
     ompi_communicator_t *comm = (*message)->comm;
     request_t *request = new_request(comm);
     if (request == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
-    int error = open_buffer((data_t){base, count, type}, RECEIVING, &request->buffer);
+    buffer_t target;
+    int error = describe((data_t){base, count, type}, &target);
     if (error == OMPI_SUCCESS) {
-        check_started(request, estafet_imrecv(endpoint, (uintptr_t)(*message)->req_ptr, &request->buffer,
+        check_started(request, estafet_imrecv(endpoint, (uintptr_t)(*message)->req_ptr, &target.buffer,
                                               begin_operation(request, 0)));
         ompi_message_return(*message);
         *message = MPI_MESSAGE_NULL;

@@ -4,33 +4,53 @@
 #include "ompi/errhandler/errcode-internal.h"
 #include "opal/runtime/opal.h"
 
-#define REQUESTS_PER_ALLOCATION 64
 #define FREED_PER_POLL 16
+/* A thread that frees what others have started must not keep them all. */
+#define SPARES_PER_THREAD 4096
 
-request_t *spare_requests;
+spares_t process_spares = {.room = SIZE_MAX};
+__thread spares_t thread_spares;
 bool a_request_has_failed;
-static opal_free_list_t requests;
-static bool requests_exist;
+/* Its destructor frees the spare requests of a thread that ends. */
+static pthread_key_t spares_key;
 static unsigned freed_while_active;
+
+static void construct(request_t *request);
+static OBJ_CLASS_INSTANCE(request_t, ompi_request_t, construct, NULL);
+
+/* They hold nothing, and the host may be gone by now, so no destructor is run. */
+static void free_spares(void *list)
+{
+    spares_t *spares = list;
+    for (request_t *spare; (spare = spares->first) != NULL; spares->room++) {
+        spares->first = spare->next_spare;
+        free(spare);
+    }
+}
 
 __attribute__((noinline)) request_t *allocate_request(void)
 {
-    request_t *request = (request_t *)opal_free_list_get(&requests);
-    if (request != NULL && !opal_using_threads()) request->callback.record = record_success;
-    return request;
+    if (opal_using_threads() && pthread_getspecific(spares_key) == NULL &&
+        pthread_setspecific(spares_key, &thread_spares) == 0)
+        thread_spares.room = SPARES_PER_THREAD;
+    return OBJ_NEW(request_t);
+}
+
+void release_comm(ompi_communicator_t *comm)
+{
+    OBJ_RELEASE(comm);
 }
 
 static __attribute__((noinline)) void destroy(request_t *request)
 {
+    request->is_abandoned = false;
+    request->owners = 1;
+    if (recycle(own_spares(), &request->super)) return;
     ompi_communicator_t *comm = request->super.req_mpi_object.comm;
     OMPI_REQUEST_FINI(&request->super);
-    if (request->super.req_persistent) {
-        OBJ_RELEASE(((persistent_t *)request)->data.type);
-        OBJ_DESTRUCT(request);
-        free(request);
-    } else {
-        opal_free_list_return(&requests, &request->super.super);
-    }
+    if (request->super.req_persistent) OBJ_RELEASE(((persistent_t *)request)->data.type);
+    OBJ_DESTRUCT(request);
+    free(request);
     OBJ_RELEASE(comm);
 }
 
@@ -47,8 +67,14 @@ int free_request(ompi_request_t **handle)
 {
     ompi_request_t *request = *handle;
     *handle = MPI_REQUEST_NULL;
-    if (recycle(request)) return OMPI_SUCCESS;
     const bool is_active = !REQUEST_COMPLETE(request);
+    if (!is_active && recycle(own_spares(), request)) return OMPI_SUCCESS;
+    if (is_active && opal_using_threads() && endpoint != NULL) {
+        /* Another thread may be in record_success, under the engine's lock. Once we have been through that lock, it
+         * has returned, and any later call sees the flag. */
+        __atomic_store_n(&((request_t *)request)->is_abandoned, true, __ATOMIC_RELAXED);
+        estafet_poll(endpoint);
+    }
     release_request((request_t *)request);
     /* Only a poll runs the callbacks that release such requests, and this program may never wait. */
     if (is_active && __atomic_add_fetch(&freed_while_active, 1, __ATOMIC_RELAXED) % FREED_PER_POLL == 0)
@@ -90,23 +116,35 @@ static void request_ended(estafet_callback *callback, const estafet_status *stat
         __atomic_sub_fetch(&collective_requests, 1, __ATOMIC_RELAXED);
         note_collective_message();
     }
-    close_buffer(&request->buffer, status->code);
     complete(request, report(status, &request->super.req_status));
     release_request(request);
 }
 
-/* What request_ended comes to in a program without threads, when nobody is to be told. */
-bool record_success(estafet_callback *callback, uint32_t source, int64_t tag, size_t len)
+/* What request_ended comes to when the caller still has the request, and nobody is to be told. */
+static bool record_success(estafet_callback *callback, uint32_t source, int64_t tag, size_t len)
 {
     request_t *request = CONTAINER(callback, request_t, callback);
     ompi_request_t *super = &request->super;
-    if (opal_using_threads() || request->owners != 2 || request->is_collective ||
-        ((uintptr_t)request->buffer.convert | (uintptr_t)super->req_complete_cb | (uintptr_t)super->req_complete))
+    /* Relaxed: the engine's lock orders the flag, and with it the count. */
+    if (__atomic_load_n(&request->owners, __ATOMIC_RELAXED) != 2 || request->is_collective ||
+        ((uintptr_t)super->req_complete_cb | (uintptr_t)super->req_complete))
         return false;
     copy_status(&(estafet_status){.source = source, .tag = tag, .len = len}, &super->req_status);
-    super->req_complete = REQUEST_COMPLETED;
-    request->owners = 1;
-    return true;
+    if (OPAL_LIKELY(!opal_using_threads())) {
+        super->req_complete = REQUEST_COMPLETED;
+        request->owners = 1;
+        return true;
+    }
+    /* A persistent request's count may still include the callback of its last start, on another thread. */
+    if (super->req_persistent || __atomic_load_n(&request->is_abandoned, __ATOMIC_RELAXED)) return false;
+    __atomic_store_n(&request->owners, 1, __ATOMIC_RELAXED);
+    /* Release, with the barrier after a wait. It fails if a thread has just begun to wait in the host's own way. */
+    void *pending = REQUEST_PENDING;
+    if (__atomic_compare_exchange_n((void **)&super->req_complete, &pending, REQUEST_COMPLETED, false, __ATOMIC_RELEASE,
+                                    __ATOMIC_RELAXED))
+        return true;
+    __atomic_store_n(&request->owners, 2, __ATOMIC_RELAXED);
+    return false;
 }
 
 static void construct(request_t *request)
@@ -117,26 +155,21 @@ static void construct(request_t *request)
     request->super.req_free = free_request;
     request->super.req_cancel = cancel_request;
     request->callback.run = request_ended;
-    request->callback.record = NULL;
-    request->is_collective = false;
+    request->callback.record = record_success;
+    request->is_collective = request->is_abandoned = false;
 }
-
-static OBJ_CLASS_INSTANCE(request_t, ompi_request_t, construct, NULL);
 
 int requests_init(void)
 {
-    OBJ_CONSTRUCT(&requests, opal_free_list_t);
-    requests_exist = true;
-    return opal_free_list_init(&requests, sizeof(request_t), opal_cache_line_size, OBJ_CLASS(request_t), 0, 0, 0, -1,
-                               REQUESTS_PER_ALLOCATION, NULL, 0, NULL, NULL, NULL);
+    static bool has_key;
+    has_key = has_key || pthread_key_create(&spares_key, free_spares) == 0;
+    return has_key ? OMPI_SUCCESS : OMPI_ERR_OUT_OF_RESOURCE;
 }
 
 void requests_fini(void)
 {
-    for (request_t *spare; (spare = spare_requests) != NULL; opal_free_list_return(&requests, &spare->super.super))
-        spare_requests = spare->next_spare;
-    if (requests_exist) OBJ_DESTRUCT(&requests);
-    requests_exist = false;
+    free_spares(&process_spares);
+    free_spares(&thread_spares);
 }
 
 int new_persistent(ompi_communicator_t *comm, const persistent_t *plan, ompi_request_t **out)
@@ -161,6 +194,9 @@ int start_requests(size_t count, ompi_request_t **list)
     for (size_t i = 0; i < count; i++) {
         if (list[i] == NULL || list[i]->req_type != OMPI_REQUEST_PML) continue;
         persistent_t *persistent = (persistent_t *)list[i];
+        const int tag =
+            persistent->route.envelope.tag == ESTAFET_ANY_TAG ? MPI_ANY_TAG : (int)persistent->route.envelope.tag;
+        if (concerns_host(tag)) note_start(tag);
         list[i]->req_complete = REQUEST_PENDING;
         list[i]->req_state = OMPI_REQUEST_ACTIVE;
         list[i]->req_status.MPI_ERROR = MPI_SUCCESS;

@@ -13,8 +13,9 @@ typedef struct request_t {
     int32_t owners;
     /* It is counted in `collective_requests`. */
     bool is_collective;
+    /* Its caller has begun to free it while it is active. */
+    bool is_abandoned;
     struct request_t *next_spare;
-    estafet_buffer buffer;
 } request_t;
 
 /* What a persistent request does each time. */
@@ -26,8 +27,16 @@ typedef struct {
     mca_pml_base_send_mode_t mode;
 } persistent_t;
 
-/* Freed requests, in a program without threads. With threads, the host's free list serves. */
-extern request_t *spare_requests;
+/* Freed requests. */
+typedef struct {
+    request_t *first;
+    /* How many more it takes. */
+    size_t room;
+} spares_t;
+
+/* Those of a program without threads, and otherwise those of each thread. */
+extern spares_t process_spares;
+extern __thread spares_t thread_spares;
 /* Until one has, a wait for many need not keep looking at them all. Relaxed: waits look again. */
 extern bool a_request_has_failed;
 
@@ -39,8 +48,13 @@ void finish_request(request_t *request, int error);
 
 request_t *allocate_request(void);
 int free_request(ompi_request_t **handle);
-/* Only the requests that may become spare ones have it in their callback. */
-bool record_success(estafet_callback *callback, uint32_t source, int64_t tag, size_t len);
+void release_comm(ompi_communicator_t *comm);
+
+/* A session can bring threads to a program that has had none. */
+ALWAYS_INLINE spares_t *own_spares(void)
+{
+    return opal_using_threads() ? &thread_spares : &process_spares;
+}
 
 ALWAYS_INLINE request_t *activate(request_t *request, ompi_communicator_t *comm)
 {
@@ -53,46 +67,52 @@ ALWAYS_INLINE request_t *activate(request_t *request, ompi_communicator_t *comm)
     return request;
 }
 
-/* A session can bring threads to a program that has had none. */
-ALWAYS_INLINE bool has_spare_request(void)
-{
-    return OPAL_LIKELY(spare_requests != NULL && !opal_using_threads());
-}
-
 /* Like new_request, when there is a spare one. */
-ALWAYS_INLINE request_t *reuse_request(ompi_communicator_t *comm)
+ALWAYS_INLINE request_t *reuse_request(spares_t *spares, ompi_communicator_t *comm)
 {
-    request_t *request = spare_requests;
-    spare_requests = request->next_spare;
-    ((opal_object_t *)comm)->obj_reference_count++;
+    request_t *request = spares->first;
+    spares->first = request->next_spare;
+    spares->room++;
+    if (spares == &process_spares) ((opal_object_t *)comm)->obj_reference_count++;
+    else OBJ_RETAIN(comm);
     return activate(request, comm);
 }
 
-/* An active request that only its caller owns. */
+/* An active request that only its caller owns, or null without memory. */
 ALWAYS_INLINE request_t *new_request(ompi_communicator_t *comm)
 {
-    if (has_spare_request()) return reuse_request(comm);
+    spares_t *spares = own_spares();
+    if (spares->first != NULL) return reuse_request(spares, comm);
     request_t *request = allocate_request();
     if (request == NULL) return NULL;
     OBJ_RETAIN(comm);
     return activate(request, comm);
 }
 
-/* Frees a request the short way, if it is a plain one of ours that has ended, in a program without threads. */
-ALWAYS_INLINE bool recycle(ompi_request_t *handle)
+ALWAYS_INLINE bool is_ours(const ompi_request_t *handle)
+{
+    return handle->req_free == free_request;
+}
+
+/* Frees a request the short way, if it is a plain one of ours that has been seen complete. */
+ALWAYS_INLINE bool recycle(spares_t *spares, ompi_request_t *handle)
 {
     request_t *request = (request_t *)handle;
-    opal_object_t *comm = (opal_object_t *)handle->req_mpi_object.comm;
-    if (handle->req_free != free_request || request->owners != 1 || request->callback.record == NULL ||
-        handle->req_f_to_c_index != MPI_UNDEFINED || comm->obj_reference_count == 1 || opal_using_threads())
+    ompi_communicator_t *comm = handle->req_mpi_object.comm;
+    /* Acquire, with the release of the engine's share. */
+    if (!is_ours(handle) || __atomic_load_n(&request->owners, __ATOMIC_ACQUIRE) != 1 || handle->req_persistent ||
+        handle->req_f_to_c_index != MPI_UNDEFINED || spares->room == 0)
         return false;
-    comm->obj_reference_count--;
-    request->next_spare = spare_requests;
-    spare_requests = request;
+    request->next_spare = spares->first;
+    spares->first = request;
+    spares->room--;
+    if (spares == &process_spares && ((opal_object_t *)comm)->obj_reference_count > 1)
+        ((opal_object_t *)comm)->obj_reference_count--;
+    else release_comm(comm);
     return true;
 }
 
-/* Makes the engine an owner of the request, and of its buffer. Pass the engine's result to check_started. */
+/* Makes the engine an owner of the request. Pass the engine's result to check_started. */
 ALWAYS_INLINE estafet_callback *begin_operation(request_t *request, int64_t tag)
 {
     request->is_collective = is_collective_tag(tag);

@@ -60,22 +60,22 @@ static void *allocate_buffered(size_t len)
 
 static int send_buffered(data_t data, route_t route)
 {
-    estafet_buffer source;
-    int error = open_buffer(data, SENDING, &source);
+    buffer_t source;
+    int error = describe(data, &source);
     if (error != OMPI_SUCCESS) return error;
+    const size_t len = data.count * data.type->super.size;
     buffered_t *buffered = malloc(sizeof *buffered);
-    void *copy = buffered && source.len > 0 ? allocate_buffered(source.len) : NULL;
-    if (copy && source.convert) source.convert(source.data, copy, source.len);
-    else if (copy) memcpy(copy, source.data, source.len);
-    close_buffer(&source, ESTAFET_OK);
-    if (buffered == NULL || (copy == NULL && source.len > 0)) {
+    void *copy = buffered && len > 0 ? allocate_buffered(len) : NULL;
+    if (buffered == NULL || (copy == NULL && len > 0)) {
         free(buffered);
         return MPI_ERR_BUFFER;
     }
-    *buffered = (buffered_t){{.run = buffered_send_ended}, copy, source.len <= LONGEST_SHORT_SEND};
+    if (source.buffer.convert) estafet_pack(&source.strided, 0, copy, len);
+    else if (copy) memcpy(copy, source.buffer.data, len);
+    *buffered = (buffered_t){{.run = buffered_send_ended}, copy, len <= LONGEST_SHORT_SEND};
     __atomic_add_fetch(&short_sends_started, buffered->is_short, __ATOMIC_RELAXED);
-    source = (estafet_buffer){.data = copy, .len = source.len};
-    error = started(estafet_isend(endpoint, route.peer, route.envelope, &source, 0, &buffered->callback));
+    const estafet_buffer packed = {.data = copy, .len = len};
+    error = started(estafet_isend(endpoint, route.peer, route.envelope, &packed, 0, &buffered->callback));
     /* To the program this send is complete, so it must not stay staged in this process. */
     estafet_flush(endpoint);
     return error;
@@ -86,58 +86,82 @@ ALWAYS_INLINE uint32_t flags_of(mca_pml_base_send_mode_t mode)
     return mode == MCA_PML_BASE_SEND_SYNCHRONOUS ? ESTAFET_SEND_SYNCHRONOUS : 0;
 }
 
-static __attribute__((noinline)) int send_and_wait(data_t data, route_t route, mca_pml_base_send_mode_t mode)
+static int send_and_wait(data_t data, route_t route, mca_pml_base_send_mode_t mode)
 {
     if (mode == MCA_PML_BASE_SEND_BUFFERED) return send_buffered(data, route);
-    estafet_buffer buffer;
-    int error = open_buffer(data, SENDING, &buffer);
+    buffer_t source;
+    const int error = describe(data, &source);
     if (error != OMPI_SUCCESS) return error;
     estafet_status status = {0};
-    const estafet_code code = estafet_send(endpoint, route.peer, route.envelope, &buffer, flags_of(mode), &status);
-    close_buffer(&buffer, code);
+    const estafet_code code =
+        estafet_send(endpoint, route.peer, route.envelope, &source.buffer, flags_of(mode), &status);
     return report_call(code, &status, MPI_STATUS_IGNORE);
+}
+
+static __attribute__((noinline)) int send_any(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
+                                              mca_pml_base_send_mode_t mode, ompi_communicator_t *comm)
+{
+    const data_t data = {base, count, type};
+    route_t route;
+    int error = route_to(comm, rank, tag, &route);
+    if (error == OMPI_SUCCESS && !inject(data, route, mode)) error = send_and_wait(data, route, mode);
+    note_start(tag);
+    return error;
+}
+
+/* The commonest case of `inject`, in a form that leaves its caller little to keep in registers. */
+ALWAYS_INLINE bool inject_plain(data_t data, int rank, int tag, mca_pml_base_send_mode_t mode,
+                                ompi_communicator_t *comm)
+{
+    uint32_t peer;
+    const estafet_buffer buffer = contiguous_buffer(data);
+    return mode != MCA_PML_BASE_SEND_SYNCHRONOUS && !concerns_host(tag) && is_gapless(data.type) &&
+           cached_peer(comm, rank, &peer) &&
+           estafet_inject(endpoint, peer, envelope_of(comm, comm->c_my_rank, tag), buffer.data, buffer.len);
 }
 
 int pml_send(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag, mca_pml_base_send_mode_t mode,
              ompi_communicator_t *comm)
 {
-    route_t route;
-    int error = route_to(comm, rank, tag, &route);
-    if (error != OMPI_SUCCESS) return error;
-    if (!inject((data_t){base, count, type}, route, mode))
-        error = send_and_wait((data_t){base, count, type}, route, mode);
-    drive_host_if_due();
-    return error;
+    if (inject_plain((data_t){base, count, type}, rank, tag, mode, comm)) return OMPI_SUCCESS;
+    return send_any(base, count, type, rank, tag, mode, comm);
 }
 
 static int launch(request_t *request, data_t data, route_t route, mca_pml_base_send_mode_t mode)
 {
     const bool buffered = mode == MCA_PML_BASE_SEND_BUFFERED;
-    int error = buffered ? send_buffered(data, route) : open_buffer(data, SENDING, &request->buffer);
+    buffer_t source;
+    int error = buffered ? send_buffered(data, route) : describe(data, &source);
     if (error != OMPI_SUCCESS) return error;
     if (buffered) finish_request(request, MPI_SUCCESS);
     else
-        check_started(request, estafet_isend(endpoint, route.peer, route.envelope, &request->buffer, flags_of(mode),
+        check_started(request, estafet_isend(endpoint, route.peer, route.envelope, &source.buffer, flags_of(mode),
                                              begin_operation(request, route.envelope.tag)));
     return OMPI_SUCCESS;
 }
 
-static __attribute__((noinline)) int isend_with_request(data_t data, route_t route, mca_pml_base_send_mode_t mode,
-                                                        ompi_communicator_t *comm, ompi_request_t **out)
+static __attribute__((noinline)) int isend_any(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
+                                               mca_pml_base_send_mode_t mode, ompi_communicator_t *comm,
+                                               ompi_request_t **out)
 {
+    route_t route;
+    const int error = route_to(comm, rank, tag, &route);
+    if (error != OMPI_SUCCESS) return error;
+    note_start(tag);
+    if (inject((data_t){base, count, type}, route, mode)) {
+        *out = &ompi_request_empty;
+        return OMPI_SUCCESS;
+    }
     request_t *request = new_request(comm);
-    return request ? return_request(request, launch(request, data, route, mode), out) : OMPI_ERR_OUT_OF_RESOURCE;
+    if (request == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
+    return return_request(request, launch(request, (data_t){base, count, type}, route, mode), out);
 }
 
 int pml_isend(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag, mca_pml_base_send_mode_t mode,
               ompi_communicator_t *comm, ompi_request_t **out)
 {
-    route_t route;
-    int error = route_to(comm, rank, tag, &route);
-    if (error != OMPI_SUCCESS) return error;
-    drive_host_before_start(tag);
-    if (!inject((data_t){base, count, type}, route, mode))
-        return isend_with_request((data_t){base, count, type}, route, mode, comm, out);
+    if (!inject_plain((data_t){base, count, type}, rank, tag, mode, comm))
+        return isend_any(base, count, type, rank, tag, mode, comm, out);
     *out = &ompi_request_empty;
     return OMPI_SUCCESS;
 }

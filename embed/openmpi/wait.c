@@ -26,11 +26,20 @@ static origin_t origin_of(span_t span)
     return origin;
 }
 
-ALWAYS_INLINE void await(bool (*done)(void *), span_t *span)
+/* The short way, for when the first request of `span` has to end. */
+ALWAYS_INLINE bool finish_now(bool (*done)(void *), span_t *span)
+{
+    do {
+        if (done(span)) return true;
+    } while (is_ours(*span->at) && estafet_finish_now(endpoint, ((request_t *)*span->at)->callback.request));
+    return false;
+}
+
+ALWAYS_INLINE void await(bool needs_first, bool (*done)(void *), span_t *span)
 {
     estafet_flush(endpoint);
     drive_host_if_due();
-    if (!done(span)) {
+    if (!(needs_first ? finish_now(done, span) : done(span))) {
         const origin_t origin = origin_of(*span);
         if (origin == FOREIGN) __atomic_add_fetch(&foreign_waits, 1, __ATOMIC_RELAXED);
         /* MPI_Wait would turn an error that no request carries into a success. */
@@ -76,7 +85,7 @@ static bool any_is_done(void *state)
 
 /* It moves past those that have succeeded. A failure ends the wait too: the others may depend on a peer that is gone.
  */
-static bool all_are_done(void *state)
+ALWAYS_INLINE bool all_are_done(void *state)
 {
     span_t *span = state;
     ompi_request_t **at = span->at, **end = span->end;
@@ -90,19 +99,26 @@ static bool all_are_done(void *state)
 
 static int wait_one(ompi_request_t **request, ompi_status_public_t *status)
 {
-    await(any_is_done, &(span_t){request, request + 1});
-    return host.req_wait(request, status);
+    await(true, any_is_done, &(span_t){request, request + 1});
+    if (has_error(*request) || !is_ours(*request) || (*request)->req_persistent) return host.req_wait(request, status);
+    if (status != MPI_STATUS_IGNORE) {
+        /* A wait for one request leaves the error field alone. */
+        const int untouched = status->MPI_ERROR;
+        *status = (*request)->req_status;
+        status->MPI_ERROR = untouched;
+    }
+    return free_request(request);
 }
 
 static int wait_any(size_t count, ompi_request_t **list, int *index, ompi_status_public_t *status)
 {
-    await(any_is_done, &(span_t){list, list + count});
+    await(false, any_is_done, &(span_t){list, list + count});
     return host.req_wait_any(count, list, index, status);
 }
 
 static int wait_some(size_t count, ompi_request_t **list, int *done, int *indices, ompi_status_public_t *statuses)
 {
-    await(any_is_done, &(span_t){list, list + count});
+    await(false, any_is_done, &(span_t){list, list + count});
     return host.req_wait_some(count, list, done, indices, statuses);
 }
 
@@ -116,22 +132,37 @@ static __attribute__((noinline)) int collect(ompi_request_t **handle, ompi_statu
     return error;
 }
 
+/* Takes the result of a request that has succeeded, if there is a short way to. */
+ALWAYS_INLINE bool collect_success(spares_t *spares, ompi_request_t **handle, ompi_status_public_t *status)
+{
+    ompi_request_t *request = *handle;
+    if (status != MPI_STATUS_IGNORE) *status = request->req_status;
+    if (request == &ompi_request_empty || recycle(spares, request)) *handle = MPI_REQUEST_NULL;
+    else if (request->req_persistent && is_ours(request) && !is_inactive(request))
+        request->req_state = OMPI_REQUEST_INACTIVE;
+    else return false;
+    return true;
+}
+
+/* The requests before `succeeded` have. */
+ALWAYS_INLINE int collect_all(spares_t *spares, span_t span, ompi_request_t **succeeded, ompi_status_public_t *status)
+{
+    int error = MPI_SUCCESS;
+    for (; span.at < span.end; span.at++, status += status != MPI_STATUSES_IGNORE)
+        if (!(span.at < succeeded && collect_success(spares, span.at, status)) &&
+            collect(span.at, status) != MPI_SUCCESS)
+            error = MPI_ERR_IN_STATUS;
+    return error;
+}
+
 /* This one collects for itself: with threads, the host's never returns if a request has failed before it is called. */
 static int wait_all(size_t count, ompi_request_t **list, ompi_status_public_t *statuses)
 {
-    span_t span = {list, list + count};
-    int error = MPI_SUCCESS;
-    await(all_are_done, &span);
-    for (size_t i = 0; i < count; i++) {
-        ompi_status_public_t *status = statuses == MPI_STATUSES_IGNORE ? MPI_STATUS_IGNORE : statuses + i;
-        if (list[i] == &ompi_request_empty || (list + i < span.at && recycle(list[i]))) {
-            if (status != MPI_STATUS_IGNORE) *status = list[i]->req_status;
-            list[i] = MPI_REQUEST_NULL;
-        } else if (collect(list + i, status) != MPI_SUCCESS) {
-            error = MPI_ERR_IN_STATUS;
-        }
-    }
-    return error;
+    const span_t all = {list, list + count};
+    span_t pending = all;
+    await(true, all_are_done, &pending);
+    if (opal_using_threads()) return collect_all(&thread_spares, all, pending.at, statuses);
+    return collect_all(&process_spares, all, pending.at, statuses);
 }
 
 /* The host's tests make progress only for requests that are pending. */

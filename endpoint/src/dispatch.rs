@@ -17,7 +17,7 @@ use crate::protocol::{Protocol, Violation};
 use crate::wire::{OWN_KIND, OwnFrame};
 
 /// After moving this many bytes for one peer, a poll turns to the others and to what has arrived.
-const BYTES_PER_TURN: usize = 64 << 10;
+const BYTES_PER_TURN: usize = 128 << 10;
 /// The `partial_kind` of a frame that was a violation, and whose payload is dropped.
 const REJECTED: u8 = u8::MAX;
 

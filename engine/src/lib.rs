@@ -26,6 +26,7 @@ mod state;
 pub use compact::CompactAddress;
 pub use engine::{Engine, Options};
 pub use estafet_btl::{Address, Identity, Pack, PeerId, Region, RegionMut, WIRE_VERSION};
+pub use estafet_datatype::{Layout, LayoutBuilder, LayoutError, Strided, StridedMut};
 pub use estafet_endpoint::{JobId, Member, Peer};
 pub use estafet_inspect::Heading;
 pub use estafet_pml::{

@@ -164,10 +164,22 @@ impl<C: Runnable> Engine<C> {
                 }
             },
         );
-        if let Some(Some(status)) = ended {
+        if let Some(Some(status)) = ended
+            && let Err(completion) = completion.record(status)
+        {
             completion.run(status);
         }
         ended.is_some()
+    }
+
+    /// See [`Pml::finish_now`](estafet_pml::Pml::finish_now).
+    #[inline(always)]
+    pub fn finish_now(&self, request: RequestId) -> bool {
+        let finished = self.progress.try_alone(
+            #[inline(always)]
+            |state, spin| state.pml.finish_now(&mut state.endpoint, request, spin).then_some(()),
+        );
+        finished.is_some()
     }
 
     /// See [`Pml::receive_many`](estafet_pml::Pml::receive_many).

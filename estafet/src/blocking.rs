@@ -4,9 +4,13 @@
 //! ended and has dropped its buffer, and because nothing may unwind in between.
 #![expect(unsafe_code)]
 
+use std::io::IoSlice;
+use std::sync::Arc;
+
 use estafet_engine::api::{Result, Status};
 use estafet_engine::{
-    Claim, MatchInfo, Mode, NoHost, Pack, Pattern, PeerId, ReceiveBuffer, Region, RegionMut, SendBuffer, Unpack,
+    Claim, Layout, MatchInfo, Mode, NoHost, Pack, Pattern, PeerId, ReceiveBuffer, Region, RegionMut, SendBuffer,
+    Strided, StridedMut, Unpack,
 };
 
 use crate::dropped::without_unwinding;
@@ -14,13 +18,21 @@ use crate::endpoint::Endpoint;
 
 pub(crate) enum Source<'a> {
     Bytes(&'a [u8]),
+    /// The layout lies within the bytes.
+    Strided(&'a [u8], Arc<Layout>),
+    Vectored(&'a [IoSlice<'a>]),
     Packer(usize, &'a mut (dyn FnMut(&mut [u8]) + Send)),
 }
 
 pub(crate) enum Target<'a> {
     Bytes(&'a mut [u8]),
+    /// The layout lies within the bytes.
+    Strided(&'a mut [u8], Arc<Layout>),
+    Vectored(Vec<&'a mut [u8]>),
     Unpacker(usize, &'a mut (dyn FnMut(&[u8]) + Send)),
 }
+
+pub(crate) const ONE_INSTANCE: &str = "one instance of a layout is no longer than memory";
 
 struct Closure<F>(F);
 
@@ -41,6 +53,15 @@ impl Endpoint {
         let buffer = match source {
             // SAFETY: the request ends, or never begins, before the borrow does.
             Source::Bytes(bytes) => SendBuffer::Contiguous(unsafe { Region::new(bytes.as_ptr(), bytes.len()) }),
+            Source::Strided(bytes, layout) => {
+                // SAFETY: the layout lies within the borrow, which outlasts the request.
+                unsafe { Strided::new(bytes.as_ptr(), 1, layout) }.expect(ONE_INSTANCE).into()
+            }
+            Source::Vectored(parts) => {
+                // SAFETY: the request ends, or never begins, before the borrows do.
+                let parts = parts.iter().map(|part| unsafe { Region::new(part.as_ptr(), part.len()) });
+                Strided::from_parts(parts).expect("the parts add up to more than any message").into()
+            }
             // SAFETY: only the lifetime changes, and the borrow outlasts the request.
             Source::Packer(len, pack) => SendBuffer::Packed(len, unsafe {
                 std::mem::transmute::<Box<dyn Pack + '_>, Box<dyn Pack>>(Box::new(Closure(pack)))
@@ -75,18 +96,30 @@ impl Endpoint {
         target: Target<'_>,
         receive: impl FnOnce(ReceiveBuffer) -> Result<estafet_engine::Status>,
     ) -> Result<Status> {
-        let (capacity, buffer) = match target {
+        let buffer = match target {
             Target::Bytes(bytes) => {
                 // SAFETY: the request ends, or never begins, before the borrow does.
-                (bytes.len(), ReceiveBuffer::Contiguous(unsafe { RegionMut::new(bytes.as_mut_ptr(), bytes.len()) }))
+                ReceiveBuffer::Contiguous(unsafe { RegionMut::new(bytes.as_mut_ptr(), bytes.len()) })
+            }
+            Target::Strided(bytes, layout) => {
+                // SAFETY: the layout lies within the borrow, which outlasts the request.
+                ReceiveBuffer::Strided(unsafe { StridedMut::new(bytes.as_mut_ptr(), 1, layout) }.expect(ONE_INSTANCE))
+            }
+            Target::Vectored(parts) => {
+                // SAFETY: the request ends, or never begins, before the borrows do.
+                let parts = parts.into_iter().map(|part| unsafe { RegionMut::new(part.as_mut_ptr(), part.len()) });
+                ReceiveBuffer::Strided(
+                    StridedMut::from_parts(parts).expect("parts that do not overlap fit into memory"),
+                )
             }
             Target::Unpacker(capacity, unpack) => {
                 // SAFETY: only the lifetime changes, and the borrow outlasts the request.
                 let unpack =
                     unsafe { std::mem::transmute::<Box<dyn Unpack + '_>, Box<dyn Unpack>>(Box::new(Closure(unpack))) };
-                (capacity, ReceiveBuffer::Packed(capacity, unpack))
+                ReceiveBuffer::Packed(capacity, unpack)
             }
         };
+        let capacity = buffer.capacity();
         self.check(without_unwinding(|| receive(buffer))?, capacity)
     }
 }

@@ -1,7 +1,7 @@
 //! Sends and receives.
 
 use std::fmt;
-use std::io::{IoSlice, IoSliceMut, Read, Write};
+use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +14,7 @@ use crate::blocking::{Source, Target};
 use crate::channel::Channel;
 use crate::endpoint::Endpoint;
 use crate::group::Group;
+use crate::layout::Layout;
 use crate::request::Request;
 
 /// In place of a rank: a message from any rank will do.
@@ -109,18 +110,14 @@ impl Communicator {
 
     /// Sends `parts`, one after another, as one message.
     pub fn send_vectored(&self, to: usize, tag: u32, parts: &[IoSlice<'_>]) -> Result<()> {
-        let len = parts.iter().map(|part| part.len()).sum();
-        let mut parts = parts.iter();
-        let mut part = &[][..];
-        self.send_packed(to, tag, len, |mut into| {
-            while !into.is_empty() {
-                if part.is_empty() {
-                    part = parts.next().expect("no more is asked for than there is");
-                }
-                let copied = part.read(into).expect("reading a slice cannot fail");
-                into = &mut into[copied..];
-            }
-        })
+        let (peer, info) = self.address(to, tag)?;
+        self.endpoint.send(peer, info, Source::Vectored(parts), Mode::Standard)
+    }
+
+    /// Sends the elements of `data` that `layout` names.
+    pub fn send_strided<T: Pod>(&self, to: usize, tag: u32, data: &[T], layout: &Layout<T>) -> Result<()> {
+        let (peer, info) = self.address(to, tag)?;
+        self.endpoint.send(peer, info, Source::Strided(cast_slice(data), layout.within(data.len())), Mode::Standard)
     }
 
     /// Sends `len` bytes that `pack` produces: each call fills its slice with the next of them.
@@ -150,17 +147,21 @@ impl Communicator {
         tag: impl Into<Option<u32>>,
         parts: &mut [IoSliceMut<'_>],
     ) -> Result<Status> {
-        let capacity = parts.iter().map(|part| part.len()).sum();
-        let mut parts = parts.iter_mut();
-        let mut part = &mut [][..];
-        self.recv_unpacked(from, tag, capacity, |mut bytes| {
-            while !bytes.is_empty() {
-                if part.is_empty() {
-                    part = parts.next().expect("no more arrives than there is room for");
-                }
-                bytes = &bytes[part.write(bytes).expect("writing a slice cannot fail")..];
-            }
-        })
+        let (peer, pattern) = self.pattern(from.into(), tag.into())?;
+        self.endpoint.receive(peer, pattern, Target::Vectored(parts.iter_mut().map(|part| &mut **part).collect()))
+    }
+
+    /// Receives a message into the elements of `into` that `layout` names.
+    pub fn recv_strided<T: Pod>(
+        &self,
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+        into: &mut [T],
+        layout: &Layout<T>,
+    ) -> Result<Status> {
+        let (peer, pattern) = self.pattern(from.into(), tag.into())?;
+        let layout = layout.within(into.len());
+        self.endpoint.receive(peer, pattern, Target::Strided(cast_slice_mut(into), layout))
     }
 
     /// Receives up to `capacity` bytes through `unpack`: each call gives it the next of them.
@@ -180,13 +181,13 @@ impl Communicator {
     /// Starts a [`send`](Self::send).
     pub fn isend<T: Pod + Send>(&self, to: usize, tag: u32, data: Vec<T>) -> Result<Request<T>> {
         let (peer, info) = self.address(to, tag)?;
-        Ok(Request::send(&self.endpoint, peer, info, data, Mode::Standard))
+        Ok(Request::send(&self.endpoint, peer, info, data, None, Mode::Standard))
     }
 
     /// Starts an [`ssend`](Self::ssend).
     pub fn issend<T: Pod + Send>(&self, to: usize, tag: u32, data: Vec<T>) -> Result<Request<T>> {
         let (peer, info) = self.address(to, tag)?;
-        Ok(Request::send(&self.endpoint, peer, info, data, Mode::Synchronous))
+        Ok(Request::send(&self.endpoint, peer, info, data, None, Mode::Synchronous))
     }
 
     /// Starts a [`recv`](Self::recv) into the elements that `into` has. Its length does not change.
@@ -197,7 +198,31 @@ impl Communicator {
         into: Vec<T>,
     ) -> Result<Request<T>> {
         let (peer, pattern) = self.pattern(from.into(), tag.into())?;
-        Ok(Request::receive(&self.endpoint, peer, pattern, into))
+        Ok(Request::receive(&self.endpoint, peer, pattern, into, None))
+    }
+
+    /// Starts a [`send_strided`](Self::send_strided).
+    pub fn isend_strided<T: Pod + Send>(
+        &self,
+        to: usize,
+        tag: u32,
+        data: Vec<T>,
+        layout: &Layout<T>,
+    ) -> Result<Request<T>> {
+        let (peer, info) = self.address(to, tag)?;
+        Ok(Request::send(&self.endpoint, peer, info, data, Some(layout), Mode::Standard))
+    }
+
+    /// Starts a [`recv_strided`](Self::recv_strided).
+    pub fn irecv_strided<T: Pod + Send>(
+        &self,
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<u32>>,
+        into: Vec<T>,
+        layout: &Layout<T>,
+    ) -> Result<Request<T>> {
+        let (peer, pattern) = self.pattern(from.into(), tag.into())?;
+        Ok(Request::receive(&self.endpoint, peer, pattern, into, Some(layout)))
     }
 
     /// Moves messages and runs callbacks, a bounded number of each, without waiting. Says whether there were any.

@@ -10,14 +10,22 @@ use bytemuck::Pod;
 use estafet_engine::api::{Result, Status};
 use estafet_engine::{
     self as engine, MatchInfo, Mode, NoHost, Pattern, PeerId, ReceiveBuffer, Region, RegionMut, RequestId, Requests,
-    SendBuffer,
+    SendBuffer, Strided, StridedMut,
 };
 
+use crate::blocking::ONE_INSTANCE;
 use crate::dropped::Callback;
 use crate::endpoint::Endpoint;
+use crate::layout::Layout;
 
 /// A vector that the engine may be using. It is freed only through `reclaim`, so losing it leaks it.
-struct InFlight<T>(*mut T, usize, usize);
+struct InFlight<T> {
+    start: *mut T,
+    len: usize,
+    capacity: usize,
+    /// The bytes that a receive has room for.
+    room: usize,
+}
 
 // SAFETY: it owns its elements as a vector does.
 unsafe impl<T: Send> Send for InFlight<T> {}
@@ -25,19 +33,15 @@ unsafe impl<T: Send> Send for InFlight<T> {}
 unsafe impl<T: Send> Sync for InFlight<T> {}
 
 impl<T> InFlight<T> {
-    fn new(vector: Vec<T>) -> Self {
+    fn new(vector: Vec<T>, room: usize) -> Self {
         let mut vector = ManuallyDrop::new(vector);
-        Self(vector.as_mut_ptr(), vector.len(), vector.capacity())
-    }
-
-    fn bytes(&self) -> usize {
-        self.1 * size_of::<T>()
+        Self { start: vector.as_mut_ptr(), len: vector.len(), capacity: vector.capacity(), room }
     }
 
     /// The status shows that the request has ended.
     fn reclaim(self, _ended: &engine::Status) -> Vec<T> {
         // SAFETY: these are the parts of a vector, and the engine has done with it.
-        unsafe { Vec::from_raw_parts(self.0, self.1, self.2) }
+        unsafe { Vec::from_raw_parts(self.start, self.len, self.capacity) }
     }
 }
 
@@ -54,18 +58,46 @@ pub struct Request<T: Pod + Send> {
 }
 
 impl<T: Pod + Send> Request<T> {
-    pub(crate) fn send(endpoint: &Arc<Endpoint>, to: PeerId, info: MatchInfo, data: Vec<T>, mode: Mode) -> Self {
-        let vector = InFlight::new(data);
-        // SAFETY: the vector is left alone until the request has ended, and a `Pod` has no padding.
-        let buffer = SendBuffer::Contiguous(unsafe { Region::new(vector.0.cast(), vector.bytes()) });
+    pub(crate) fn send(
+        endpoint: &Arc<Endpoint>,
+        to: PeerId,
+        info: MatchInfo,
+        data: Vec<T>,
+        layout: Option<&Layout<T>>,
+        mode: Mode,
+    ) -> Self {
+        let layout = layout.map(|layout| layout.within(data.len()));
+        let vector = InFlight::new(data, 0);
+        // SAFETY: the vector holds the layout and is left alone until the request has ended, and a `Pod` has no padding.
+        let buffer = unsafe {
+            match layout {
+                Some(layout) => Strided::new(vector.start.cast(), 1, layout).expect(ONE_INSTANCE).into(),
+                None => SendBuffer::Contiguous(Region::new(vector.start.cast(), vector.len * size_of::<T>())),
+            }
+        };
         let id = endpoint.engine.start_send(to, info, buffer, mode, None, |id| id);
         Self { endpoint: Arc::clone(endpoint), id, buffer: Some(vector), is_receive: false }
     }
 
-    pub(crate) fn receive(endpoint: &Arc<Endpoint>, from: Option<PeerId>, pattern: Pattern, into: Vec<T>) -> Self {
-        let vector = InFlight::new(into);
-        // SAFETY: the vector is left alone until the request has ended, and any bytes make a `Pod`.
-        let buffer = ReceiveBuffer::Contiguous(unsafe { RegionMut::new(vector.0.cast(), vector.bytes()) });
+    pub(crate) fn receive(
+        endpoint: &Arc<Endpoint>,
+        from: Option<PeerId>,
+        pattern: Pattern,
+        into: Vec<T>,
+        layout: Option<&Layout<T>>,
+    ) -> Self {
+        let layout = layout.map(|layout| layout.within(into.len()));
+        let room = layout.as_ref().map_or(size_of_val(&into[..]), |layout| layout.size());
+        let vector = InFlight::new(into, room);
+        // SAFETY: the vector holds the layout and is left alone until the request has ended, and any bytes make a `Pod`.
+        let buffer = unsafe {
+            match layout {
+                Some(layout) => {
+                    ReceiveBuffer::Strided(StridedMut::new(vector.start.cast(), 1, layout).expect(ONE_INSTANCE))
+                }
+                None => ReceiveBuffer::Contiguous(RegionMut::new(vector.start.cast(), room)),
+            }
+        };
         let id = endpoint.engine.start_receive(from, pattern, buffer, None, |id| id);
         Self { endpoint: Arc::clone(endpoint), id, buffer: Some(vector), is_receive: true }
     }
@@ -100,7 +132,7 @@ impl<T: Pod + Send> Request<T> {
 }
 
 fn finish<T>(endpoint: &Endpoint, vector: InFlight<T>, status: engine::Status) -> Result<(Vec<T>, Status)> {
-    let capacity = vector.bytes();
+    let capacity = vector.room;
     Ok((vector.reclaim(&status), endpoint.check(status, capacity)?))
 }
 

@@ -1,9 +1,9 @@
 //! Where a message's bytes come from, and where they go.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 
 use estafet_btl::{Pack, Payload, Region, RegionMut};
+use estafet_datatype::{Strided, StridedMut};
 
 /// Consumes a message's bytes in order.
 pub trait Unpack: Send {
@@ -13,46 +13,34 @@ pub trait Unpack: Send {
 
 /// A send's payload.
 pub enum SendBuffer {
-    /// In one piece, so RDMA can reach it.
+    /// In one piece.
     Contiguous(Region),
-    /// This many bytes from a packer. They travel in order, through frames.
+    /// Spread over memory by a layout. Make it with `from`.
+    Strided(Cursor),
+    /// This many bytes from a callback. They travel in order, through frames.
     Packed(usize, Box<dyn Pack>),
 }
 
-/// The parts of a vectored buffer that have not been used up.
-struct Parts<R>(VecDeque<R>);
+/// A strided buffer, and how far a transport has packed it.
+pub struct Cursor {
+    buffer: Strided,
+    offset: usize,
+}
 
-impl Pack for Parts<Region> {
-    fn pack(&mut self, mut into: &mut [u8]) {
-        while let Some(part) = self.0.front_mut().filter(|_| !into.is_empty()) {
-            let len = part.bytes().len().min(into.len());
-            let left = part.bytes().len();
-            into.split_off_mut(..len).expect("it has that many").copy_from_slice(&part.bytes()[..len]);
-            *part = part.part(len..left);
-            self.0.pop_front_if(|_| len == left);
-        }
+impl Pack for Cursor {
+    fn pack(&mut self, into: &mut [u8]) {
+        self.buffer.pack(self.offset, into);
+        self.offset += into.len();
     }
 }
 
-impl Unpack for Parts<RegionMut> {
-    fn unpack(&mut self, mut from: &[u8]) {
-        while let Some(part) = self.0.front_mut().filter(|_| !from.is_empty()) {
-            let len = part.capacity().min(from.len());
-            let left = part.capacity();
-            part.write(0, from.split_off(..len).expect("it has that many"));
-            *part = part.part(len..left);
-            self.0.pop_front_if(|_| len == left);
-        }
+impl From<Strided> for SendBuffer {
+    fn from(buffer: Strided) -> Self {
+        Self::Strided(Cursor { buffer, offset: 0 })
     }
 }
 
 impl SendBuffer {
-    /// These parts, one after another.
-    pub fn vectored(parts: impl IntoIterator<Item = Region>) -> Self {
-        let parts = VecDeque::from_iter(parts);
-        Self::Packed(parts.iter().map(|part| part.bytes().len()).sum(), Box::new(Parts(parts)))
-    }
-
     /// Whether reading it runs the caller's code.
     #[inline(always)]
     pub(crate) fn has_callback(&self) -> bool {
@@ -65,70 +53,104 @@ impl SendBuffer {
     pub fn len(&self) -> usize {
         match self {
             Self::Contiguous(region) => region.bytes().len(),
+            Self::Strided(cursor) => cursor.buffer.len(),
             Self::Packed(len, _) => *len,
         }
     }
 
-    pub(crate) fn region(&self) -> Option<Region> {
+    /// Whether its bytes are moved where they lie, by RDMA if possible, and not packed.
+    pub(crate) fn is_direct(&self) -> bool {
         match self {
-            Self::Contiguous(region) => Some(*region),
-            Self::Packed(..) => None,
+            Self::Contiguous(_) => true,
+            Self::Strided(cursor) => cursor.buffer.has_long_blocks(),
+            Self::Packed(..) => false,
         }
     }
 
-    /// For a packer, `range` must follow on from the last one.
+    /// For a direct buffer: the start of `range`, which is not empty, as far as it is contiguous.
+    pub(crate) fn block(&self, range: Range<usize>) -> Region {
+        match self {
+            Self::Contiguous(region) => region.part(range),
+            Self::Strided(cursor) => cursor.buffer.block(range),
+            Self::Packed(..) => unreachable!("a callback's bytes have no address"),
+        }
+    }
+
+    /// For a callback, `range` must follow on from the last one.
+    #[inline]
     pub(crate) fn payload(&mut self, range: Range<usize>) -> Payload<'_> {
         match self {
             Self::Contiguous(region) => Payload::Bytes(&region.bytes()[range]),
+            Self::Strided(cursor) => {
+                cursor.offset = range.start;
+                Payload::Packed(range.len(), cursor)
+            }
             Self::Packed(_, packer) => Payload::Packed(range.len(), &mut **packer),
+        }
+    }
+
+    /// Like [`payload`](Self::payload), but it ends early rather than pack a direct buffer.
+    pub(crate) fn fragment(&mut self, range: Range<usize>) -> Payload<'_> {
+        match (self.is_direct(), self) {
+            (true, Self::Strided(cursor)) => Payload::Bytes(cursor.buffer.block_bytes(range)),
+            (_, buffer) => buffer.payload(range),
         }
     }
 }
 
 /// Room for a receive's payload.
 pub enum ReceiveBuffer {
-    /// In one piece, so RDMA can reach it.
+    /// In one piece.
     Contiguous(RegionMut),
-    /// Up to this many bytes for an unpacker. They travel in order, through frames.
+    /// Spread over memory by a layout.
+    Strided(StridedMut),
+    /// Up to this many bytes for a callback. They travel in order, through frames.
     Packed(usize, Box<dyn Unpack>),
 }
 
 impl ReceiveBuffer {
-    /// These parts, one after another.
-    pub fn vectored(parts: impl IntoIterator<Item = RegionMut>) -> Self {
-        let parts = VecDeque::from_iter(parts);
-        Self::Packed(parts.iter().map(|part| part.capacity()).sum(), Box::new(Parts(parts)))
-    }
-
     /// Whether writing it runs the caller's code.
     #[inline(always)]
     pub(crate) fn has_callback(&self) -> bool {
         matches!(self, Self::Packed(..))
     }
 
+    /// How many bytes it takes.
     #[inline(always)]
-    pub(crate) fn capacity(&self) -> usize {
+    pub fn capacity(&self) -> usize {
         match self {
             Self::Contiguous(region) => region.capacity(),
+            Self::Strided(buffer) => buffer.capacity(),
             Self::Packed(capacity, _) => *capacity,
         }
     }
 
-    #[inline(always)]
-    pub(crate) fn region(&self) -> Option<RegionMut> {
+    /// See [`SendBuffer::is_direct`].
+    pub(crate) fn is_direct(&self) -> bool {
         match self {
-            Self::Contiguous(region) => Some(*region),
-            Self::Packed(..) => None,
+            Self::Contiguous(_) => true,
+            Self::Strided(buffer) => buffer.has_long_blocks(),
+            Self::Packed(..) => false,
         }
     }
 
-    /// Stores what fits of `bytes`. For an unpacker, `offset` must follow on from the last write.
+    /// See [`SendBuffer::block`].
+    pub(crate) fn block(&self, range: Range<usize>) -> RegionMut {
+        match self {
+            Self::Contiguous(region) => region.part(range),
+            Self::Strided(buffer) => buffer.block(range),
+            Self::Packed(..) => unreachable!("a callback's bytes have no address"),
+        }
+    }
+
+    /// Stores what fits of `bytes`. For a callback, `offset` must follow on from the last write.
     #[inline(always)]
     pub(crate) fn write(&mut self, offset: usize, bytes: &[u8]) {
         let Some(room) = self.capacity().checked_sub(offset) else { return };
         let bytes = &bytes[..bytes.len().min(room)];
         match self {
             Self::Contiguous(region) => region.write(offset, bytes),
+            Self::Strided(buffer) => buffer.unpack(offset, bytes),
             Self::Packed(..) if bytes.is_empty() => {}
             Self::Packed(_, unpacker) => unpacker.unpack(bytes),
         }

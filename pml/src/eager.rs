@@ -295,7 +295,7 @@ impl Eager {
         }
     }
 
-    /// Where those bytes belong, if that is a contiguous buffer.
+    /// Where those bytes belong, if that is a direct buffer.
     pub fn landing<C: Completion>(&self, state: &mut State<C>, peer: PeerId) -> Option<RegionMut> {
         let Some(Partial::Matched(id, range)) = self.partial.get(&peer) else { return None };
         state.requests.receiving(peer, *id)?.landing(range)

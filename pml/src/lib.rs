@@ -5,7 +5,7 @@
 //!
 //! | Module | Its job |
 //! |---|---|
-//! | `pml` | What callers ask for: send, receive, probe, cancel, close |
+//! | `pml`, `fast_receive` | What callers ask for: send, receive, probe, cancel, close |
 //! | `handlers` | What the endpoint calls, each passed to its protocol |
 //! | `eager`, `rendezvous`, `pull` | Both halves of each protocol |
 //! | `matching`, `requests`, `credit` | The state that they share |
@@ -23,6 +23,7 @@ mod counters;
 mod credit;
 mod eager;
 mod envelope;
+mod fast_receive;
 mod groups;
 mod handlers;
 mod inspection;
@@ -39,13 +40,14 @@ mod status;
 mod transfer;
 mod wire;
 
-pub use buffer::{ReceiveBuffer, SendBuffer, Unpack};
+pub use buffer::{Cursor, ReceiveBuffer, SendBuffer, Unpack};
 pub use completions::Completion;
 pub use counters::Counters;
 pub use envelope::{Context, Envelope, MatchInfo, Pattern, Rank, Tag};
+pub use fast_receive::Posting;
 pub use groups::{Group, Scope};
 pub use inspection::{ProgressTimer, TagDecoder};
 pub use matching::Claim;
-pub use pml::{Pml, Posting};
+pub use pml::Pml;
 pub use status::{Outcome, RequestId, Status};
 pub use transfer::Mode;

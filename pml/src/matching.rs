@@ -186,6 +186,23 @@ impl<C: Completion> Matching<C> {
         }
     }
 
+    /// The peer, the pattern and the buffer of `id`, if it is the oldest receive, is inline and names its source.
+    #[inline(always)]
+    pub fn oldest_inline(&self, id: RequestId) -> Option<(PeerId, Pattern, RegionMut)> {
+        let (slot, _) = self.posted.oldest().filter(|&(slot, serial)| RequestId::inline(slot.0, serial) == id)?;
+        let &PostedReceive { from, receive: Receive::Inline(into, _) } = self.posted.get(slot) else { return None };
+        Some((from?, self.posted.pattern(slot), into))
+    }
+
+    /// Takes that receive out, and returns its completion.
+    #[inline(always)]
+    pub fn remove_inline(&mut self, id: RequestId) -> C {
+        match self.remove_receive(Slot(id.index())) {
+            Receive::Inline(_, completion) => completion,
+            _ => unreachable!("it has just been seen"),
+        }
+    }
+
     /// Keeps a message for a later receive. Returns false if its sender has used that request before.
     pub fn store(&mut self, message: Message) -> bool {
         let Message { peer, info, .. } = message;

@@ -22,10 +22,6 @@ use crate::status::{Outcome, RequestId, Status};
 use crate::transfer::{Mode, Receiving, Sending, Stage};
 use crate::wire::{self, Control};
 
-/// After this many receives by the fast path, one takes the long way, which polls everything.
-const FAST_RECEIVES_PER_POLL: u32 = 64;
-/// How often a receive looks at its one peer before it takes the long way: a few microseconds.
-const FAST_RECEIVE_SPINS: u32 = 256;
 const FORGET_PROBE_AFTER: Duration = Duration::from_millis(400);
 /// A search for receives of some sort, in a tick or an idle poll, looks at no more than the oldest so many.
 const MOST_EXAMINED: usize = 256;
@@ -41,14 +37,6 @@ pub(crate) struct Probing {
     seen: Option<Instant>,
 }
 
-/// What came of [`Pml::receive_or_post`].
-pub enum Posting {
-    /// It has ended already.
-    Complete(Status),
-    /// Its completion will tell.
-    Pending(RequestId),
-}
-
 /// `C` is what a request hands back when it completes, such as a callback.
 pub struct Pml<C> {
     pub(crate) state: State<C>,
@@ -58,6 +46,7 @@ pub struct Pml<C> {
     pub(crate) groups: Groups,
     pub(crate) probing: Option<Probing>,
     pub(crate) fast_receives: u32,
+    pub(crate) posts_until_look: u32,
 }
 
 impl<C: Completion> Pml<C> {
@@ -71,6 +60,7 @@ impl<C: Completion> Pml<C> {
             groups: Groups::default(),
             probing: None,
             fast_receives: 0,
+            posts_until_look: 0,
         }
     }
 
@@ -155,29 +145,6 @@ impl<C: Completion> Pml<C> {
         Ok(())
     }
 
-    /// Completes a receive straight from the transport, or does nothing and returns `None`. With `spin`, it gives the
-    /// message a moment to arrive. `from` may be any number.
-    #[inline(always)]
-    pub fn receive_now(
-        &mut self,
-        endpoint: &mut Endpoint<impl Transport>,
-        from: PeerId,
-        pattern: Pattern,
-        into: RegionMut,
-        spin: bool,
-    ) -> Option<Status> {
-        self.fast_receives = self.fast_receives.wrapping_add(1);
-        let matching = &mut self.state.matching;
-        // An older receive or an older message would have to go first.
-        let is_first = matching.posted().is_empty() && matching.find_message(&pattern).is_none();
-        let may_skip_poll =
-            !endpoint.peers().has_backlog() && !self.fast_receives.is_multiple_of(FAST_RECEIVES_PER_POLL);
-        if !(is_first && may_skip_poll && endpoint.peers().get(from)?.is_up()) {
-            return None;
-        }
-        Eager::take_next(&mut self.state, endpoint, from, pattern, into, if spin { FAST_RECEIVE_SPINS } else { 0 })
-    }
-
     /// Starts a receive. `from` is the peer behind the pattern's source, if it names one. With a
     /// `completion`, the request is gone once it completes, maybe already.
     #[inline(always)]
@@ -207,32 +174,6 @@ impl<C: Completion> Pml<C> {
             (buffer, completion) => requests
                 .insert(completion, |id| Work::Posted { slot: matching.post_request(from, pattern, id), buffer }),
         }
-    }
-
-    /// Like [`receive`](Self::receive), for a contiguous buffer. If a short message is here for it, it ends at once and
-    /// needs no completion. With `None`, it has done nothing: use `receive`. `from` may be any number.
-    #[inline(always)]
-    pub fn receive_or_post(
-        &mut self,
-        endpoint: &mut Endpoint<impl Transport>,
-        from: PeerId,
-        pattern: Pattern,
-        into: RegionMut,
-        completion: impl FnOnce() -> C,
-    ) -> Option<Posting> {
-        let state = &mut self.state;
-        endpoint.peers().get(from).filter(|peer| peer.is_up() && !state.matching.is_closing)?;
-        if let Some(slot) = state.matching.find_message(&pattern) {
-            return Eager::take_unexpected(state, endpoint, slot, &mut ReceiveBuffer::Contiguous(into))
-                .map(Posting::Complete);
-        }
-        // Behind older receives it is posted without a look: chasing a sender slows both ends.
-        if state.matching.posted().is_empty()
-            && let Some(status) = Eager::take_next(state, endpoint, from, pattern, into, 0)
-        {
-            return Some(Posting::Complete(status));
-        }
-        Some(Posting::Pending(state.matching.post_inline(Some(from), pattern, into, completion())))
     }
 
     /// Posts a buffer that takes one message after another, until less than `least_room` is left. Each message gets a

@@ -50,7 +50,14 @@ impl<T> Posted<T> {
         self.queue.len()
     }
 
+    /// Where the oldest one is, and its [`serial`](Self::serial).
+    #[inline(always)]
+    pub fn oldest(&self) -> Option<(Slot, u64)> {
+        self.queue.head().map(|slot| (slot, self.queue.get(slot).1.serial))
+    }
+
     /// What the receive at `slot` accepts.
+    #[inline(always)]
     pub fn pattern(&self, slot: Slot) -> Pattern {
         let (bits, receive) = self.queue.get(slot);
         Pattern { bits, mask: receive.mask }

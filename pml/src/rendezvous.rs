@@ -20,15 +20,17 @@ use estafet_btl::{Exposed, Flow, Frame, Full, Payload, PeerId, Rdma, RegionMut, 
 use estafet_endpoint::{Endpoint, Peers, SendControl};
 use estafet_mca::Settings;
 
+use crate::buffer::SendBuffer;
 use crate::completions::Completion;
 use crate::params::RENDEZVOUS;
 use crate::pipeline::Pipeline;
 use crate::requests::Requests;
 use crate::status::{Outcome, RequestId};
-use crate::transfer::{Sending, Stage};
+use crate::transfer::{Receiving, Sending, Stage};
 use crate::wire::{self, Ack, Control, Offer};
 
-const CONTIGUOUS: &str = "RDMA is planned for contiguous buffers";
+/// A [provisional](Split::is_provisional) GET first takes this much, and then three times what it has taken so far.
+const FIRST_STEP: usize = 4 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Method {
@@ -78,12 +80,14 @@ impl Rendezvous {
     ) -> Result<(), Full> {
         let Sending { peer, info, is_starved, .. } = *sending;
         let len = sending.buffer.len();
-        if let Some(region) = sending.buffer.region().filter(|_| is_long && sending.key.is_none())
+        if let SendBuffer::Contiguous(region) = sending.buffer
+            && is_long
+            && sending.key.is_none()
             && self.forced.map_or_else(|| endpoint.is_worth_offering(peer, len), |method| method == Method::Get)
         {
             sending.key = endpoint.register(peer, Exposed::Readable(region));
         }
-        let offer = Offer { send: id, len, key: sending.key, is_starved };
+        let offer = Offer { send: id, len, key: sending.key, is_starved, is_packed: !sending.buffer.is_direct() };
         endpoint.send(peer, &Control::Offer(info, offer).encode(), Payload::NONE)?;
         sending.stage = Stage::Offered;
         self.totals.sends += 1;
@@ -101,34 +105,54 @@ impl Rendezvous {
     ) {
         let receiving = requests.receiving(peer, receive).expect("it has just been matched");
         let wanted = receiving.wanted();
-        let region = receiving.buffer.region();
-        let split = match self.forced {
-            _ if region.is_none() => Split::default(),
-            Some(Method::Get) => Split::new(wanted, false),
-            Some(method) => Split::new(0, method == Method::Put),
-            None => endpoint.split(peer, wanted),
-        };
-        let get = offer.key.filter(|_| split.get > 0);
-        let end = if get.is_some() { wanted - split.get } else { wanted };
         receiving.send = offer.send;
-        receiving.expected = end;
-        receiving.fetching = wanted - end;
-        receiving.is_timed = split.is_timed;
-
-        let mut ack = Ack { send: offer.send, receive, settled: offer.len - wanted, start: 0, end, key: None };
-        if split.put && end > 0 {
-            receiving.pipeline = Pipeline::new(0..end);
-            ack.end = 0;
-        }
+        receiving.key = offer.key;
+        receiving.unplanned = wanted;
+        receiving.fetching = wanted;
+        let may_use_rdma = receiving.buffer.is_direct() && !offer.is_packed;
+        let ack = Ack { settled: offer.len - wanted, ..self.plan(receiving, endpoint, receive, may_use_rdma) };
         // Any later `ACK` tells of the match as well.
         if ack.end > 0 || ack.settled > 0 || wanted == 0 {
             endpoint.send_control(peer, Control::Ack(ack).encode());
         }
-        if let Some(key) = get {
-            let into = region.expect(CONTIGUOUS).part(end..wanted);
-            endpoint.queue_rdma(peer, wire::op(wire::ACK, receive), end, Rdma::Get(into, key.at(end)));
-        }
         Self::advance_receive(requests, endpoint, peer, receive);
+    }
+
+    /// Chooses how the unplanned bytes move, and queues any GET. Returns the `ACK` for what is to be copied.
+    fn plan(
+        &self,
+        receiving: &mut Receiving,
+        endpoint: &mut Endpoint<impl Transport>,
+        receive: RequestId,
+        may_use_rdma: bool,
+    ) -> Ack {
+        let Receiving { peer, send, unplanned: len, .. } = *receiving;
+        let split = match self.forced {
+            _ if !may_use_rdma => Split::default(),
+            Some(Method::Get) => Split::new(len, false),
+            Some(method) => Split::new(0, method == Method::Put),
+            None => endpoint.split(peer, len),
+        };
+        let mut end = len;
+        if let Some(key) = receiving.key.filter(|_| split.get > 0) {
+            let step = FIRST_STEP.max((receiving.wanted() - len).saturating_mul(3));
+            end -= if split.is_provisional { step.min(split.get) } else { split.get };
+            let mut at = end;
+            while at < len {
+                let into = receiving.buffer.block(at..len);
+                endpoint.queue_rdma(peer, wire::op(wire::ACK, receive), at, Rdma::Get(into, key.at(at)));
+                at += into.capacity();
+            }
+        }
+        receiving.timed = if split.is_timed { len } else { 0 };
+        receiving.unplanned = if split.is_provisional && end < len { end } else { 0 };
+        let asked = end - receiving.unplanned;
+        receiving.fetching -= asked;
+        receiving.expected += asked;
+        if split.put && asked > 0 {
+            receiving.pipeline = Pipeline::new(0..asked);
+        }
+        Ack { send, receive, settled: 0, start: 0, end: if split.put { 0 } else { asked }, key: None }
     }
 
     /// Closes the chunks that are full, asks for more, and ends the receive if its bytes add up.
@@ -143,7 +167,8 @@ impl Rendezvous {
         while endpoint.peers()[peer].is_up()
             && let Some(range) = receiving.pipeline.next_range(endpoint.peers()[peer].limits().rdma)
         {
-            let region = receiving.buffer.region().expect(CONTIGUOUS).part(range.clone());
+            let region = receiving.buffer.block(range.clone());
+            let range = range.start..range.start + region.capacity();
             let key = endpoint.register(peer, Exposed::Writable(region));
             let ack = Ack { send: receiving.send, receive, settled: 0, start: range.start, end: range.end, key };
             // The first bytes are on their way while the next chunk is registered.
@@ -151,8 +176,8 @@ impl Rendezvous {
             receiving.pipeline.open(range, key);
         }
         if receiving.expected == 0 && receiving.fetching == 0 {
-            if receiving.is_timed {
-                endpoint.arrived(peer, receiving.wanted());
+            if receiving.timed > 0 {
+                endpoint.arrived(peer, receiving.timed);
             }
             let status = receiving.status;
             requests.complete(receive, status);
@@ -169,9 +194,8 @@ impl Rendezvous {
         let sending = requests.sending(peer, send)?;
         matches!(sending.stage, Stage::Offered | Stage::Cancelling | Stage::Matched).then_some(())?;
         let len = end.checked_sub(start)?;
-        let region = sending.buffer.region();
-        // A packer serves its bytes in order.
-        let is_in_order = region.is_some() || len == 0 || start == sending.asked_through;
+        // A callback serves its bytes in order.
+        let is_in_order = !sending.buffer.has_callback() || len == 0 || start == sending.asked_through;
         (is_in_order && end <= sending.buffer.len()).then_some(())?;
         sending.unasked = sending.unasked.checked_sub(settled + len)?;
         sending.moving += len;
@@ -179,11 +203,15 @@ impl Rendezvous {
         if len > 0 {
             sending.receive = Some(receive);
             sending.asked_through = end;
-            match region.zip(key) {
-                Some((from, key)) => {
-                    endpoint.queue_rdma(peer, wire::op(wire::FIN, send), start, Rdma::Put(from.part(start..end), key));
+            if let Some(key) = key.filter(|_| sending.buffer.is_direct()) {
+                let mut at = start;
+                while at < end {
+                    let from = sending.buffer.block(at..end);
+                    endpoint.queue_rdma(peer, wire::op(wire::FIN, send), at, Rdma::Put(from, key.at(at - start)));
+                    at += from.bytes().len();
                 }
-                None => endpoint.queue_fragments(peer, wire::op(wire::FRAG, send), start..end),
+            } else {
+                endpoint.queue_fragments(peer, wire::op(wire::FRAG, send), start..end);
             }
         }
         Self::count_sent(requests, endpoint, peer, send, 0);
@@ -204,9 +232,11 @@ impl Rendezvous {
         if is_async && sending.buffer.has_callback() {
             return Err(Full);
         }
-        let len = range.len().min(endpoint.peers()[peer].limits().fragment);
+        let most = range.len().min(endpoint.peers()[peer].limits().fragment);
         let header = wire::encode_fragment(sending.receive.expect("it has asked"), range.start);
-        endpoint.send(peer, &header, sending.buffer.payload(range.start..range.start + len))?;
+        let payload = sending.buffer.fragment(range.start..range.start + most);
+        let len = payload.remaining();
+        endpoint.send(peer, &header, payload)?;
         self.totals.copy_bytes += len as u64;
         Self::count_sent(requests, endpoint, peer, send, len);
         Ok(len)
@@ -251,6 +281,12 @@ impl Rendezvous {
             Ack { send: receiving.send, receive, settled: 0, start: range.start, end: range.end, key: None }
         };
         endpoint.send_control(peer, Control::Ack(ack).encode());
+        if receiving.unplanned > 0 && receiving.fetching == receiving.unplanned {
+            let ack = self.plan(receiving, endpoint, receive, true);
+            if ack.end > 0 {
+                endpoint.send_control(peer, Control::Ack(ack).encode());
+            }
+        }
         Self::advance_receive(requests, endpoint, peer, receive);
     }
 
@@ -321,8 +357,8 @@ impl Rendezvous {
             return Some(Flow::Leave);
         }
         let len = frame.payload.len() + frame.rest;
-        // An unpacker takes its bytes in order.
-        let is_in_order = receiving.buffer.region().is_some() || offset + receiving.expected == receiving.wanted();
+        // A callback takes its bytes in order.
+        let is_in_order = !receiving.buffer.has_callback() || offset + receiving.expected == receiving.wanted();
         (is_in_order && len > 0 && offset + len <= receiving.wanted()).then_some(())?;
         if receiving.pipeline.announce(offset, len, receiving.expected)? {
             peers.defer(peer, wire::op(wire::FRAG, receive));
@@ -349,7 +385,7 @@ impl Rendezvous {
         self.on_landed(requests, peers, peer, bytes.len())
     }
 
-    /// Where those bytes belong, if that is a contiguous buffer.
+    /// Where those bytes belong, if that is a direct buffer.
     pub fn landing<C: Completion>(&self, requests: &mut Requests<C>, peer: PeerId) -> Option<RegionMut> {
         let (receive, range) = &self.partial[&peer];
         requests.receiving(peer, *receive)?.landing(range)
@@ -368,7 +404,8 @@ impl Rendezvous {
         range.start += len;
         receiving.expected -= len;
         if receiving.expected > 0 {
-            return Flow::Continue;
+            // The peer may be waiting for our own fragments, and would idle while we read on.
+            return if range.start == range.end && peers.has_backlog() { Flow::Stop } else { Flow::Continue };
         }
         peers.defer(peer, wire::op(wire::FRAG, *receive));
         Flow::Stop

@@ -88,9 +88,13 @@ pub struct Receiving {
     /// so that nothing a peer sends can end the request under a GET.
     pub expected: usize,
     pub fetching: usize,
+    /// The bytes at the start for which no method has been chosen yet. They count among those to fetch.
+    pub unplanned: usize,
+    /// The sender's registration, for GET.
+    pub key: Option<RemoteKey>,
     pub pipeline: Pipeline,
-    /// The transport wants to be told of its end.
-    pub is_timed: bool,
+    /// The bytes of whose arrival the transport wants to be told.
+    pub timed: usize,
 }
 
 impl Receiving {
@@ -103,8 +107,10 @@ impl Receiving {
             send: RequestId::NONE,
             expected: 0,
             fetching: 0,
+            unplanned: 0,
+            key: None,
             pipeline: Pipeline::default(),
-            is_timed: false,
+            timed: 0,
         }
     }
 
@@ -113,9 +119,9 @@ impl Receiving {
         self.status.len.min(self.buffer.capacity())
     }
 
-    /// Where the start of this `range` of the message belongs, if the buffer is contiguous and reaches there.
+    /// Where the start of this `range` of the message belongs, if the buffer is direct and reaches there.
     pub fn landing(&self, range: &Range<usize>) -> Option<RegionMut> {
-        let region = self.buffer.region()?;
-        (range.start < region.capacity()).then(|| region.part(range.start..range.end.min(region.capacity())))
+        let range = range.start..range.end.min(self.buffer.capacity());
+        (self.buffer.is_direct() && !range.is_empty()).then(|| self.buffer.block(range))
     }
 }

@@ -8,7 +8,7 @@
 //! | `SYNC` | send, context and source, tag, \[data\] | the message |
 //! | `FRAG` | receive, offset | part of the message |
 //! | `PULLED` | send | the message |
-//! | `RNDV`, `STARVED` | send, length, context and source, tag, \[data\], \[address, key\] | |
+//! | `RNDV`, `STARVED` | send, length and whether it is packed, context and source, tag, \[data\], \[address, key\] | |
 //! | `ACK` | send, receive, settled, start, end, \[address, key\] | |
 //! | `FIN` | receive, offset, bytes | |
 //! | `SIGNAL` | `CANCEL`, `CANCELLED`, `DECLINED` or `PULL`, send | |
@@ -42,6 +42,8 @@ const PULL: u64 = 3;
 
 /// Far above any eager limit.
 const LONGEST_STARVED: usize = 1 << 32;
+/// The top bit of an offer's length.
+const PACKED: u64 = 1 << 63;
 const SHORT_LEN: usize = 12;
 const WORD: usize = size_of::<u64>();
 
@@ -80,6 +82,8 @@ pub struct Offer {
     pub key: Option<RemoteKey>,
     /// It would have been eager if there had been credit.
     pub is_starved: bool,
+    /// The sender has to pack it, so RDMA is of no use.
+    pub is_packed: bool,
 }
 
 /// Asks for `start..end`. The receiver has read `settled` other bytes itself, or has no room for them.
@@ -176,9 +180,10 @@ impl Control {
     pub fn encode(&self) -> Header {
         let signal = |which, send: RequestId| Header::new(SIGNAL, &[which, send.to_bits()]);
         match *self {
-            Self::Offer(info, Offer { send, len, key, is_starved }) => {
+            Self::Offer(info, Offer { send, len, key, is_starved, is_packed }) => {
                 let kind = if is_starved { STARVED } else { RNDV };
-                with_info(Header::new(kind, &[send.to_bits(), len as u64]), info).with_key(key)
+                let len = len as u64 | if is_packed { PACKED } else { 0 };
+                with_info(Header::new(kind, &[send.to_bits(), len]), info).with_key(key)
             }
             Self::Ack(Ack { send, receive, settled, start, end, key }) => {
                 Header::new(ACK, &[send.to_bits(), receive.to_bits(), settled as u64, start as u64, end as u64])
@@ -198,8 +203,10 @@ impl Control {
         let decoded = match kind {
             RNDV | STARVED => {
                 let send = read_request(r)?;
-                let len = r.size().filter(|&len| kind == RNDV || len <= LONGEST_STARVED)?;
-                Self::Offer(read_info(r)?, Offer { send, len, key: r.key(), is_starved: kind == STARVED })
+                let word = r.word()?;
+                let len = Some((word & !PACKED) as usize).filter(|&len| kind == RNDV || len <= LONGEST_STARVED)?;
+                let is_packed = word & PACKED != 0;
+                Self::Offer(read_info(r)?, Offer { send, len, key: r.key(), is_starved: kind == STARVED, is_packed })
             }
             ACK => {
                 let [send, receive] = [read_request(r)?, read_request(r)?];

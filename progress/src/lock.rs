@@ -18,7 +18,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use estafet_sys::Sanitizer;
 
 use crate::primitive::{
-    AtomicBool, AtomicUsize, Mutex, MutexGuard, SLOTS, STREAK_FOR_BIAS, UnsafeCell, back_off, enable_heavy_fence,
+    AtomicBool, AtomicUsize, Mutex, MutexGuard, SLOTS, STREAK_FOR_BIAS, UnsafeCell, back_off, has_heavy_fence,
     heavy_fence, light_fence, thread_id,
 };
 
@@ -61,6 +61,8 @@ struct BiasState {
 #[derive(Clone, Copy)]
 enum Purpose<'a> {
     Use,
+    /// It has found nothing to do, so it earns no bias: a thread with work would have to pay for taking that away.
+    IdlePoll,
     KeepBias,
     /// It wants to know `was_used`.
     Observe(&'a Cell<bool>),
@@ -75,7 +77,7 @@ impl<T> BiasedLock<T> {
     /// Gives the calling thread the bias, if the kernel offers `membarrier`.
     pub fn new(value: T) -> Self {
         let sanitizer = Sanitizer::get();
-        let is_enabled = sanitizer.is_none() && enable_heavy_fence();
+        let is_enabled = sanitizer.is_none() && has_heavy_fence();
         let me = thread_id();
         Self {
             sanitizer,
@@ -103,6 +105,12 @@ impl<T> BiasedLock<T> {
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
         self.lock_if_biased().unwrap_or_else(|| self.lock_mutex(Purpose::Use))
+    }
+
+    /// Like [`lock`](Self::lock), for a poller whose last poll has found nothing.
+    #[inline(always)]
+    pub fn lock_idle(&self) -> Guard<'_, T> {
+        self.lock_if_biased().unwrap_or_else(|| self.lock_mutex(Purpose::IdlePoll))
     }
 
     /// Takes the lock if this thread has the bias, so that plain stores are enough.
@@ -154,11 +162,11 @@ impl<T> BiasedLock<T> {
         }
         let next = match purpose {
             Purpose::KeepBias => bias,
-            Purpose::Use => {
+            Purpose::Use | Purpose::IdlePoll => {
                 // At most one of the two is somebody's.
                 let bias = bias | std::mem::replace(&mut state.suspended, NOBODY);
                 state.was_used = true;
-                if bias / SLOTS == me { bias } else { state.count_use(me) }
+                if bias / SLOTS == me { bias } else { state.count_use(me, matches!(purpose, Purpose::Use)) }
             }
             Purpose::Observe(was_used) => {
                 was_used.set(std::mem::take(&mut state.was_used));
@@ -199,8 +207,8 @@ impl<T> BiasedLock<T> {
 
 impl BiasState {
     /// Counts an acquisition by `thread`, and returns the bias that it has earned, if any.
-    fn count_use(&mut self, thread: usize) -> usize {
-        self.streak = if self.last_thread == thread { self.streak + 1 } else { 1 };
+    fn count_use(&mut self, thread: usize, has_work: bool) -> usize {
+        self.streak = if self.last_thread == thread { self.streak } else { 0 } + u32::from(has_work);
         self.last_thread = thread;
         if self.streak < STREAK_FOR_BIAS {
             return NOBODY;

@@ -17,7 +17,7 @@ mod real {
     use std::sync::atomic::{AtomicU32, Ordering, compiler_fence};
     use std::time::{Duration, Instant};
 
-    use rustix::thread::{MembarrierCommand, futex, membarrier};
+    use rustix::thread::{MembarrierCommand, futex, membarrier, membarrier_query};
 
     use crate::sleeper::timespec;
 
@@ -61,8 +61,14 @@ mod real {
         }
     }
 
-    /// Whether [`heavy_fence`] works in this process.
-    pub fn enable_heavy_fence() -> bool {
+    /// Whether the kernel offers [`heavy_fence`].
+    pub fn has_heavy_fence() -> bool {
+        membarrier_query().contains_command(MembarrierCommand::PrivateExpedited)
+    }
+
+    /// In a process with threads this takes an RCU grace period, some 20 ms. So the service thread does it ahead of the
+    /// first [`heavy_fence`], and start-up does not wait for it.
+    pub fn register_heavy_fence() -> bool {
         membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok()
     }
 
@@ -75,7 +81,8 @@ mod real {
     /// Makes every running thread of the process pass a full fence. Returns false if the kernel
     /// has stopped allowing that; then it waits far longer than any store stays buffered.
     pub fn heavy_fence() -> bool {
-        let worked = membarrier(MembarrierCommand::PrivateExpedited).is_ok();
+        let fence = || membarrier(MembarrierCommand::PrivateExpedited).is_ok();
+        let worked = fence() || (register_heavy_fence() && fence());
         if !worked {
             std::thread::sleep(Duration::from_millis(20));
         }
@@ -132,8 +139,12 @@ mod model {
         ANCHOR.with(|anchor| std::ptr::from_ref::<u8>(anchor).addr())
     }
 
-    pub fn enable_heavy_fence() -> bool {
+    pub fn has_heavy_fence() -> bool {
         HAS_MEMBARRIER.get()
+    }
+
+    pub fn register_heavy_fence() -> bool {
+        true
     }
 
     pub fn light_fence() {

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
 
+use crate::primitive::register_heavy_fence;
 use crate::sleeper::{Waker, timespec};
 use crate::unwind::AbortOnUnwind;
 
@@ -82,6 +83,7 @@ struct Scheduled {
 fn serve(tasks: Vec<Box<dyn ServiceTask>>, new_tasks: &mpsc::Receiver<Box<dyn ServiceTask>>, waker: &Waker) {
     // Without this thread, peers would wait for handshakes in silence.
     let no_unwinding = AbortOnUnwind::new();
+    register_heavy_fence();
     let schedule = |task| Scheduled { task, due: Instant::now() };
     let mut tasks: Vec<_> = tasks.into_iter().map(schedule).collect();
     let mut next_tick = Instant::now() + TICK;

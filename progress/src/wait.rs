@@ -200,7 +200,8 @@ impl<S: Pollable, Z: Sleep> Progress<S, Z> {
     pub fn try_alone<R>(&self, f: impl FnOnce(&mut S, bool) -> Option<R>) -> Option<R> {
         let mut state =
             self.state.lock_if_biased().filter(|state| state.poller == NOBODY && state.asleep == Asleep::Nobody)?;
-        let may_spin = !state.yields_when_idle;
+        let may_spin = !state.yields_when_idle && state.yielding == 0;
+        self.was_polled.store(true, Relaxed);
         f(&mut state.engine, may_spin)
     }
 
@@ -367,7 +368,7 @@ impl<S: Pollable, Z: Sleep> Progress<S, Z> {
             if due || active || host_busy || step != Step::Spin {
                 host_busy = host.progress();
             }
-            state = self.state.lock();
+            state = if active { self.state.lock() } else { self.state.lock_idle() };
             if done(&mut state.engine) {
                 return (state, Some(Ok(())));
             }

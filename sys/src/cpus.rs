@@ -37,6 +37,16 @@ impl CpuSet {
         Self::parse(&fs::read_to_string("/sys/devices/system/cpu/online").unwrap_or_default())
     }
 
+    /// The NUMA node that has all of them, if one has.
+    pub fn numa_node(&self) -> Option<u64> {
+        let entries = fs::read_dir(format!("/sys/devices/system/cpu/cpu{}", self.iter().next()?)).ok()?;
+        let node = entries.flatten().find_map(|it| it.file_name().to_str()?.strip_prefix("node")?.parse().ok())?;
+        let mut cpus = Self::parse(&fs::read_to_string(format!("/sys/devices/system/node/node{node}/cpulist")).ok()?);
+        let count = cpus.count();
+        cpus.add_all(self);
+        (cpus.count() == count).then_some(node)
+    }
+
     /// Reads a list as the kernel writes it, such as `0-3,8`.
     pub fn parse(list: &str) -> Self {
         let range = |item: &str| {

@@ -10,8 +10,6 @@ const DEPTH_OF_NODES: c_int = -3;
 
 struct Part {
     kind: hwloc_obj_type_t,
-    /// The kernel's.
-    number: u32,
     cpus: Vec<usize>,
 }
 
@@ -40,10 +38,10 @@ impl Topology {
         unsafe {
             let level = |depth| (0..api.hwloc_get_nbobjs_by_depth(raw, depth)).map(move |index| (depth, index));
             let part = |(depth, index)| {
-                let hwloc_obj { type_, os_index, cpuset, .. } = *api.hwloc_get_obj_by_depth(raw, depth, index);
+                let hwloc_obj { type_, cpuset, .. } = *api.hwloc_get_obj_by_depth(raw, depth, index);
                 let cpus = (0..).filter(|&cpu| api.hwloc_bitmap_isset(cpuset, cpu as _) != 0);
                 let cpus = cpus.take(api.hwloc_bitmap_weight(cpuset).max(0) as usize).collect();
-                Part { kind: type_, number: os_index, cpus }
+                Part { kind: type_, cpus }
             };
             Self((0..api.hwloc_topology_get_depth(raw)).chain([DEPTH_OF_NODES]).flat_map(level).map(part).collect())
         }
@@ -59,20 +57,6 @@ impl Topology {
     pub fn cores(&self) -> impl Iterator<Item = &[usize]> {
         self.0.iter().filter(|part| part.kind == HWLOC_OBJ_CORE).map(|part| &part.cpus[..])
     }
-
-    /// The NUMA node that has all of `cpus`, if one has.
-    pub fn node_of(&self, cpus: &[usize]) -> Option<u32> {
-        self.holder(HWLOC_OBJ_NUMANODE, cpus).map(|node| node.number)
-    }
-
-    /// The first CPU of the third-level cache that has all of `cpus`, if one has.
-    pub fn cache_of(&self, cpus: &[usize]) -> Option<usize> {
-        self.holder(HWLOC_OBJ_L3CACHE, cpus)?.cpus.first().copied()
-    }
-
-    fn holder(&self, kind: hwloc_obj_type_t, cpus: &[usize]) -> Option<&Part> {
-        self.0.iter().find(|part| part.kind == kind && cpus.iter().all(|cpu| part.cpus.contains(cpu)))
-    }
 }
 
 #[cfg(test)]
@@ -80,11 +64,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn cpus_have_a_cache_and_a_node_unless_they_straddle_two() {
+    fn distances_and_cores_follow_the_hierarchy() {
         let topology = Topology::load(Some(c"package:2 numa:1 l3:2 core:2 pu:2")).expect("hwloc is installed");
-        let place = |cpus: &[usize]| (topology.cache_of(cpus), topology.node_of(cpus));
-        assert_eq!([place(&[5, 6]), place(&[15])], [(Some(4), Some(0)), (Some(12), Some(1))]);
-        assert_eq!([place(&[3, 4]), place(&[7, 8])], [(None, Some(0)), (None, None)]);
+        assert_eq!([1, 2, 4, 8].map(|other| topology.distance(0, &[other])), [2, 4, 8, 16].map(Some));
         assert_eq!(topology.cores().nth(3), Some(&[6, 7][..]));
     }
 }

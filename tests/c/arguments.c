@@ -32,6 +32,30 @@ static void opening(void)
     BAD(estafet_report_death(endpoint, NULL, 0), "options.launcher");
 }
 
+/* Every other letter goes into the first and the last of three places, of two records. */
+static void strided(uint32_t self)
+{
+    char letters[] = "a-b-c-d", records[] = "...|...|", packed[2];
+    estafet_layout *letter, *ends, *record;
+    BAD(estafet_create_layout(&(estafet_run){.count = SIZE_MAX, .len = 2}, 1, 0, &letter), "further than any memory");
+    OK(estafet_create_layout(&(estafet_run){.count = 1, .len = 1}, 1, 2, &letter));
+    OK(estafet_create_layout(&(estafet_run){.count = 2, .stride = 2, .len = 1}, 1, 0, &ends));
+    OK(estafet_create_layout(&(estafet_run){.count = 1, .nested = ends}, 1, 4, &record));
+    estafet_free_layout(ends);
+
+    const estafet_strided source = {letters, 4, letter}, target = {records, 2, record}, shapeless = {letters, 1, NULL};
+    const estafet_buffer buffers[] = {estafet_strided_buffer(&source), estafet_strided_buffer(&target),
+                                      estafet_strided_buffer(&shapeless)};
+    BAD(estafet_send(endpoint, self, from(0, 3), buffers + 2, 0, NULL), "`strided.layout` is null");
+    OK(estafet_send(endpoint, self, from(0, 3), buffers, 0, NULL));
+    OK(estafet_recv(endpoint, self, from(0, 3), buffers + 1, NULL));
+    OK(estafet_pack(&target, 1, packed, 2));
+    CHECK(strcmp(records, "a.b|c.d|") == 0 && memcmp(packed, "bc", 2) == 0);
+    BAD(estafet_pack(&target, 3, packed, 2), "past the end");
+    estafet_free_layout(letter);
+    estafet_free_layout(record);
+}
+
 int main(void)
 {
     char bytes[8] = "message";
@@ -84,6 +108,7 @@ int main(void)
         CHECK(status.code == (again ? ESTAFET_CANCELLED : ESTAFET_OK));
     }
 
+    strided(self);
     OK(estafet_irecv(endpoint, self, from(0, 2), &buffer, &callback));
     OK(estafet_close(endpoint));
     CHECK(has_run(&callback) && status.code == ESTAFET_CANCELLED);

@@ -108,7 +108,7 @@ static void wide_elements(void)
                            (MPI_Datatype[]){MPI_INT, MPI_C_LONG_DOUBLE_COMPLEX}, &loose);
     MPI_Type_create_resized(loose, 0, sizeof(record), &one);
     MPI_Type_contiguous(MANY, one, &all);
-    MPI_Type_create_hvector(MANY / 2, 1, 2 * sizeof(record), MPI_C_LONG_DOUBLE_COMPLEX, &column);
+    MPI_Type_create_hvector(MANY, 1, sizeof(record), MPI_C_LONG_DOUBLE_COMPLEX, &column);
     MPI_Type_commit(&one), MPI_Type_commit(&all), MPI_Type_commit(&column);
     record *out = calloc(MANY, sizeof *out), *got = malloc(MANY * sizeof *got);
     for (int i = 0; i < MANY; i++) out[i] = (record){i + 1, i + 0.5L};
@@ -123,7 +123,7 @@ static void wide_elements(void)
         }
     memset(got, 0, MANY * sizeof *got);
     MPI_Sendrecv(&out->wide, 1, column, OTHER, 0, &got->wide, 1, column, OTHER, 0, WORLD, MPI_STATUS_IGNORE);
-    for (int i = 0; i < MANY; i++) CHECK(got[i].number == 0 && got[i].wide == (i % 2 ? 0 : out[i].wide));
+    for (int i = 0; i < MANY; i++) CHECK(got[i].number == 0 && got[i].wide == out[i].wide);
 }
 
 /* Field case 50: a wildcard receive is cancelled after its message has come, behind other completions or not. */

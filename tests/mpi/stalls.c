@@ -55,9 +55,29 @@ static void send_and_leave(const char *flag, int count, int len, bool has_barrie
     free(bytes);
 }
 
-/* Field cases 57b and 57c: the sender stays away until all has arrived. */
+/* The first message to a peer, of a vector type at both ends. */
+static void send_vector_and_leave(void)
+{
+    enum { BLOCKS = 1 << 20 };
+    MPI_Datatype type;
+    MPI_Request request;
+    char *bytes = filled(1, 8 * BLOCKS);
+    MPI_Type_vector(BLOCKS, 4, 8, MPI_BYTE, &type);
+    MPI_Type_commit(&type);
+    if (rank == 0) MPI_Isend(bytes, 1, type, 1, 0, WORLD, &request);
+    else MPI_Irecv(in, 1, type, 0, 0, WORLD, &request);
+    MPI_Type_free(&type);
+    if (rank == 0) await_flag("vector");
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    for (int at = 0; at < 8 * BLOCKS && rank == 1; at++) CHECK(in[at] == (at % 8 < 4 ? bytes[at] : 0));
+    if (rank == 1) raise_flag("vector");
+    free(bytes);
+}
+
+/* Field case 57: the sender stays away until all has arrived. */
 static void absent_sender(void)
 {
+    send_vector_and_leave();
     send_and_leave("many", 64, 32 << 10, false);
     send_and_leave("long", 1, sizeof in, true);
 }

@@ -17,6 +17,9 @@ const BATCHES: u32 = 8;
 /// A compact writer starts over from here on, if the reader is at most a compact batch behind.
 pub const COMPACT_LEN: usize = 12 << 10;
 pub const COMPACT_BATCH: usize = 4 << 10;
+/// The size of an exchange buffer, and how many lie in each ring.
+pub const BUFFER_LEN: usize = 64 << 10;
+pub const BUFFERS: u8 = 8;
 /// In the progress word: the writer sleeps until it changes. Byte counts leave this bit free.
 pub const WRITER_WAITS: u64 = 1 << 32;
 
@@ -45,12 +48,53 @@ pub trait Memory {
     fn data(&self, range: Range<usize>) -> Option<&[u8]>;
     /// Free bytes of the data area.
     fn data_mut(&mut self, range: Range<usize>) -> &mut [u8];
+    /// Published bytes of an exchange buffer, if there is such a buffer and `range` lies within it.
+    fn buffer(&self, _buffer: Buffer, _range: Range<usize>) -> Option<&[u8]> {
+        None
+    }
+    /// Bytes of an exchange buffer that this end owns.
+    fn buffer_mut(&mut self, _buffer: Buffer, _range: Range<usize>) -> &mut [u8] {
+        unreachable!("this memory has no exchange buffers")
+    }
     /// Stores to a free slot's bytes, to gain its cache line.
     fn claim(&mut self, slot: u32);
     /// Hints that a slot will be written soon.
     fn prefetch(&self, _slot: u32) {}
     /// Hints that a line of the data area will be read soon.
     fn prefetch_data(&self, _offset: usize) {}
+}
+
+/// An exchange buffer, as one ring names it. The first [`BUFFERS`] lie in that ring, and the others in the reverse ring.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Buffer(pub u8);
+
+impl Buffer {
+    /// Its name in the reverse ring.
+    pub fn reversed(self) -> Self {
+        Self(self.0 ^ BUFFERS)
+    }
+}
+
+/// The end of the first slot of a frame whose payload lies outside it. From the low bit: the bytes that follow in later
+/// pieces (24), and the exchange buffer plus one, or zero for the data area (8).
+#[derive(Clone, Copy)]
+pub struct Trailer {
+    pub rest: usize,
+    pub buffer: Option<Buffer>,
+}
+
+impl Trailer {
+    #[inline(always)]
+    pub fn write(self, body: &mut [u8; BODY]) {
+        let word = self.rest as u32 | self.buffer.map_or(0, |buffer| u32::from(buffer.0) + 1) << 24;
+        body[BODY - 4..].copy_from_slice(&word.to_le_bytes());
+    }
+
+    #[inline(always)]
+    pub fn read(body: &[u8; BODY]) -> Self {
+        let word = u32::from_le_bytes(std::array::from_fn(|at| body[BODY - 4 + at]));
+        Self { rest: (word & 0xff_ffff) as usize, buffer: ((word >> 24) as u8).checked_sub(1).map(Buffer) }
+    }
 }
 
 /// The reader's view of a slot.
@@ -101,7 +145,7 @@ impl Control {
         self.0 & Self::RESTARTS != 0
     }
 
-    /// The body then ends with the number of bytes that follow.
+    /// The [`Trailer`] then has the number of bytes that follow.
     #[inline(always)]
     pub fn has_more(self) -> bool {
         self.0 & Self::MORE != 0

@@ -1,17 +1,20 @@
-//! A ring in shared memory: a header, the slots, and the data area.
+//! A ring in shared memory: a header, the slots, the data area, and the exchange buffers.
 #![expect(unsafe_code)]
 
 use std::mem::offset_of;
 use std::ops::{Range, RangeInclusive};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 
 use estafet_sys::arch::{prefetch_for_read, prefetch_for_write};
 use memmap2::MmapRaw;
 
-use super::format::{BODY, BYTES_PER_SLOT, LINE, Memory, Slot};
+use super::format::{BODY, BUFFER_LEN, BUFFERS, BYTES_PER_SLOT, Buffer, LINE, Memory, Slot};
 
 const DATA_LENS: RangeInclusive<usize> = 1 << 10..=64 << 20;
+const BUFFERS_LEN: usize = BUFFERS as usize * BUFFER_LEN;
+const PAGE: usize = 4096;
 const SENDER_LEN: usize = 246;
 /// No kernel has more NUMA nodes.
 const MOST_NODES: u64 = 1024;
@@ -109,7 +112,11 @@ pub struct RingSizes {
 
 impl RingSizes {
     pub(crate) fn total(self) -> usize {
-        size_of::<RingHeader>() + self.narrow / BYTES_PER_SLOT * LINE + self.wide
+        (self.data_offset() + self.wide).next_multiple_of(PAGE) + BUFFERS_LEN
+    }
+
+    fn data_offset(self) -> usize {
+        size_of::<RingHeader>() + self.narrow / BYTES_PER_SLOT * LINE
     }
 
     pub(crate) fn is_valid(&self) -> bool {
@@ -120,15 +127,41 @@ impl RingSizes {
 
 /// A mapped ring.
 pub struct RingMemory {
-    map: MmapRaw,
+    /// The start of `map`, where the fast path finds it without following a pointer.
+    start: *mut u8,
     slots: u32,
+    data_offset: usize,
     data_len: usize,
+    map: Arc<MmapRaw>,
+    /// The mapping of the ring in the other direction.
+    reverse: Option<Arc<MmapRaw>>,
 }
+
+// SAFETY: `start` points into `map`, which any thread may use.
+unsafe impl Send for RingMemory {}
 
 impl RingMemory {
     pub(crate) fn new(map: MmapRaw, sizes: RingSizes) -> Self {
         assert!(sizes.is_valid() && map.len() == sizes.total());
-        Self { map, slots: (sizes.narrow / BYTES_PER_SLOT) as u32, data_len: sizes.wide }
+        Self {
+            start: map.as_mut_ptr(),
+            slots: (sizes.narrow / BYTES_PER_SLOT) as u32,
+            data_offset: sizes.data_offset(),
+            data_len: sizes.wide,
+            map: Arc::new(map),
+            reverse: None,
+        }
+    }
+
+    /// Lets the two rings of a link reach each other's exchange buffers.
+    pub(crate) fn pair(one: &mut Self, other: &mut Self) {
+        one.reverse = Some(Arc::clone(&other.map));
+        other.reverse = Some(Arc::clone(&one.map));
+    }
+
+    /// Whether that has been done.
+    pub(crate) fn is_paired(&self) -> bool {
+        self.reverse.is_some()
     }
 
     /// Has its pages come from a NUMA node, whichever end touches them first. A refusal costs only time.
@@ -145,7 +178,7 @@ impl RingMemory {
 
     /// Gives the memory of a ring that both ends have left back to the system.
     pub(crate) fn free_pages(self) {
-        // SAFETY: the range is this mapping, of which nothing is borrowed, since it is being dropped.
+        // SAFETY: the range is this mapping. Nothing is borrowed from it, since both rings of its link are out of use.
         unsafe { libc::madvise(self.map.as_mut_ptr().cast(), self.map.len(), libc::MADV_REMOVE) };
     }
 
@@ -186,21 +219,29 @@ impl RingMemory {
     #[inline(always)]
     fn header(&self) -> &RingHeader {
         // SAFETY: the mapping is page-aligned and starts with the header, which is all atomics.
-        unsafe { &*self.map.as_ptr().cast() }
+        unsafe { &*self.start.cast() }
     }
 
     #[inline(always)]
     fn line(&self, slot: u32) -> &Line {
         let index = (slot & (self.slots - 1)) as usize;
         // SAFETY: `new` checked that this many slots follow the header. Any bits make a slot.
-        unsafe { &*self.map.as_ptr().add(size_of::<RingHeader>()).cast::<Line>().add(index) }
+        unsafe { &*self.start.add(size_of::<RingHeader>()).cast::<Line>().add(index) }
     }
 
     #[inline(always)]
     fn span(&self, range: Range<usize>) -> Option<*mut [u8]> {
-        let start = self.map.as_mut_ptr().wrapping_add(self.map.len() - self.data_len).wrapping_add(range.start);
+        let start = self.start.wrapping_add(self.data_offset).wrapping_add(range.start);
         let inside = range.start <= range.end && range.end <= self.data_len;
         inside.then(|| std::ptr::slice_from_raw_parts_mut(start, range.end - range.start))
+    }
+
+    #[inline]
+    fn buffer_span(&self, Buffer(number): Buffer, range: Range<usize>) -> Option<*mut [u8]> {
+        let map = if number < BUFFERS { &self.map } else { self.reverse.as_ref()? };
+        (number < 2 * BUFFERS && range.start <= range.end && range.end <= BUFFER_LEN).then_some(())?;
+        let offset = map.len() - BUFFERS_LEN + usize::from(number % BUFFERS) * BUFFER_LEN + range.start;
+        Some(std::ptr::slice_from_raw_parts_mut(map.as_mut_ptr().wrapping_add(offset), range.len()))
     }
 }
 
@@ -254,6 +295,18 @@ impl Memory for RingMemory {
         unsafe { &mut *self.span(range).expect("a payload is placed inside the data area") }
     }
 
+    #[inline]
+    fn buffer(&self, buffer: Buffer, range: Range<usize>) -> Option<&[u8]> {
+        // SAFETY: the span lies in a mapping that we hold, and published bytes are the reader's.
+        self.buffer_span(buffer, range).map(|span| unsafe { &*span })
+    }
+
+    #[inline]
+    fn buffer_mut(&mut self, buffer: Buffer, range: Range<usize>) -> &mut [u8] {
+        // SAFETY: the span lies in a mapping that we hold, and a buffer is its owner's until it is published.
+        unsafe { &mut *self.buffer_span(buffer, range).expect("a payload is placed inside its buffer") }
+    }
+
     #[inline(always)]
     fn claim(&mut self, slot: u32) {
         // SAFETY: a free slot is the writer's until it is published.
@@ -267,7 +320,7 @@ impl Memory for RingMemory {
 
     #[inline(always)]
     fn prefetch_data(&self, offset: usize) {
-        prefetch_for_read(self.map.as_ptr().wrapping_add(self.map.len() - self.data_len + offset));
+        prefetch_for_read(self.start.wrapping_add(self.data_offset + offset));
     }
 }
 

@@ -2,17 +2,16 @@
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use estafet_btl::{Frame, MAX_HEADER};
+use estafet_btl::Frame;
+use estafet_sys::arch::prefetch_for_read;
 
-use super::format::{BODY, BYTES_PER_SLOT, Control, FRAMES_PER_RING, LINE, Memory, Position, Slot, WRITER_WAITS};
+use super::format::{
+    BODY, BUFFERS, Buffer, Control, FRAMES_PER_RING, LINE, Memory, Position, Slot, Trailer, WRITER_WAITS,
+};
 
 /// A spinning reader keeps asking for up to this much of the data area, so that a short payload
 /// comes with its slot and not after it. Between distant cores that saves a fifth at 256 bytes.
-const PREFETCH_LINES: usize = 8;
-/// A frame of up to this size is shown whole, if each piece comes within this many looks. Taking it
-/// in pieces costs its sink more than the overlap saves.
-const GATHERED_LEN: usize = 8 << 10;
-const GATHERING_LOOKS: u32 = 64;
+const PREFETCH_LEN: usize = 8 * LINE;
 
 /// What one slot announces.
 pub enum Piece<'a> {
@@ -35,6 +34,21 @@ pub enum Read<T> {
     Corrupt,
 }
 
+/// A place in the ring, and in the payload of a frame.
+#[derive(Clone, Copy)]
+struct Cursor {
+    at: Position,
+    /// The exchange buffer that the frame lies in, and how far it has been read.
+    buffer: Option<(Buffer, usize)>,
+}
+
+/// The frame of a slot that holds all of it.
+#[inline(always)]
+fn inline_frame(control: Control, body: &[u8; BODY]) -> Option<Frame<'_>> {
+    let (header, payload) = body.get(..control.header_len() + control.len())?.split_at(control.header_len());
+    (!control.has_more()).then_some(Frame { kind: control.kind(), header, payload, rest: 0 })
+}
+
 /// The reading end. It trusts nothing in the memory.
 pub struct Reader<M> {
     memory: M,
@@ -46,6 +60,10 @@ pub struct Reader<M> {
     /// How much of the data area the last whole frame took. The next is likely to take the same.
     last_payload: usize,
     is_compact: bool,
+    /// The exchange buffer of the current frame, and how far it has been read.
+    buffer: Option<(Buffer, usize)>,
+    /// The exchange buffers that have been read, the latest last.
+    owned: Vec<Buffer>,
 }
 
 impl<M: Memory> Reader<M> {
@@ -57,6 +75,8 @@ impl<M: Memory> Reader<M> {
             rest: 0,
             last_payload: 0,
             is_compact: false,
+            buffer: None,
+            owned: Vec::with_capacity(2 * usize::from(BUFFERS)),
             memory,
         }
     }
@@ -70,6 +90,16 @@ impl<M: Memory> Reader<M> {
     /// What it reads from.
     pub fn memory(&self) -> &M {
         &self.memory
+    }
+
+    pub(crate) fn memory_mut(&mut self) -> &mut M {
+        &mut self.memory
+    }
+
+    /// The exchange buffers that this end has gained by reading, the latest last. The reverse ring's writer takes them.
+    #[inline]
+    pub fn owned_buffers(&mut self) -> &mut Vec<Buffer> {
+        &mut self.owned
     }
 
     pub(crate) fn into_memory(self) -> M {
@@ -89,22 +119,9 @@ impl<M: Memory> Reader<M> {
 
     /// The next slot, if it is published now or after up to `spins` more looks.
     #[inline(always)]
-    fn next_slot(&self, spins: u32) -> Option<(Control, &[u8; BODY])> {
-        let next = self.at.offset(self.memory.data_len());
-        let expected_lines = self.last_payload / LINE;
-        let expected_lines = if expected_lines <= PREFETCH_LINES { expected_lines } else { 0 };
-        self.look(
-            self.at.slots,
-            spins,
-            #[inline(always)]
-            || (0..expected_lines).for_each(|line| self.memory.prefetch_data(next + line * LINE)),
-        )
-    }
-
-    #[inline(always)]
-    fn look(&self, at: u32, mut spins: u32, meanwhile: impl Fn()) -> Option<(Control, &[u8; BODY])> {
-        let slot = self.memory.slot(at);
-        let lap = Control::lap(at, self.memory.slots());
+    fn next_slot(&self, mut spins: u32) -> Option<(Control, &[u8; BODY])> {
+        let slot = self.memory.slot(self.at.slots);
+        let lap = Control::lap(self.at.slots, self.memory.slots());
         loop {
             // Acquire, with the Release in `Writer::publish`.
             let control = slot.load_control(Acquire);
@@ -113,7 +130,12 @@ impl<M: Memory> Reader<M> {
             }
             spins = spins.checked_sub(1)?;
             std::hint::spin_loop();
-            meanwhile();
+            if self.last_payload <= PREFETCH_LEN {
+                let next = self.at.offset(self.memory.data_len());
+                for offset in (0..self.last_payload).step_by(LINE) {
+                    self.memory.prefetch_data(next + offset);
+                }
+            }
         }
     }
 
@@ -121,94 +143,98 @@ impl<M: Memory> Reader<M> {
     #[inline(always)]
     pub fn read<T>(&mut self, take: impl FnOnce(Piece<'_>) -> Option<T>) -> Read<T> {
         let Some((control, body)) = self.next_slot(0) else { return Read::Empty };
-        if self.rest > 0 || control.has_more() {
+        let Some(frame) = inline_frame(control, body).filter(|_| self.rest == 0) else {
             return self.read_part(control, take);
-        }
-        let Some((frame, end)) = self.first_piece(control, body, 0) else { return Read::Corrupt };
+        };
         let Some(taken) = take(Piece::First(frame)) else { return Read::Left };
-        self.at = end;
+        self.at = self.at.after(1, 0);
         Read::Taken(taken)
     }
 
-    /// Like [`read`](Self::read), for a frame that it can show whole. Anything else stays. It looks again up to `spins` times.
+    /// Like [`read`](Self::read), for a frame in one piece. Anything else stays. It looks again up to `spins` times.
     #[inline(always)]
     pub fn take_whole<T>(&mut self, spins: u32, take: impl FnOnce(Frame<'_>) -> Option<T>) -> Option<T> {
         (self.rest == 0).then_some(())?;
-        let (control, body) = self.next_slot(spins)?;
-        let (frame, end) = if control.has_more() {
-            std::hint::cold_path();
-            self.gather(control)?
-        } else {
-            self.first_piece(control, body, 0)?
-        };
+        let (control, body) = self.next_slot(spins).filter(|(control, _)| !control.has_more())?;
+        let (frame, after) = self.first_piece(control, body)?;
         let taken = take(frame)?;
-        self.last_payload = end.bytes.wrapping_sub(self.at.bytes) as usize;
-        self.at = end;
+        self.last_payload = after.at.bytes.wrapping_sub(self.at.bytes) as usize;
+        self.end_frame(after);
         Some(taken)
     }
 
-    /// Reads a piece of a frame that has several.
+    #[inline(always)]
+    fn end_frame(&mut self, after: Cursor) {
+        self.at = after.at;
+        if let Some((buffer, _)) = after.buffer {
+            self.owned.push(buffer);
+        }
+    }
+
+    /// Reads a piece whose bytes lie outside its slot.
     #[inline(never)]
     fn read_part<T>(&mut self, control: Control, take: impl FnOnce(Piece<'_>) -> Option<T>) -> Read<T> {
         let parsed = if self.rest > 0 {
-            let bytes = self.data(self.at, control.len()).zip(self.rest.checked_sub(control.len()));
-            bytes.map(|(bytes, rest)| (Piece::More(bytes), self.at.after(1, bytes.len()), rest))
+            let bytes = self.bytes(Cursor { at: self.at, buffer: self.buffer }, control.len());
+            bytes
+                .zip(self.rest.checked_sub(control.len()))
+                .map(|((bytes, after), rest)| (Piece::More(bytes), after, rest))
         } else {
-            let first = self.gather(control).or_else(|| self.first_of_several(control));
-            first.map(|(frame, end)| (Piece::First(frame), end, frame.rest))
+            let first = self.first_piece(control, self.memory.slot(self.at.slots).body());
+            first.map(|(frame, after)| (Piece::First(frame), after, frame.rest))
         };
-        let Some((piece, end, rest)) = parsed else { return Read::Corrupt };
+        let Some((piece, after, rest)) = parsed else { return Read::Corrupt };
+        if rest > 0 {
+            // If the writer is ahead, the next slot arrives during this copy.
+            prefetch_for_read(self.memory.slot(after.at.slots));
+        }
         let Some(taken) = take(piece) else { return Read::Left };
-        self.at = end;
         self.rest = rest;
+        self.buffer = after.buffer;
+        self.end_frame(Cursor { buffer: after.buffer.filter(|_| rest == 0), ..after });
         Read::Taken(taken)
     }
 
-    fn first_of_several(&self, control: Control) -> Option<(Frame<'_>, Position)> {
-        let body = self.memory.slot(self.at.slots).body();
-        self.first_piece(control, body, u32::from_le_bytes(std::array::from_fn(|at| body[MAX_HEADER + at])) as usize)
-    }
-
-    /// The whole of a short frame of several pieces. It fetches each while it waits for the next.
-    #[inline(never)]
-    fn gather(&self, control: Control) -> Option<(Frame<'_>, Position)> {
-        let (first, _) = self.first_of_several(control)?;
-        let piece = control.len();
-        let data_len = self.memory.data_len();
-        let start = self.at.start(control.restarts(), data_len);
-        let len = piece + first.rest;
-        (piece >= BYTES_PER_SLOT && len <= GATHERED_LEN).then_some(())?;
-        let pieces = len.div_ceil(piece);
-        for done in 1..pieces {
-            let next = start.slots.wrapping_add(done as u32);
-            let from = start.offset(data_len) + (done - 1) * piece;
-            for offset in (from..from + piece).step_by(LINE) {
-                self.memory.prefetch_data(offset);
-            }
-            self.look(next, GATHERING_LOOKS, || {})?;
-        }
-        Some((Frame { payload: self.data(start, len)?, rest: 0, ..first }, start.after(pieces as u32, len)))
-    }
-
-    /// The start of a frame of which `rest` bytes follow, and the position after it.
+    /// The start of a frame, and where that leaves us.
     #[inline(always)]
-    fn first_piece<'a>(&'a self, control: Control, body: &'a [u8; BODY], rest: usize) -> Option<(Frame<'a>, Position)> {
+    fn first_piece<'a>(&'a self, control: Control, body: &'a [u8; BODY]) -> Option<(Frame<'a>, Cursor)> {
         let kind = control.kind();
         let len = control.len();
-        let data_len = self.memory.data_len();
-        let (header, tail) = body.split_at_checked(control.header_len())?;
-        if rest == 0 && len <= tail.len() {
-            return Some((Frame { kind, header, payload: &tail[..len], rest }, self.at.after(1, 0)));
+        if let Some(frame) = inline_frame(control, body) {
+            return Some((frame, Cursor { at: self.at.after(1, 0), buffer: None }));
         }
-        (len + rest <= self.memory.narrow_len() / FRAMES_PER_RING).then_some(())?;
-        let start = self.at.start(control.restarts(), data_len);
-        Some((Frame { kind, header, payload: self.data(start, len)?, rest }, start.after(1, len)))
+        let header = body.get(..control.header_len())?;
+        let Trailer { rest, buffer } = Trailer::read(body);
+        let is_ours = buffer.is_some_and(|buffer| self.owned.contains(&buffer));
+        let fits = len + rest <= self.memory.narrow_len() / FRAMES_PER_RING;
+        (fits && !is_ours && control.has_more() == (rest > 0)).then_some(())?;
+        let (payload, after) = self.bytes(self.start(control, buffer), len)?;
+        Some((Frame { kind, header, payload, rest }, after))
     }
 
+    /// Where the payload of the next frame begins.
     #[inline(always)]
-    fn data(&self, at: Position, len: usize) -> Option<&[u8]> {
-        let start = at.offset(self.memory.data_len());
-        self.memory.data(start..start + len)
+    fn start(&self, control: Control, buffer: Option<Buffer>) -> Cursor {
+        Cursor {
+            at: self.at.start(control.restarts(), self.memory.data_len()),
+            buffer: buffer.map(|buffer| (buffer, 0)),
+        }
+    }
+
+    /// The `len` bytes at `from`, which one slot has published, and where they leave us.
+    #[inline(always)]
+    fn bytes(&self, from: Cursor, len: usize) -> Option<(&[u8], Cursor)> {
+        let span = |start| start..start + len;
+        Some(match from.buffer {
+            Some((buffer, done)) => {
+                let after = Cursor { at: from.at.after(1, 0), buffer: Some((buffer, done + len)) };
+                (self.memory.buffer(buffer, span(done))?, after)
+            }
+            None => {
+                let bytes = self.memory.data(span(from.at.offset(self.memory.data_len())))?;
+                (bytes, Cursor { at: from.at.after(1, len), buffer: None })
+            }
+        })
     }
 
     /// Gives back what has been read, if that is a batch. Returns true if the writer must be woken.

@@ -204,7 +204,12 @@ fn it_behaves_as_a_queue_across_the_wrap_of_its_counters() {
                 let header = &bytes[..header_len];
                 let payload = Payload::Bytes(&bytes[MAX_HEADER..]);
                 let written = if payload.remaining() > BODY && rng.bool() {
-                    writer.write_long(0, header, payload, Some(StreamingCopy::best()))
+                    writer.write_long(
+                        0,
+                        header,
+                        payload,
+                        [Placement::Cached, Placement::Streamed(StreamingCopy::best())][rng.usize(..2)],
+                    )
                 } else {
                     writer.write(0, header, payload)
                 };
@@ -231,6 +236,46 @@ fn it_behaves_as_a_queue_across_the_wrap_of_its_counters() {
 }
 
 #[test]
+fn exchange_buffers_pass_between_the_ends_and_none_is_lost_or_shared() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let (mut a_writer, mut b_reader) = real_ring(256 << 10, 256 << 10);
+    let (mut b_writer, mut a_reader) = real_ring(256 << 10, 256 << 10);
+    RingMemory::pair(a_writer.memory_mut(), a_reader.memory_mut());
+    RingMemory::pair(b_writer.memory_mut(), b_reader.memory_mut());
+    let mut ends = [(a_writer, a_reader, Vec::new()), (b_writer, b_reader, Vec::new())];
+    let mut unread = [VecDeque::new(), VecDeque::new()];
+    let mut exchanged = 0;
+    for step in 0.. {
+        let me = rng.usize(..2);
+        let (writer, reader, current) = &mut ends[me];
+        if step < 20_000 && rng.u8(..4) == 0 {
+            let mut bytes = vec![0; rng.usize(100..=BUFFER_LEN)];
+            rng.fill(&mut bytes);
+            let reused = reader.owned_buffers().last().map(|buffer| buffer.reversed());
+            let placement = reused.or(writer.fresh_buffer()).map_or(Placement::Cached, Placement::Exchange);
+            if writer.write_long(0, &[], Payload::Bytes(&bytes), placement).is_ok() {
+                exchanged += usize::from(reader.owned_buffers().pop().is_some());
+                unread[1 - me].push_back(bytes);
+            }
+        } else if !unread[me].is_empty() {
+            let read = reader.read(|piece| {
+                let (Piece::First(estafet_btl::Frame { payload: bytes, .. }) | Piece::More(bytes)) = piece;
+                current.extend_from_slice(bytes);
+                Some(())
+            });
+            reader.give_back();
+            assert!(
+                read == Read::Taken(()) && (reader.rest > 0 || unread[me].pop_front() == Some(std::mem::take(current)))
+            );
+        } else if step >= 20_000 && unread[1 - me].is_empty() {
+            break;
+        }
+    }
+    let owned: usize = ends.iter_mut().map(|(_, reader, _)| reader.owned_buffers().len()).sum();
+    assert!(owned == usize::from(BUFFERS) && exchanged > 500, "{owned} buffers, {exchanged} reuses");
+}
+
+#[test]
 fn a_compact_ring_whose_reader_keeps_up_stays_within_a_few_pages() {
     let (mut writer, mut reader) = real_ring(256 << 10, 256 << 10);
     writer.set_compact(true);
@@ -252,7 +297,9 @@ fn scribbles_never_lead_outside_the_ring_or_past_a_frames_end() {
         let slot = reader.at.slots;
         let owed = reader.rest;
         writer.memory.fill_slot(slot, Relaxed, |body| {
-            body[MAX_HEADER..].copy_from_slice(&rng.u32(..300).to_le_bytes());
+            body[MAX_HEADER..].copy_from_slice(
+                &(rng.u32(..300) * rng.u32(..2) + ((rng.u32(..20) * rng.u32(..2)) << 24)).to_le_bytes(),
+            );
             rng.u32(..) >> rng.u32(..20)
         });
         let read = reader.read(|piece| match piece {

@@ -2,10 +2,12 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use estafet_btl::{Full, MAX_HEADER, Payload};
-use estafet_sys::arch::StreamingCopy;
+use estafet_btl::{Full, Payload};
+use estafet_sys::arch::{StreamingCopy, copy_to_shared};
 
-use super::format::{BODY, COMPACT_BATCH, COMPACT_LEN, Control, LINE, Memory, Position, WRITER_WAITS};
+use super::format::{
+    BODY, BUFFERS, Buffer, COMPACT_BATCH, COMPACT_LEN, Control, LINE, Memory, Position, Trailer, WRITER_WAITS,
+};
 
 /// The writer asks for the slot this far ahead, which the reader's cache holds from the last lap.
 const PREFETCH_SLOTS: u32 = 8;
@@ -17,11 +19,24 @@ const CLAIMED_SLOTS: u32 = 8;
 /// A packer fills this much at a time, to be streamed from there.
 const BOUNCE_LEN: usize = 4 << 10;
 
-/// The size of the pieces of a payload of `len`: small enough to overlap, large enough to copy fast.
+/// Where a payload goes that does not fit into its slot, and with which stores.
+#[derive(Clone, Copy)]
+pub enum Placement {
+    /// The data area, for a payload of a few lines.
+    Short,
+    /// The data area.
+    Cached,
+    /// The data area, past the caches.
+    Streamed(StreamingCopy),
+    /// An exchange buffer that this end owns.
+    Exchange(Buffer),
+}
+
+/// The size of the pieces of a payload of `len`: two, so that the copies overlap, unless that gains less than
+/// the transfer of one more slot costs.
 #[inline(always)]
-fn piece_for(len: usize, streams: bool) -> usize {
-    // Each piece that is streamed ends with a fence.
-    (len / 8).clamp(if streams { 4 << 10 } else { 2 << 10 }, 16 << 10).next_multiple_of(LINE)
+fn piece_for(len: usize) -> usize {
+    (len / 2).clamp(16 << 10, 32 << 10).next_multiple_of(LINE)
 }
 
 /// Like [`Payload::take`], with streaming stores.
@@ -46,13 +61,15 @@ pub struct Writer<M> {
     reach: usize,
     /// From where it thinks of starting over.
     soft_reach: usize,
+    /// How many of this ring's exchange buffers it has put into use.
+    buffers_used: u8,
 }
 
 impl<M: Memory> Writer<M> {
     /// For fresh memory.
     pub fn new(memory: M) -> Self {
         let reach = memory.narrow_len();
-        Self { memory, at: Position::default(), read: Position::default(), reach, soft_reach: reach }
+        Self { memory, at: Position::default(), read: Position::default(), reach, soft_reach: reach, buffers_used: 0 }
     }
 
     /// Has it keep to a few pages while the reader keeps up.
@@ -78,6 +95,15 @@ impl<M: Memory> Writer<M> {
         &self.memory
     }
 
+    pub(crate) fn memory_mut(&mut self) -> &mut M {
+        &mut self.memory
+    }
+
+    /// An exchange buffer that has never been used. Half of them wait until the ring is wide.
+    pub fn fresh_buffer(&self) -> Option<Buffer> {
+        (self.buffers_used < if self.is_wide() { BUFFERS } else { BUFFERS / 2 }).then_some(Buffer(self.buffers_used))
+    }
+
     /// Changes with every frame.
     pub fn position(&self) -> u32 {
         self.at.slots
@@ -88,7 +114,7 @@ impl<M: Memory> Writer<M> {
     pub fn write(&mut self, kind: u8, header: &[u8], mut payload: Payload<'_>) -> Result<(), Full> {
         let len = payload.remaining();
         if header.len() + len > BODY {
-            return self.write_long(kind, header, payload, None);
+            return self.write_long(kind, header, payload, Placement::Short);
         }
         if self.at.slots.wrapping_sub(self.read.slots) >= self.memory.slots() {
             self.look_for_room(self.at.after(1, 0))?;
@@ -109,40 +135,46 @@ impl<M: Memory> Writer<M> {
         Ok(())
     }
 
-    /// The same for a frame that does not fit into a slot, streamed by `kernel` if there is one.
+    /// The same for a frame that does not fit into a slot.
     #[inline(always)]
     pub fn write_long(
         &mut self,
         kind: u8,
         header: &[u8],
         mut payload: Payload<'_>,
-        kernel: Option<StreamingCopy>,
+        placement: Placement,
     ) -> Result<(), Full> {
         let len = payload.remaining();
         let data_len = self.memory.data_len();
-        let piece = piece_for(len, kernel.is_some());
-        let restarts = self.at.offset(data_len) + len > self.soft_reach && self.restarts(len);
+        let buffer = if let Placement::Exchange(buffer) = placement { Some(buffer) } else { None };
+        // How far a piece takes us in the data area.
+        let advance = |len| if buffer.is_some() { 0 } else { len };
+        let piece = piece_for(len);
+        let restarts = buffer.is_none() && self.at.offset(data_len) + len > self.soft_reach && self.restarts(len);
         let start = self.at.start(restarts, data_len);
-        let end = start.after(if len <= piece { 1 } else { len.div_ceil(piece) as u32 }, len);
+        let end = start.after(if len <= piece { 1 } else { len.div_ceil(piece) as u32 }, advance(len));
         if !self.has_room(end) {
             self.look_for_room(end)?;
         }
         self.at = start;
-        let first = self.copy_piece(&mut payload, piece, kernel);
+        if buffer.is_some() && buffer == self.fresh_buffer() {
+            self.buffers_used += 1;
+        }
+        let first = self.copy_piece(&mut payload, 0, piece, placement);
         let flags = if first < len { Control::MORE } else { 0 } | if restarts { Control::RESTARTS } else { 0 };
         // The reader is polling this line, so it is written last and all at once.
         self.publish(
-            first,
+            advance(first),
             #[inline(always)]
             |body| {
                 body[..header.len()].copy_from_slice(header);
-                body[MAX_HEADER..].copy_from_slice(&((len - first) as u32).to_le_bytes());
+                Trailer { rest: len - first, buffer }.write(body);
                 Control(Control::new(kind, header.len(), first).0 | flags)
             },
         );
-        while payload.remaining() > 0 {
-            let next = self.copy_piece(&mut payload, piece, kernel);
-            self.publish(next, |_| Control::new(0, 0, next));
+        while let rest @ 1.. = payload.remaining() {
+            let next = self.copy_piece(&mut payload, len - rest, piece, placement);
+            self.publish(advance(next), |_| Control::new(0, 0, next));
         }
         Ok(())
     }
@@ -175,13 +207,19 @@ impl<M: Memory> Writer<M> {
     }
 
     #[inline(always)]
-    fn copy_piece(&mut self, payload: &mut Payload<'_>, piece: usize, kernel: Option<StreamingCopy>) -> usize {
+    fn copy_piece(&mut self, payload: &mut Payload<'_>, done: usize, piece: usize, placement: Placement) -> usize {
         let start = self.at.offset(self.memory.data_len());
         let len = piece.min(payload.remaining());
-        let into = self.memory.data_mut(start..start + len);
-        match kernel {
-            Some(kernel) => stream(kernel, payload, into),
-            None => payload.take(into),
+        let into = match placement {
+            Placement::Exchange(buffer) => self.memory.buffer_mut(buffer, done..done + len),
+            _ => self.memory.data_mut(start..start + len),
+        };
+        match (placement, payload) {
+            (Placement::Streamed(kernel), payload) => stream(kernel, payload, into),
+            (Placement::Cached | Placement::Exchange(_), Payload::Bytes(bytes)) => {
+                copy_to_shared(bytes.split_off(..len).expect("a piece lies within its payload"), into);
+            }
+            (_, payload) => payload.take(into),
         }
         len
     }
@@ -190,7 +228,7 @@ impl<M: Memory> Writer<M> {
     fn publish(&mut self, bytes: usize, fill: impl FnOnce(&mut [u8; BODY]) -> Control) {
         let at = self.at;
         let lap = Control::lap(self.at.slots, self.memory.slots());
-        // Release, with the Acquire in `Reader::look`.
+        // Release, with the Acquire in `Reader::next_slot`.
         self.memory.fill_slot(
             at.slots,
             Release,

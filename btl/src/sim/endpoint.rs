@@ -84,7 +84,12 @@ unsafe impl Transport for SimBtl {
 
     fn split(&mut self, peer: PeerId, len: usize) -> Split {
         let rng = &mut self.reach(peer).0.rng;
-        Split { get: [0, len, rng.usize(..=len)][rng.usize(..3)], put: rng.bool(), is_timed: rng.bool() }
+        Split {
+            get: [0, len, rng.usize(..=len)][rng.usize(..3)],
+            put: rng.bool(),
+            is_timed: rng.bool(),
+            is_provisional: rng.bool(),
+        }
     }
 
     fn arrived(&mut self, peer: PeerId, _: usize) {

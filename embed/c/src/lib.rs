@@ -14,6 +14,7 @@ mod error;
 mod explain;
 mod host;
 mod launcher;
+mod layout;
 mod messages;
 mod params;
 mod types;

@@ -80,7 +80,7 @@ pub unsafe extern "C" fn estafet_send(
         let mode = mode(flags)?;
         let peer = endpoint.peer(peer)?;
         // SAFETY: `buffer` is null or valid, and its memory is left alone until this call returns.
-        let buffer = unsafe { estafet_buffer::checked(buffer)?.to_send() };
+        let buffer = unsafe { estafet_buffer::checked(buffer)?.to_send()? };
         let ended = endpoint.engine.send(&endpoint.host, peer, envelope.info(), buffer, mode);
         endpoint.report(ended.map_err(Error::from)?, status)
     })
@@ -98,7 +98,7 @@ pub unsafe extern "C" fn estafet_isend(
 ) -> estafet_code {
     // SAFETY: both pointers are null or valid until the operation ends, and the engine calls the closure under its lock.
     code(|| unsafe {
-        let buffer = estafet_buffer::checked(buffer)?.to_send();
+        let buffer = estafet_buffer::checked(buffer)?.to_send()?;
         let mode = mode(flags)?;
         let callback = Callback::checked(callback)?;
         let endpoint = non_null(endpoint, "endpoint")?;
@@ -148,7 +148,7 @@ pub unsafe extern "C" fn estafet_recv(
         }
         let from = endpoint.source(peer)?;
         // SAFETY: the memory is left alone until this call returns.
-        let ended = endpoint.engine.receive(&endpoint.host, from, envelope.pattern(), unsafe { buffer.to_receive() });
+        let ended = endpoint.engine.receive(&endpoint.host, from, envelope.pattern(), unsafe { buffer.to_receive()? });
         endpoint.report(ended.map_err(Error::from)?, status)
     })
 }
@@ -185,7 +185,7 @@ unsafe fn irecv(
 ) -> estafet_code {
     // SAFETY: both pointers are null or valid until the operation ends, and the engine calls the closure under its lock.
     code(|| unsafe {
-        let buffer = estafet_buffer::checked(buffer)?.to_receive();
+        let buffer = estafet_buffer::checked(buffer)?.to_receive()?;
         let callback = Callback::checked(callback)?;
         let endpoint = non_null(endpoint, "endpoint")?;
         let from = endpoint.source(peer)?;
@@ -232,12 +232,19 @@ pub unsafe extern "C" fn estafet_imrecv(
 ) -> estafet_code {
     // SAFETY: both pointers are null or valid until the operation ends, and the engine calls the closure under its lock.
     code(|| unsafe {
-        let buffer = estafet_buffer::checked(buffer)?.to_receive();
+        let buffer = estafet_buffer::checked(buffer)?.to_receive()?;
         let callback = Callback::checked(callback)?;
         let endpoint = non_null(endpoint, "endpoint")?;
         endpoint.engine.start_claimed(Claim(claim as usize), buffer, callback, |request| callback.set_request(request));
         Ok(())
     })
+}
+
+/// A fast path: ends the `request` of a callback, if that is the oldest receive and its short message is here or about to be.
+/// Its `record` is offered the success, or else its `run` is left to the next poll. With false it has done nothing at all.
+#[unsafe(no_mangle)]
+pub extern "C" fn estafet_finish_now(endpoint: Option<&estafet_endpoint>, request: u64) -> bool {
+    endpoint.is_some_and(|endpoint| endpoint.engine.finish_now(RequestId::from_bits(request)))
 }
 
 /// Cancels the `request` of a callback, unless it has been matched or has ended. That callback is told either way.

@@ -9,6 +9,7 @@ use estafet_engine::{
 };
 
 use crate::error::{bad_argument, estafet_code, non_null};
+use crate::layout::{STRIDED, estafet_strided};
 
 /// As a receive's source and as its peer: any.
 pub const ESTAFET_ANY_SOURCE: u32 = 0xffff_ffff;
@@ -62,6 +63,13 @@ pub struct estafet_buffer {
     pub convert: Option<unsafe extern "C" fn(data: *mut c_void, bytes: *mut c_void, len: usize)>,
 }
 
+/// The buffer for strided data. `strided` must last only until the call that takes the buffer returns. Unlike a
+/// `convert` of the caller's, it lets a transfer go on in the background, and moves long blocks without packing.
+#[unsafe(no_mangle)]
+pub extern "C" fn estafet_strided_buffer(strided: *const estafet_strided) -> estafet_buffer {
+    estafet_buffer { data: strided.cast_mut().cast(), len: 0, convert: Some(STRIDED) }
+}
+
 struct Converter(unsafe extern "C" fn(*mut c_void, *mut c_void, usize), *mut c_void);
 
 // SAFETY: callers are told that callbacks run on any thread that uses the endpoint.
@@ -94,12 +102,16 @@ impl estafet_buffer {
     }
 
     #[inline(always)]
-    pub unsafe fn to_send(self) -> SendBuffer {
-        match self.convert {
+    pub unsafe fn to_send(self) -> Result<SendBuffer, estafet_code> {
+        Ok(match self.convert {
             // SAFETY: the caller leaves the bytes alone until the send has ended.
             None => SendBuffer::Contiguous(unsafe { Region::new(self.data.cast(), self.len) }),
+            Some(convert) if std::ptr::fn_addr_eq(convert, STRIDED) => {
+                // SAFETY: `estafet_strided_buffer` has made it, and the caller leaves the bytes alone.
+                unsafe { estafet_strided::readable(self.data.cast()) }?.into()
+            }
             Some(convert) => SendBuffer::Packed(self.len, Box::new(Converter(convert, self.data))),
-        }
+        })
     }
 
     /// A receive's buffer, if it is in one piece.
@@ -111,12 +123,16 @@ impl estafet_buffer {
     }
 
     #[inline(always)]
-    pub unsafe fn to_receive(self) -> ReceiveBuffer {
-        match self.convert {
+    pub unsafe fn to_receive(self) -> Result<ReceiveBuffer, estafet_code> {
+        Ok(match self.convert {
             // SAFETY: the caller leaves the bytes alone until the receive has ended.
             None => ReceiveBuffer::Contiguous(unsafe { RegionMut::new(self.data.cast(), self.len) }),
+            Some(convert) if std::ptr::fn_addr_eq(convert, STRIDED) => {
+                // SAFETY: `estafet_strided_buffer` has made it, and the caller leaves the bytes alone.
+                ReceiveBuffer::Strided(unsafe { estafet_strided::writable(self.data.cast()) }?)
+            }
             Some(convert) => ReceiveBuffer::Packed(self.len, Box::new(Converter(convert, self.data))),
-        }
+        })
     }
 }
 
@@ -157,8 +173,8 @@ pub struct estafet_callback {
     pub run: Option<unsafe extern "C" fn(callback: *mut estafet_callback, status: *const estafet_status)>,
     /// Estafet leaves it alone.
     pub user_data: *mut c_void,
-    /// A short cut, or null. It may be offered a success first, even in the middle of a poll, and may
-    /// only store to memory. If it returns true, `run` is not called.
+    /// A short cut, or null. It may be offered a success first, under Estafet's lock or by the call that starts the
+    /// operation, and may only store to memory. If it returns true, `run` is not called.
     pub record:
         Option<unsafe extern "C" fn(callback: *mut estafet_callback, source: u32, tag: i64, len: usize) -> bool>,
     /// Set by Estafet, for `estafet_cancel`. It is stale once the request has ended.
@@ -208,12 +224,10 @@ impl Completion for Callback {
 impl Runnable for Callback {
     #[inline(always)]
     fn run(self, status: Status) {
-        if let Err(Self(callback)) = self.record(status) {
-            // SAFETY: the callback has not run yet, so it is still valid.
-            unsafe {
-                if let Some(run) = (*callback.as_ptr()).run {
-                    run(callback.as_ptr(), &status.into())
-                }
+        // SAFETY: the callback has not run yet, so it is still valid.
+        unsafe {
+            if let Some(run) = (*self.0.as_ptr()).run {
+                run(self.0.as_ptr(), &status.into());
             }
         }
     }

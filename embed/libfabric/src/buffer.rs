@@ -3,12 +3,13 @@
 
 use std::ffi::c_void;
 
-use estafet_engine::{ReceiveBuffer, Region, RegionMut, SendBuffer};
+use estafet_engine::{ReceiveBuffer, Region, RegionMut, SendBuffer, Strided, StridedMut};
 use estafet_sys::fabric::iovec;
 
 use crate::code::{Code, Result};
 
 pub const MOST_PARTS: usize = 64;
+const CHECKED: &str = "`several` has checked the lengths and the addresses";
 
 /// Memory that the engine may use until its operation has ended.
 pub enum Buffer {
@@ -44,6 +45,7 @@ impl Buffer {
     fn several(parts: Vec<Self>) -> Result<Self> {
         let parts = Vec::from_iter(parts.iter().filter_map(Self::region).filter(|part| part.capacity() > 0));
         parts.iter().try_fold(0isize, |sum, part| sum.checked_add_unsigned(part.capacity())).ok_or(Code::INVALID)?;
+        Code::INVALID.unless(parts.iter().all(|part| part.start().addr() <= isize::MAX as usize - part.capacity()))?;
         Ok(match parts[..] {
             [] => Self::empty(),
             [only] => Self::One(only),
@@ -84,7 +86,9 @@ impl Buffer {
     pub fn into_send(self) -> SendBuffer {
         match self {
             Self::One(region) => SendBuffer::Contiguous(region.readable()),
-            Self::Several(parts) => SendBuffer::vectored(parts.into_iter().map(RegionMut::readable)),
+            Self::Several(parts) => {
+                Strided::from_parts(parts.into_iter().map(RegionMut::readable)).expect(CHECKED).into()
+            }
         }
     }
 
@@ -92,7 +96,7 @@ impl Buffer {
     pub fn into_receive(self) -> ReceiveBuffer {
         match self {
             Self::One(region) => ReceiveBuffer::Contiguous(region),
-            Self::Several(parts) => ReceiveBuffer::vectored(parts),
+            Self::Several(parts) => ReceiveBuffer::Strided(StridedMut::from_parts(parts).expect(CHECKED)),
         }
     }
 }

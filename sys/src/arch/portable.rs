@@ -15,6 +15,12 @@ pub fn prefetch_for_read<T>(_line: *const T) {}
 #[inline(always)]
 pub fn prefetch_for_write<T>(_line: *const T) {}
 
+/// Like `copy_from_slice`.
+#[inline(always)]
+pub fn copy_to_shared(from: &[u8], into: &mut [u8]) {
+    into.copy_from_slice(from);
+}
+
 /// There are no streaming stores.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Streaming {}

@@ -27,6 +27,28 @@ pub fn prefetch_for_write<T>(line: *const T) {
     unsafe { asm!("prefetchw [{}]", in(reg) line.addr(), options(nostack, readonly, preserves_flags)) };
 }
 
+/// Like `copy_from_slice`, for a kilobyte or more that start at a cache line and that another core will read.
+///
+/// A string move writes whole lines without first fetching them from that core. libc uses one only at some sizes and
+/// on some processors. A later store with `Release` publishes the bytes, as it does plain ones.
+#[inline(always)]
+pub fn copy_to_shared(from: &[u8], into: &mut [u8]) {
+    assert_eq!(from.len(), into.len());
+    if !is_x86_feature_detected!("ermsb") {
+        return into.copy_from_slice(from);
+    }
+    // SAFETY: both slices have this length and do not overlap, and the ABI keeps the direction flag clear.
+    unsafe {
+        asm!(
+            "rep movsb",
+            inout("rsi") from.as_ptr() => _,
+            inout("rdi") into.as_mut_ptr() => _,
+            inout("rcx") into.len() => _,
+            options(nostack, preserves_flags),
+        );
+    }
+}
+
 /// A value exists only if the processor has those instructions.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Streaming {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::{IoSlice, IoSliceMut};
 
-use estafet::init;
+use estafet::{Layout, init};
 use estafet_tests::{Job, case, noise};
 
 use crate::{SIZES, await_signal, barrier, signal, swap_with_all, until};
@@ -40,8 +40,8 @@ fn every_way_gets_its_trial_and_no_byte_is_lost_in_the_changes() {
     uncrowded(2)
         .run(|| {
             let world = init().unwrap();
-            let mut arrived = vec![0; 200_000];
-            for round in 0..150 {
+            let mut arrived = vec![0; 100_000];
+            for round in 0..800 {
                 let bytes = noise(round, arrived.len());
                 if world.rank() == 0 {
                     world.send(1, 1, &bytes).unwrap();
@@ -63,6 +63,36 @@ fn every_way_gets_its_trial_and_no_byte_is_lost_in_the_changes() {
 }
 
 #[test]
+fn long_blocks_of_a_layout_are_not_packed() {
+    let job = Job::of(2).mca("pml_rendezvous", "put");
+    job.run_on_each(|| {
+        let world = init().unwrap();
+        let long = Layout::vector(6, 100_000, 100_003);
+        let shifted = Layout::indexed([500_000..700_000, 7..400_007]);
+        let short = Layout::vector(200_000, 3, 4);
+        let source = noise(1, 800_000);
+        let packed = Vec::from_iter(source.chunks(100_003).take(6).flat_map(|block| &block[..100_000]).copied());
+        if world.rank() == 0 {
+            world.send_strided(1, 1, &source, &long).unwrap();
+            assert_eq!((world.counters().put_bytes, world.counters().copy_bytes), (600_000, 0));
+            return drop(world.isend_strided(1, 1, source, &long).unwrap().wait().unwrap());
+        }
+        let mut target = vec![0; source.len()];
+        world.recv_strided(0, 1, &mut target, &shifted).unwrap();
+        assert!(target == [&[0; 7], &packed[200_000..], &[0; 99_993], &packed[..200_000], &[0; 100_000]].concat());
+        let (target, _) = world.irecv_strided(0, 1, vec![0u8; source.len()], &short).unwrap().wait().unwrap();
+        assert!(target.chunks(4).zip(packed.chunks(3)).all(|(place, block)| place[..3] == *block && place[3] == 0));
+    });
+}
+
+#[test]
+#[should_panic(expected = "the layout needs 11 elements, and the slice has 10")]
+fn a_layout_must_lie_within_its_slice() {
+    let world = estafet::init_with(&[("btl", "self")]).unwrap();
+    let _ = world.recv_strided(0, 1, &mut [0u32; 10], &Layout::vector(3, 1, 5));
+}
+
+#[test]
 fn only_as_many_rings_grow_as_are_allowed() {
     let job = uncrowded(3).mca("btl_sm_wide_rings", "1").mca("pml_rendezvous", "copy");
     job.run(|| {
@@ -73,7 +103,7 @@ fn only_as_many_rings_grow_as_are_allowed() {
             let status = fs::read_to_string("/proc/self/status").unwrap();
             let shared = status.lines().find_map(|line| line.strip_prefix("RssShmem:")).unwrap();
             let kibibytes: usize = shared.trim_end_matches("kB").trim().parse().unwrap();
-            assert!([2048..2200, 256..400][world.rank() - 1].contains(&kibibytes), "{kibibytes} KiB");
+            assert!([2048..2700, 256..700][world.rank() - 1].contains(&kibibytes), "{kibibytes} KiB");
             return barrier(&world);
         }
         for to in 1..3 {

@@ -1,4 +1,4 @@
-//! The cases of `tests/mpi/stalls.c`, and the random program.
+//! The cases of `tests/mpi/stalls.c`, and the random programs.
 
 use estafet_tests::{Ended, compile, finish, mpirun};
 
@@ -70,5 +70,17 @@ fn a_random_program_gets_every_byte() {
             job.args(options).arg(&program).args([&seed.to_string(), "40", threads]);
             finish(&mut job).quiet().carried_by_estafet(ranks);
         }
+    }
+}
+
+#[test]
+fn random_datatypes_move_the_bytes_that_the_host_packs() {
+    let scratch = tempfile::tempdir().unwrap();
+    let program = compile("datatypes", scratch.path());
+    let by_put = ["--mca", "pml_estafet_pml_rendezvous", "put"];
+    for (seed, (ranks, options)) in [(2, &[][..]), (2, &TCP), (3, &by_put), (1, &[])].into_iter().enumerate() {
+        finish(mpirun(ranks).args(options).arg(&program).args([&seed.to_string(), "400"]))
+            .quiet()
+            .carried_by_estafet(ranks);
     }
 }

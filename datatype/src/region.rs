@@ -98,7 +98,7 @@ impl RegionMut {
 
 /// `copy_from_slice`, without a call for the shortest messages.
 #[inline(always)]
-pub(crate) fn copy(from: &[u8], into: &mut [u8]) {
+pub fn copy(from: &[u8], into: &mut [u8]) {
     assert_eq!(from.len(), into.len());
     // SAFETY: both are valid for that length, and a mutable borrow overlaps no other.
     unsafe { copy_raw(from.as_ptr(), into.as_mut_ptr(), from.len()) }
@@ -107,7 +107,7 @@ pub(crate) fn copy(from: &[u8], into: &mut [u8]) {
 /// # Safety
 /// As for [`std::ptr::copy_nonoverlapping`].
 #[inline(always)]
-unsafe fn copy_raw(from: *const u8, into: *mut u8, len: usize) {
+pub(crate) unsafe fn copy_raw(from: *const u8, into: *mut u8, len: usize) {
     // SAFETY: each pair of moves covers the two ends of `len` bytes, and is no wider than they are.
     unsafe {
         let ends = |width| {
