@@ -64,7 +64,7 @@ pub trait Memory {
     fn prefetch_data(&self, _offset: usize) {}
 }
 
-/// An exchange buffer, as one ring names it. The first [`BUFFERS`] lie in that ring, and the others in the reverse ring.
+/// An exchange buffer, as one ring names it. The first `BUFFERS` lie in that ring, and the others in the reverse ring.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Buffer(pub u8);
 
