@@ -15,7 +15,8 @@ use crate::selector::Selector;
 
 /// Below this, plain stores win at any distance.
 pub const LONG_FRAME: usize = 1 << 10;
-const PAGE: usize = 4096;
+/// A message that both ends copy is split at a multiple of this.
+const SPLIT_UNIT: usize = 4096;
 
 const PLAIN: usize = 0;
 const STREAMING: usize = 1;
@@ -118,7 +119,7 @@ impl Timings {
         batch.pending += 1;
         batch.alike = batch.alike.saturating_add(1);
         let split = match kind.1 {
-            HALVES => Split::new(len - len / 2 / PAGE * PAGE, true),
+            HALVES => Split::new(len - len / 2 / SPLIT_UNIT * SPLIT_UNIT, true),
             GET => Split::new(len, false),
             _ => Split::default(),
         };

@@ -1,21 +1,38 @@
 //! `estafet doctor`: whether this host is fit for jobs, and what to do if it is not.
 
 mod host;
-pub mod trial;
+mod mpi_job;
+mod trial;
 
 use std::collections::HashSet;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use serde_json::json;
 
 use crate::mpi::Host;
 use crate::setup::Setup;
-use crate::{print, switch};
+use crate::{VERSION, print, switch};
 
 const LAUNCHERS: [&str; 4] = ["mpirun", "mpiexec", "mpirun.openmpi", "mpiexec.mpich"];
 const WIDTH: usize = 110;
 /// That of the two columns before the text.
 const MARGIN: &str = "                       ";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Fail on a warning too, as a node's health check should
+    #[arg(long)]
+    strict: bool,
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+    #[arg(long, hide = true)]
+    as_rank: bool,
+    #[arg(long, hide = true, value_name = "LIBRARY")]
+    as_rank_of: Option<PathBuf>,
+}
 
 /// What a check has found. The second text is the remedy.
 enum Finding {
@@ -36,12 +53,17 @@ impl Finding {
         make(what.into(), remedy.into())
     }
 
-    fn text(&self, subject: &str) -> String {
-        let (verdict, what, remedy) = match self {
+    /// The verdict, what has been found, and the remedy.
+    fn parts(&self) -> (&str, &String, Option<&String>) {
+        match self {
             Self::Fine(what) => ("ok", what, None),
             Self::Warning(what, remedy) => ("warning", what, Some(remedy)),
             Self::Error(what, remedy) => ("ERROR", what, Some(remedy)),
-        };
+        }
+    }
+
+    fn text(&self, subject: &str) -> String {
+        let (verdict, what, remedy) = self.parts();
         let fill = |head: &str, text: &str| {
             let options = textwrap::Options::new(WIDTH).initial_indent(head).subsequent_indent(MARGIN);
             textwrap::fill(text, options.break_words(false).word_splitter(textwrap::WordSplitter::NoHyphenation)) + "\n"
@@ -62,8 +84,10 @@ fn mpis(setup: &Setup) -> Vec<Finding> {
             .as_ref()
             .map_or_else(|_| launcher.canonicalize().unwrap_or_default().display().to_string(), Host::to_string);
         if seen.insert((launcher.parent().and_then(|it| it.canonicalize().ok()), name.clone())) {
-            findings.push(match host.and_then(|host| switch::changes_for(setup, &host)) {
-                Ok(_) => Finding::Fine(format!("{name} can run on Estafet: estafet exec {path} ...")),
+            let tried =
+                host.and_then(|host| switch::changes(setup, &host).and_then(|_| mpi_job::run(setup, &host, &launcher)));
+            findings.push(match tried {
+                Ok(()) => Finding::Fine(format!("{name} has run a job on Estafet: estafet exec {path} ...")),
                 Err(error) => Finding::from_message(Finding::Warning, &format!("{error:#}"), "use another MPI"),
             });
         }
@@ -78,14 +102,30 @@ fn mpis(setup: &Setup) -> Vec<Finding> {
     findings
 }
 
-/// Prints each finding as it comes. It fails only if a transfer does.
-pub fn doctor(setup: &Setup) -> Result<ExitCode> {
+/// Prints each finding as it comes, or all as JSON at the end.
+pub fn doctor(setup: &Setup, options: &Options) -> Result<ExitCode> {
+    if let Some(library) = &options.as_rank_of {
+        return mpi_job::rank(library);
+    } else if options.as_rank {
+        return trial::rank();
+    }
+    let mut is_fit = true;
+    let mut findings = Vec::new();
+    check(setup, |subject, finding| {
+        is_fit &= matches!(finding, Finding::Fine(_)) || !(options.strict || matches!(finding, Finding::Error(..)));
+        let (verdict, what, remedy) = finding.parts();
+        findings.push(json!({ "check": subject, "verdict": verdict.to_lowercase(), "found": what, "remedy": remedy }));
+        print(&if options.json { String::new() } else { finding.text(subject) }).map(drop)
+    })?;
+    if options.json {
+        print(&format!("{}\n", json!({ "version": 1, "estafet": VERSION, "passed": is_fit, "findings": findings })))?;
+    }
+    Ok(if is_fit { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Only a transfer that fails is an error.
+fn check(setup: &Setup, mut tell: impl FnMut(&str, Finding) -> Result<()>) -> Result<()> {
     let settings = &setup.settings;
-    let mut status = ExitCode::SUCCESS;
-    let mut tell = |subject: &str, finding: Finding| {
-        status = if matches!(finding, Finding::Error(..)) { ExitCode::FAILURE } else { status };
-        print(&finding.text(subject)).map(drop)
-    };
     for warning in settings.warnings() {
         tell("parameters", Finding::warning(warning, "correct or remove it; `estafet info` lists them all"))?;
     }
@@ -108,5 +148,5 @@ pub fn doctor(setup: &Setup) -> Result<ExitCode> {
         let failed = |why: String| Finding::from_message(Finding::Error, &format!("by {transport}, {why}"), &remedy);
         tell("transfer", outcome.map_or_else(failed, fine))?;
     }
-    Ok(status)
+    Ok(())
 }

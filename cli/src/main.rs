@@ -4,6 +4,7 @@ mod bench;
 mod binding;
 mod doctor;
 mod info;
+mod layouts;
 mod mpi;
 mod mpir;
 mod run;
@@ -19,7 +20,10 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 use setup::{Params, Setup};
+
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (commit ", env!("ESTAFET_COMMIT"), ")");
 
 /// The layer under MPI that moves messages
 ///
@@ -29,7 +33,7 @@ use setup::{Params, Setup};
 /// Parameters come from --mca, then from variables ESTAFET_MCA_<name>, then from ~/.estafet/mca-params.conf, and then
 /// from PREFIX/etc/estafet-mca-params.conf.
 #[derive(Parser)]
-#[command(name = "estafet", version)]
+#[command(name = "estafet", version = VERSION)]
 struct Cli {
     #[command(flatten)]
     params: Params,
@@ -86,19 +90,19 @@ enum Action {
     Info {
         #[command(flatten)]
         params: Params,
-        /// List only the parameters whose names contain this
-        name: Option<String>,
+        #[command(flatten)]
+        options: info::Options,
     },
     /// Say who waits for whom, and why, in your jobs on this machine, without disturbing them
     Stuck(stuck::Options),
-    /// Check this host's limits, devices and MPIs, run a short transfer, and say what to fix
+    /// Check this host's limits, devices and MPIs, run short jobs on them, and say what to fix
     Doctor {
         #[command(flatten)]
         params: Params,
-        #[arg(long, hide = true)]
-        as_rank: bool,
+        #[command(flatten)]
+        options: doctor::Options,
     },
-    /// Write the manual pages into a directory
+    /// Write the manual pages and the shells' completions into a directory
     #[command(hide = true)]
     Manual { directory: PathBuf },
 }
@@ -115,20 +119,22 @@ fn act(Cli { params: early, action }: Cli) -> Result<ExitCode> {
     match action {
         Action::Exec(program) => switch::exec(&Setup::new([&early, &program.params])?, &program.command),
         Action::Env { format, launcher, params } => {
-            print(&format.script(&switch::changes(&Setup::new([&early, &params])?, &launcher)?)?)
+            let setup = Setup::new([&early, &params])?;
+            let host = mpi::Host::of(&launcher)?;
+            print(&format.script(&switch::changes(&setup, &host)?, &setup.prefix, &host)?)
         }
         Action::Run { ranks, bind_to, hold, program } => {
             let setup = Setup::for_any_btl([&early, &program.params])?;
             run::run(&setup, run::Shape { size: ranks.into(), binding: bind_to, hold }, &program.command)
         }
         Action::Bench { options, params } => bench::bench(&Setup::new([&early, &params])?, &options),
-        Action::Info { params, name } => {
-            print(&info::listing(&Setup::new([&early, &params])?.settings, name.as_deref())?)
-        }
+        Action::Info { params, options } => print(&info::listing(&Setup::with_open_mpi([&early, &params])?, &options)?),
         Action::Stuck(options) => print(&stuck::stuck(&options)?),
-        Action::Doctor { as_rank: true, .. } => doctor::trial::rank(),
-        Action::Doctor { params, .. } => doctor::doctor(&Setup::new([&early, &params])?),
+        Action::Doctor { params, options } => doctor::doctor(&Setup::new([&early, &params])?, &options),
         Action::Manual { directory } => {
+            for shell in [Shell::Bash, Shell::Fish, Shell::Zsh] {
+                clap_complete::generate_to(shell, &mut Cli::command(), "estafet", &directory)?;
+            }
             Ok(clap_mangen::generate_to(Cli::command(), directory).map(|()| ExitCode::SUCCESS)?)
         }
     }

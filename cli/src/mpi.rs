@@ -2,13 +2,19 @@
 
 use std::ffi::OsStr;
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 
 /// An MPI that can host us.
-pub enum Host {
+pub struct Host {
+    pub kind: Kind,
+    /// The directory of its programs.
+    pub bin: PathBuf,
+}
+
+pub enum Kind {
     /// Of this version.
     OpenMpi(String),
     Mpich,
@@ -17,10 +23,10 @@ pub enum Host {
 
 impl fmt::Display for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::OpenMpi(version) => write!(f, "Open MPI {version}"),
-            Self::Mpich => f.write_str("MPICH"),
-            Self::Intel => f.write_str("Intel MPI"),
+        match &self.kind {
+            Kind::OpenMpi(version) => write!(f, "Open MPI {version}"),
+            Kind::Mpich => f.write_str("MPICH"),
+            Kind::Intel => f.write_str("Intel MPI"),
         }
     }
 }
@@ -43,22 +49,48 @@ impl Host {
     pub fn of(launcher: &OsStr) -> Result<Self> {
         let banner = output(Command::new(launcher).arg("--version"))?;
         let first_line = banner.lines().next().unwrap_or_default();
-        if let Some((_, version)) = ["(Open MPI) ", "(OpenRTE) "].iter().find_map(|name| first_line.split_once(name)) {
-            Ok(Self::OpenMpi(version.trim().into()))
+        let mut bin = which::which(launcher).with_context(|| format!("cannot find {launcher:?}"))?.canonicalize()?;
+        bin.pop();
+        let open_mpi = ["(Open MPI) ", "(OpenRTE) "].iter().find_map(|name| first_line.split_once(name));
+        let kind = if let Some((_, version)) = open_mpi {
+            Kind::OpenMpi(version.trim().into())
         } else if first_line.starts_with("Intel(R) MPI") {
-            Ok(Self::Intel)
+            Kind::Intel
         } else if first_line.starts_with("HYDRA") {
-            check_device(launcher).map(|()| Self::Mpich)
+            check_device(launcher, &bin).map(|()| Kind::Mpich)?
         } else {
             bail!("{launcher:?} says {first_line:?}, and Estafet runs only under Open MPI, MPICH and Intel MPI")
-        }
+        };
+        Ok(Self { kind, bin })
+    }
+
+    /// The shared libraries that an Open MPI's programs load, as the dynamic linker finds them.
+    pub fn open_mpi_libraries(&self) -> Result<Vec<PathBuf>> {
+        // A site's launcher may be a wrapper in a directory of its own.
+        let program = Some(self.bin.join("ompi_info")).filter(|path| path.exists()).unwrap_or("ompi_info".into());
+        let listing = output(Command::new(program).arg("--version").env("LD_TRACE_LOADED_OBJECTS", "1"))?;
+        Ok(listing.lines().filter_map(|line| Some(line.split_once(" => ")?.1.rsplit_once(" (")?.0.into())).collect())
+    }
+
+    /// The library that its programs link.
+    pub fn library(&self) -> Result<PathBuf> {
+        let candidates = match self.kind {
+            Kind::OpenMpi(_) => self.open_mpi_libraries()?,
+            _ => ["lib", "lib/release", "lib64"].map(|it| self.bin.with_file_name(it).join("libmpi.so.12")).into(),
+        };
+        let found = candidates.into_iter().find(|path| is_named(path, "libmpi.so") && path.exists());
+        found.with_context(|| format!("{self} has no shared libmpi, so it can load no plug-in; use a build that has"))
     }
 }
 
+/// Whether the name of a library starts so.
+pub fn is_named(library: &Path, start: &str) -> bool {
+    library.file_name().is_some_and(|name| name.to_string_lossy().starts_with(start))
+}
+
 /// MPICH's device is fixed when it is built, and the program that names it stands beside the launcher.
-fn check_device(launcher: &OsStr) -> Result<()> {
-    let found = which::which(launcher).with_context(|| format!("cannot find {launcher:?}"))?;
-    let facts = output(&mut Command::new(found.canonicalize()?.with_file_name("mpichversion")))?;
+fn check_device(launcher: &OsStr, bin: &Path) -> Result<()> {
+    let facts = output(&mut Command::new(bin.join("mpichversion")))?;
     let device = facts.lines().find_map(|line| line.strip_prefix("MPICH Device:")).unwrap_or("unknown").trim();
     ensure!(
         device.starts_with("ch4:") && device.contains("ofi"),

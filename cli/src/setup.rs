@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use estafet_engine::{BTL, all_params, load_settings};
+use estafet_engine::{BTL, all_params, load_settings, open_mpi};
 use estafet_mca::{Assignment, ENV_PREFIX, Level, PREFIX_VARIABLE, Settings, Sources};
 
 #[derive(clap::Args, Default)]
@@ -32,6 +32,15 @@ pub struct Setup {
 impl Setup {
     pub fn new(params: [&Params; 2]) -> Result<Self> {
         Self::given(Params::pairs(params))
+    }
+
+    /// As a rank under Open MPI sees them, with the `OMPI_MCA_*` variables.
+    pub fn with_open_mpi(params: [&Params; 2]) -> Result<Self> {
+        Self::load(Params::pairs(params), |sources| {
+            let mut sources = sources.clone();
+            open_mpi::add_environment(&mut sources);
+            Ok(load_settings(&sources)?)
+        })
     }
 
     /// For a program that may bring transports of its own, whose names only its ranks can check.

@@ -1,10 +1,22 @@
 //! `estafet env`: changes to the environment, as a script.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::switch::Change;
+use crate::mpi::Host;
+
+/// One change to the environment.
+pub enum Change {
+    Set(String, OsString),
+    /// Puts `first` at the head of a list of paths, which starts as `otherwise` if it is not set.
+    Prepend {
+        variable: &'static str,
+        first: PathBuf,
+        otherwise: Option<&'static str>,
+    },
+}
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
 pub enum Format {
@@ -19,7 +31,7 @@ pub enum Format {
 
 /// `text` as one word with no special meaning left in it. A backslash does that in all three
 /// languages, where quotes do not.
-fn quote(text: impl AsRef<OsStr>) -> Result<String> {
+pub fn quote(text: impl AsRef<OsStr>) -> Result<String> {
     let text = text.as_ref();
     let plain = text.to_str().filter(|text| !text.contains(char::is_control));
     let text = plain.with_context(|| format!("{text:?} cannot be written into a script; use printable UTF-8"))?;
@@ -38,7 +50,7 @@ impl Format {
                 Ok(match self {
                     Self::Sh => format!("export {variable}={value};\n"),
                     Self::Csh => format!("setenv {variable} {value};\n"),
-                    Self::Modulefile => format!("setenv {variable} {value}\n"),
+                    Self::Modulefile => format!("$assign {variable} {value}\n"),
                 })
             }
             Change::Prepend { variable, first, otherwise: None } => {
@@ -69,8 +81,31 @@ impl Format {
         }
     }
 
-    pub fn script(self, changes: &[Change]) -> Result<String> {
-        let heading = if matches!(self, Self::Modulefile) { "#%Module1.0\n" } else { "" };
-        [Ok(heading.into())].into_iter().chain(changes.iter().map(|change| self.line(change))).collect()
+    /// The script that makes those `changes`, for `host` and the installation at `prefix`.
+    pub fn script(self, changes: &[Change], prefix: &Path, host: &Host) -> Result<String> {
+        let heading = match self {
+            Self::Modulefile => modulefile_heading(prefix, host)?,
+            _ => String::new(),
+        };
+        [Ok(heading)].into_iter().chain(changes.iter().map(|change| self.line(change))).collect()
     }
+}
+
+fn modulefile_heading(prefix: &Path, host: &Host) -> Result<String> {
+    let summary = quote(format!("Estafet {} carries the messages of {host}", crate::VERSION))?;
+    // `man` finds the pages from PATH.
+    let bin = quote(prefix.join("bin"))?;
+    Ok(format!(
+        "#%Module1.0
+proc ModulesHelp {{}} {{
+    puts stderr {summary}
+    puts stderr {{Run programs with mpirun as usual. Under Open MPI, one job opts out with --mca pml ob1.}}
+    puts stderr {{`estafet doctor` checks a host, and `man estafet` has the rest.}}
+}}
+module-whatis {summary}
+prepend-path PATH {bin}
+# Only pushenv restores a variable on unloading. Environment Modules has it from 5.1.
+set assign [expr {{[llength [info commands pushenv]] ? {{pushenv}} : {{setenv}}}}]
+"
+    ))
 }

@@ -9,51 +9,44 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use estafet_mca::{ENV_PREFIX, PREFIX_VARIABLE};
 
-use crate::Setup;
-use crate::mpi::{Host, is_launcher};
+use crate::mpi::{Host, Kind, is_launcher};
+use crate::shell::{Change, quote};
+use crate::{Setup, layouts};
 
 const OURS: &str = "estafet";
 /// Open MPI's names for its own directory and the user's, which setting the path would replace.
 const DEFAULT_COMPONENTS: &str = "SYSTEM_DEFAULT:USER_DEFAULT";
 
-/// One change to the environment.
-pub enum Change {
-    Set(String, OsString),
-    /// Puts `first` at the head of a list of paths, which starts as `otherwise` if it is not set.
-    Prepend {
-        variable: &'static str,
-        first: PathBuf,
-        otherwise: Option<&'static str>,
-    },
-}
-
 fn set(variable: &str, value: &str) -> Change {
     Change::Set(variable.into(), value.into())
 }
 
-/// The directory of a plug-in, if it is installed.
-fn directory(prefix: &Path, plug_in: &str, host: &str, option: &str) -> Result<PathBuf> {
-    let file = prefix.join("lib").join(plug_in);
-    ensure!(
-        file.exists(),
-        "{} holds no plug-in for {host}; run `cargo xtask install --prefix DIR{option}` in Estafet's source, which builds \
-         the plug-ins too, and use DIR/bin/estafet",
-        prefix.display()
-    );
-    let directory = file.parent().expect("it is under the prefix");
-    env::join_paths([directory]).with_context(|| format!("{} cannot be part of a search path", directory.display()))?;
-    Ok(directory.into())
+/// The command that installs the plug-ins under `prefix`, and adds one for the Open MPI whose programs are in `bin`.
+pub fn install_command(prefix: &Path, bin: Option<&Path>) -> String {
+    let word = |path: &Path| quote(path).unwrap_or("PATH".into());
+    // Debian's plain `mpicc` may be another MPI's.
+    let mpicc = bin.map(|bin| Some(bin.join("mpicc.openmpi")).filter(|it| it.exists()).unwrap_or(bin.join("mpicc")));
+    let mpicc = mpicc.map(|path| format!(" --mpicc {}", word(&path))).unwrap_or_default();
+    let command = format!("cargo xtask install --prefix {}{mpicc}", word(prefix));
+    // `cargo install --git` keeps its checkout.
+    match Path::new(env!("CARGO_MANIFEST_DIR")).parent().filter(|source| source.join("xtask").exists()) {
+        Some(source) => format!("`cd {} && {command}`", word(source)),
+        None => format!("`{command}` in Estafet's source"),
+    }
 }
 
-fn open_mpi(prefix: &Path, version: &str) -> Result<Vec<Change>> {
-    let series = version.split('.').next().unwrap_or_default();
-    let plug_in = format!("openmpi{series}/mca_pml_estafet.so");
-    let host = format!("Open MPI {version}");
-    let first = directory(prefix, &plug_in, &host, " --mpicc PATH")?;
+fn searchable(directory: PathBuf) -> Result<PathBuf> {
+    env::join_paths([&directory])
+        .with_context(|| format!("{} cannot be part of a search path", directory.display()))?;
+    Ok(directory)
+}
+
+fn open_mpi(prefix: &Path, host: &Host, version: &str) -> Result<Vec<Change>> {
+    let first = searchable(layouts::choose(prefix, host, version)?)?;
     let path =
         Change::Prepend { variable: "OMPI_MCA_mca_base_component_path", first, otherwise: Some(DEFAULT_COMPONENTS) };
     let mut changes = vec![set("OMPI_MCA_pml", OURS), path];
-    if series != "4" {
+    if !version.starts_with('4') {
         // Its launcher would give PMIx that path too, and crashes on an empty value when it starts a remote daemon.
         changes.push(set("PMIX_MCA_mca_base_component_path", ":"));
         // It passes on only the variables that match.
@@ -63,32 +56,29 @@ fn open_mpi(prefix: &Path, version: &str) -> Result<Vec<Change>> {
 }
 
 /// `settings` are the host's own.
-fn libfabric(prefix: &Path, host: &str, settings: &[(&str, &str)]) -> Result<Vec<Change>> {
-    let first = directory(prefix, "libfabric/libestafet-fi.so", host, "")?;
+fn libfabric(prefix: &Path, host: &Host, settings: &[(&str, &str)]) -> Result<Vec<Change>> {
+    let first = searchable(prefix.join("lib/libfabric"))?;
+    let is_installed = first.join("libestafet-fi.so").exists();
+    ensure!(is_installed, "{} holds no plug-in for {host}; run {}", prefix.display(), install_command(prefix, None));
     let ours = [set("FI_PROVIDER", OURS), Change::Prepend { variable: "FI_PROVIDER_PATH", first, otherwise: None }];
     Ok(ours.into_iter().chain(settings.iter().map(|(variable, value)| set(variable, value))).collect())
 }
 
-/// The changes that switch `launcher`'s MPI to Estafet.
-pub fn changes(setup: &Setup, launcher: &OsStr) -> Result<Vec<Change>> {
-    changes_for(setup, &Host::of(launcher)?)
-}
-
-/// The same for an MPI that is known.
-pub fn changes_for(setup: &Setup, host: &Host) -> Result<Vec<Change>> {
+/// The changes that switch `host` to Estafet.
+pub fn changes(setup: &Setup, host: &Host) -> Result<Vec<Change>> {
     let prefix = std::path::absolute(&setup.prefix)?;
-    let mut changes = match host {
-        Host::OpenMpi(version) => open_mpi(&prefix, version)?,
-        Host::Mpich => {
+    let mut changes = match &host.kind {
+        Kind::OpenMpi(version) => open_mpi(&prefix, host, version)?,
+        Kind::Mpich => {
             let mut settings = vec![("MPIR_CVAR_CH4_NETMOD", "ofi")];
             settings.extend(setup.chooses_local_transport().then_some(("MPIR_CVAR_NOLOCAL", "1")));
-            libfabric(&prefix, "MPICH", &settings)?
+            libfabric(&prefix, host, &settings)?
         }
-        Host::Intel => {
+        Kind::Intel => {
             let fabrics = ("I_MPI_FABRICS", if setup.chooses_local_transport() { "ofi" } else { "shm:ofi" });
             // On Intel's processors its waits otherwise poll libfabric so rarely that a message takes 15 µs.
             let always_polls = ("I_MPI_SHM_SPIN_RATIO", "1");
-            libfabric(&prefix, "Intel MPI", &[fabrics, ("I_MPI_OFI_PROVIDER", OURS), always_polls])?
+            libfabric(&prefix, host, &[fabrics, ("I_MPI_OFI_PROVIDER", OURS), always_polls])?
         }
     };
     changes.insert(0, Change::Set(PREFIX_VARIABLE.into(), prefix.into()));
@@ -109,9 +99,11 @@ fn check_options(words: &[OsString]) -> Result<()> {
 /// Becomes `words`, with those changes. Anything but a launcher is taken to use the MPI of the `mpirun` on PATH.
 pub fn exec(setup: &Setup, words: &[OsString]) -> Result<ExitCode> {
     let mut command = setup.command(words);
+    // With this, the launcher of Open MPI 4.1 refuses another PML, even inside a script.
+    command.env("ESTAFET_REQUIRED", "1");
     let is_launcher = is_launcher(&words[0]);
     check_options(if is_launcher { words } else { &[] })?;
-    for change in changes(setup, if is_launcher { &words[0] } else { "mpirun".as_ref() })? {
+    for change in changes(setup, &Host::of(if is_launcher { &words[0] } else { "mpirun".as_ref() })?)? {
         match change {
             Change::Set(variable, value) => {
                 let chosen = env::var(&variable).unwrap_or_default();

@@ -82,7 +82,8 @@ impl Strided {
         unsafe { self.copy::<true>(offset, into.as_mut_ptr(), into.len()) }
     }
 
-    fn locate(&self, range: Range<usize>) -> (*mut u8, usize) {
+    /// The same as an address and a length.
+    pub fn locate(&self, range: Range<usize>) -> (*mut u8, usize) {
         assert!(range.start < range.end && range.end <= self.len, "a range lies outside its buffer");
         let mut item = self.instance();
         let mut address = self.origin;

@@ -9,7 +9,7 @@
 //! | `membership`, `compact` | An engine as a rank of a job; its address for hosts with no launcher of ours |
 //! | `inspector` | Answering `estafet stuck` |
 //! | `registry` | The only module that knows particular transports |
-//! | `params`, `api` | Parameters; the types that the Rust API shows to users |
+//! | `params`, `open_mpi`, `api` | Parameters, and those of Open MPI's that are followed; the types that the Rust API shows to users |
 
 pub mod api;
 mod compact;
@@ -18,6 +18,7 @@ mod event_loop;
 mod inspector;
 mod membership;
 mod messages;
+pub mod open_mpi;
 mod params;
 mod peers;
 mod registry;

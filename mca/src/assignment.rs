@@ -24,11 +24,17 @@ pub struct Assignment {
     pub(crate) text: String,
     pub(crate) level: Level,
     pub(crate) origin: String,
+    pub(crate) warning: Option<String>,
 }
 
 impl Assignment {
     /// `origin` tells a user where to find the assignment. Letter case in `name` is ignored.
     pub fn new(name: &str, text: &str, level: Level, origin: impl Into<String>) -> Self {
-        Self { name: name.to_ascii_lowercase(), text: text.into(), level, origin: origin.into() }
+        Self { name: name.to_ascii_lowercase(), text: text.into(), level, origin: origin.into(), warning: None }
+    }
+
+    /// The same, with something that the user is told if it wins.
+    pub fn with_warning(self, warning: Option<String>) -> Self {
+        Self { warning, ..self }
     }
 }

@@ -33,6 +33,7 @@ impl Settings {
             .iter()
             .filter(|assignment| specs.iter().all(|spec| spec.name != assignment.name))
             .map(|unknown| warn_unknown(unknown, specs))
+            .chain(sources.warnings.iter().cloned())
             .collect();
         let mut settings = Vec::new();
         for &spec in specs {
@@ -43,6 +44,7 @@ impl Settings {
             {
                 warnings.push(format!("{} (set by {}) is ignored: {} fixes it", spec.name, lost.origin, fixed.origin));
             }
+            warnings.extend(winner.and_then(|winner| winner.warning.clone()));
             settings.push(check(spec, winner)?);
         }
         settings.sort_by_key(|setting| setting.spec.name);

@@ -26,15 +26,17 @@ pub struct Sources {
     pub home: Option<PathBuf>,
     /// The installation's root.
     pub prefix: Option<PathBuf>,
+    /// What the user is told of settings that could not be made assignments.
+    pub warnings: Vec<String>,
 }
 
 impl Sources {
     /// This process's environment, and the files that it points to.
     pub fn from_environment() -> Self {
         let mut sources = Self {
-            assignments: Vec::new(),
             home: env::var_os("HOME").map(PathBuf::from),
             prefix: env::var_os(PREFIX_VARIABLE).map(PathBuf::from),
+            ..Self::default()
         };
         sources.add_variables(ENV_PREFIX, Level::Environment);
         sources

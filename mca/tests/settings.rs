@@ -18,7 +18,12 @@ fn write(root: &Path, name: &str, text: impl AsRef<[u8]>) {
 }
 
 fn load(root: &Path, assignments: &[Assignment]) -> Result<Settings, Error> {
-    let sources = Sources { assignments: assignments.into(), home: Some(root.into()), prefix: Some(root.into()) };
+    let sources = Sources {
+        assignments: assignments.into(),
+        home: Some(root.into()),
+        prefix: Some(root.into()),
+        warnings: Vec::new(),
+    };
     Settings::load(&[&LIMIT.spec, &MODE.spec, &PARAM_FILES.spec], &sources)
 }
 

@@ -1,6 +1,9 @@
 //! All that depends on the processor.
 
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(target_arch = "aarch64")]
+#[path = "arch/aarch64.rs"]
+mod native;
+#[cfg(not(any(target_arch = "aarch64", target_arch = "x86_64")))]
 #[path = "arch/portable.rs"]
 mod native;
 #[cfg(target_arch = "x86_64")]

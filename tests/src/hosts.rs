@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use crate::process::INTERFACES;
-use crate::{around, finish, program, root};
+use crate::{around, finish, needs, program, root};
 
 /// Hosts `a` and `b`, joined by `e0`.
 pub const TWO_HOSTS: &str = "host a b; wire a b e0 10.0.0.x/24";
@@ -14,6 +14,10 @@ pub(crate) fn script() -> String {
 
 /// Has `command` run on host `a` of those that `setup` makes.
 pub fn on_hosts(setup: &str, command: &Command) -> Command {
+    needs("Namespaces");
+    if setup.contains("slow_wire") {
+        needs("Tun");
+    }
     let mut inside = around(&["sh", &script(), "run", setup, "sh", &script(), "on", "a"], command);
     inside.env_remove(INTERFACES);
     inside

@@ -1,5 +1,6 @@
 //! What the tests share. They run what `cargo xtask test` has installed.
 
+pub mod builds;
 pub mod c;
 pub mod costs;
 mod hosts;
@@ -28,6 +29,11 @@ fn prepared(path: &str) -> PathBuf {
     path
 }
 
+/// Ends a test that needs what `cargo xtask test` has found missing, which then lists it as left out.
+fn needs(what: &str) {
+    assert!(!std::env::var("TEST_WITHOUT").is_ok_and(|missing| missing.contains(what)), "left out for lack of {what}");
+}
+
 /// Where Estafet is installed for the tests.
 pub fn prefix() -> PathBuf {
     prepared("test-prefix")
@@ -35,6 +41,7 @@ pub fn prefix() -> PathBuf {
 
 /// A file of one of the packages that come from conda-forge, such as `openmpi/bin/mpirun`.
 pub fn conda(path: &str) -> PathBuf {
+    needs("Conda");
     prepared(&format!("conda/{path}"))
 }
 

@@ -57,6 +57,13 @@ pub fn start(command: &mut Command) -> Running {
 
 /// The same with that `input`, which the command does not keep.
 pub fn start_with(command: &mut Command, input: Stdio) -> Running {
+    if [command.get_program()]
+        .into_iter()
+        .chain(command.get_args())
+        .any(|word| word.to_string_lossy().contains("unshare"))
+    {
+        crate::needs("Namespaces");
+    }
     let started = command.process_group(0).stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let mut child = started.unwrap_or_else(|error| panic!("cannot run {:?}: {error}", command.get_program()));
     command.stdin(Stdio::null());

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use estafet_tests::{Ended, Sandbox, around, compile, conda, finish, prefix, program, root, start};
+use estafet_tests::{Ended, Sandbox, around, compile, conda, estafet_in, finish, prefix, program, root, start};
 
 const NAME: &str = concat!("estafet-", env!("CARGO_PKG_VERSION"));
 const MPIRUN: &str = "mpirun.openmpi --oversubscribe --mca oob_tcp_if_include lo --mca btl_tcp_if_include lo -n 2";
@@ -59,7 +59,7 @@ fn the_source_builds_offline_against_the_oldest_glibc_that_rust_supports() {
     let build = "install -D cc bin/cc; PATH=~/bin:$PATH; tar xf *.tar.gz; \
         (cd estafet-*-source; cargo xtask install --prefix ~/built); rm -r estafet-*-source";
     as_user(&home, build).ok();
-    let needs = as_user(&home, "objdump -p built/bin/* built/lib/*.so built/lib/[lo]*/* | grep -oP 'GLIBC_2.\\K\\d+'");
+    let needs = as_user(&home, "objdump -p built/bin/* built/lib/*.so built/lib/*/*.so | grep -oP 'GLIBC_2.\\K\\d+'");
     let newest = needs.quiet().stdout.lines().map(|minor| minor.parse::<u32>().unwrap()).max().unwrap();
     assert!(newest <= 17, "it needs glibc 2.{newest}");
     use_installation(&home, "built");
@@ -72,6 +72,10 @@ fn cargo_installs_the_command_from_git_and_it_says_how_to_get_the_plug_ins() {
     install.args(["install", "--locked", "--git", &url, "estafet-cli", "--root"]).arg(home.path().join("cargo"));
     start(install.current_dir(home.path())).within(Duration::from_secs(1800)).finish().ok();
     assert!(as_user(&home, "cargo/bin/estafet bench PingPong").quiet().stdout.contains("PingPong"));
-    let refusal = as_user(&home, &format!("cargo/bin/estafet exec {MPIRUN} ./jobs ring"));
-    refusal.failed(&["holds no plug-in", "cargo xtask install --prefix DIR", "in Estafet's source"]);
+    let refusal = finish(estafet_in(&home.path().join("cargo")).arg("exec").args(MPIRUN.split(' ')).arg("true"));
+    let refusal = refusal.failed(&["holds no plug-in"]).stderr;
+    let mut command = Command::new("sh");
+    command.args(["-c", refusal.split('`').nth(1).unwrap()]).env("CARGO_TARGET_DIR", home.path().join("target"));
+    start(&mut command).within(Duration::from_secs(1800)).finish().ok();
+    use_installation(&home, "cargo");
 }

@@ -25,6 +25,10 @@ fn source(tree: &Path) -> Result<()> {
     let files = output(Command::new("git").current_dir(root()).args(["ls-files", "-z"]))?;
     fs::create_dir_all(tree)?;
     run(Command::new("cp").current_dir(root()).args(["--parents", "-t"]).arg(tree).args(files.split_terminator('\0')))?;
+    fs::write(
+        tree.join("COMMIT"),
+        output(Command::new("git").current_dir(root()).args(["rev-parse", "--short=12", "HEAD"]))?,
+    )?;
     let config = tree.join(".cargo/config.toml");
     let replacement = output(cargo("vendor --locked --respect-source-config vendor").current_dir(tree))?;
     Ok(fs::write(&config, format!("{}\n{replacement}", fs::read_to_string(&config)?))?)
@@ -36,7 +40,7 @@ pub fn dist(open_mpi: Choice) -> Result<()> {
     if home.exists() {
         fs::remove_dir_all(&home)?;
     }
-    install(&home.join(&binary), [open_mpi])?;
+    install(&home.join(&binary), open_mpi)?;
     let manual = home.join(&binary).join("share/doc/estafet");
     let texts = ["README.md", "CHANGELOG.md", "LICENSE-APACHE", "LICENSE-MIT", "docs"];
     fs::create_dir_all(&manual)?;

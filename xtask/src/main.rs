@@ -1,10 +1,12 @@
 //! `cargo xtask`: what Cargo alone cannot do.
 
+mod arm;
 mod bindings;
 mod compare;
 mod dist;
 mod fuzz;
 mod install;
+mod machine;
 mod packages;
 mod shell;
 mod suites;
@@ -36,7 +38,8 @@ enum Task {
         #[arg(long)]
         test: bool,
     },
-    /// Install the system packages that are missing, then run every check and every quick test
+    /// Install the system packages that are missing, then run every check and every quick test. Unless CI is set, it
+    /// leaves out what this machine does not allow, and lists that
     Test,
     /// Only install those packages, and Estafet where the tests find it
     Prepare,
@@ -85,6 +88,15 @@ enum Task {
     },
     /// Make the bindings to system libraries anew
     Bindings,
+    /// Make the tables of Open MPI's layouts anew
+    Layouts,
+    /// Run MPI programs on Debian's builds of Open MPI and on conda-forge's
+    Builds {
+        /// Such as 4.1.6 or trixie [default: Debian's, and conda-forge's first and last of each layout]
+        builds: Vec<String>,
+    },
+    /// Build for aarch64, and run the unit and shared-memory tests under qemu-user
+    Arm,
     /// Fuzz the decoders of the handshake and of frames
     Fuzz {
         /// For how long, each
@@ -95,7 +107,7 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::Install { prefix, open_mpi } => install::install(&prefix, [open_mpi]),
+        Task::Install { prefix, open_mpi } => install::install(&prefix, open_mpi),
         Task::Dist { open_mpi, test } => {
             test.then(test::prepare).transpose()?;
             dist::dist(open_mpi)?;
@@ -117,6 +129,9 @@ fn main() -> Result<()> {
         }
         Task::Slurm => test::prepare().and_then(|()| test::slurm()),
         Task::Bindings => bindings::bindings(),
+        Task::Layouts => install::layouts::regenerate(),
+        Task::Builds { builds } => test::prepare().and_then(|()| test::builds(&builds)),
+        Task::Arm => arm::arm(),
         Task::Fuzz { seconds } => fuzz::fuzz(seconds),
     }
 }

@@ -40,12 +40,15 @@ pub fn apt_in(home: &Path, source: &str, action: &[&str]) -> Result<()> {
         home.join("sources.list"),
         sources.lines().next().context("apt knows no Debian mirror; run `apt-get update`")?,
     )?;
+    // With this machine's own list of what is installed, apt would want those versions.
+    fs::write(home.join("status"), "")?;
     for action in [&["update"], action] {
         let mut apt = Command::new("apt-get");
         for (option, path) in [
             ("Etc::SourceList", "sources.list"),
             ("Etc::SourceParts", "none"),
             ("State::Lists", "lists"),
+            ("State::Status", "status"),
             ("Cache", "."),
         ] {
             apt.arg("-o").arg(format!("Dir::{option}={}", home.join(path).display()));
@@ -55,20 +58,31 @@ pub fn apt_in(home: &Path, source: &str, action: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// The directories of Open MPI 5's internal headers, which Debian 13 packages and conda-forge does not.
-pub fn open_mpi_5_headers() -> Result<Vec<PathBuf>> {
-    let home = target().join("trixie");
+/// The files of that Debian `release`'s Open MPI and its headers, unpacked, with the libraries that Debian 12 lacks.
+pub fn debian_open_mpi(release: &str) -> Result<PathBuf> {
+    let home = target().join("debian").join(release);
+    let headers = "libevent-dev libhwloc-dev libopenmpi-dev libpmix-dev openmpi-bin openmpi-common";
+    let libraries = match release {
+        "trixie" => {
+            "ibverbs-providers libibverbs1 librdmacm1t64 \
+             libc6 libevent-core-2.1-7t64 libevent-pthreads-2.1-7t64 libfabric1 libhwloc15 libopenmpi40 libpmix2t64 libucx0"
+        }
+        _ => "libopenmpi3 libpmix2",
+    };
     if !home.join("usr").exists() {
-        let action = ["download", "libevent-dev", "libhwloc-dev", "libopenmpi-dev", "libpmix-dev"];
-        apt_in(&home, "deb $(REPO_URI) trixie main", &action)?;
+        let action = Vec::from_iter(["download", headers, libraries].iter().flat_map(|names| names.split(' ')));
+        apt_in(&home, &format!("deb $(REPO_URI) {release} main"), &action)?;
         let files = fs::read_dir(&home)?.flatten().map(|entry| entry.path());
         for package in files.filter(|path| path.extension().is_some_and(|it| it == "deb")) {
             output(Command::new("dpkg").arg("-x").arg(package).arg(&home))?;
         }
     }
-    let system = format!("{}-linux-gnu", std::env::consts::ARCH);
-    let directories = ["lib/*/openmpi/include", "lib/*/pmix2/include", "include/*", "include"];
-    Ok(directories.map(|directory| home.join("usr").join(directory.replace('*', &system))).into())
+    Ok(home)
+}
+
+/// That release of Open MPI from conda-forge.
+pub fn conda_open_mpi(version: &str) -> Result<PathBuf> {
+    from_conda_forge(&format!("openmpi-{version}"), &format!("openmpi={version}"), "bin/mpiexec")
 }
 
 /// The prefix of that `name`. Unless it has the file `sign`, `specs` are installed into it.

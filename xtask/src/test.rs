@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::compare::{self, Group, Stack};
 use crate::install::Choice;
+use crate::machine::{Machine, Need};
 use crate::packages::Conda;
 use crate::shell::{cargo, cargo_test, prefix, root, run, target};
 use crate::suites::{Extent, Network, Suite, suites};
@@ -33,18 +34,32 @@ const PACKAGES: &[&str] = &[
     "vde-wirefilter",
 ];
 
-fn fetch() -> Result<()> {
-    packages::require(PACKAGES)?;
-    [Conda::OpenMpi, Conda::Mpich, Conda::Intel].into_iter().try_for_each(|mpi| mpi.prefix().map(drop))
+/// The builds of Open MPI that the quick tests use besides Debian 12's and conda-forge's latest.
+const QUICK_BUILDS: [&str; 2] = ["4.1.6", "5.0.0"];
+const ALL_BUILDS: [&str; 8] = ["bullseye", "4.1.1", "4.1.6", "5.0.0", "5.0.6", "5.0.7", "trixie", "5.0.11"];
+
+fn fetch_from_conda_forge() -> Result<()> {
+    [Conda::OpenMpi, Conda::Mpich, Conda::Intel].into_iter().try_for_each(|mpi| mpi.prefix().map(drop))?;
+    // Debian's Lmod cannot be installed beside its Environment Modules.
+    packages::from_conda_forge("lmod", "lmod", "lmod")?;
+    QUICK_BUILDS.into_iter().try_for_each(|version| packages::conda_open_mpi(version).map(drop))
 }
 
 /// Puts in place what every test needs.
 pub fn prepare() -> Result<()> {
-    fetch()?;
-    let four = Choice { mpicc: Some("mpicc.openmpi".into()), ..Choice::default() };
-    let mpicc = Some(Conda::OpenMpi.prefix()?.join("bin/mpicc"));
-    let mpi_include = packages::open_mpi_5_headers()?;
-    install::install(&prefix(), [four, Choice { mpicc, mpi_include, ..Choice::default() }])
+    packages::require(PACKAGES)?;
+    fetch_from_conda_forge()?;
+    install::install(&prefix(), Choice::default())
+}
+
+/// The tests of `tests/tests/hosts/builds.rs`, on those builds or on all.
+pub fn builds(chosen: &[String]) -> Result<()> {
+    let builds = if chosen.is_empty() { &ALL_BUILDS.map(String::from) } else { chosen };
+    for build in builds {
+        let is_version = build.starts_with(|first: char| first.is_ascii_digit());
+        if is_version { packages::conda_open_mpi(build) } else { packages::debian_open_mpi(build) }?;
+    }
+    run(cargo_test("hosts").args(["builds::", "--", "--nocapture"]).env("TEST_BUILDS", builds.join(" ")))
 }
 
 /// The example of a transport in a crate that is not in the workspace.
@@ -121,27 +136,46 @@ pub fn slurm() -> Result<()> {
     long("slurm")
 }
 
-fn check() -> Result<()> {
+fn check(machine: &Machine) -> Result<()> {
     run(&mut cargo("fmt --all --check"))?;
-    run(&mut cargo("check --locked --workspace"))?;
-    run(&mut cargo("clippy --locked --workspace --all-targets --all-features -- -D warnings"))?;
-    run(cargo("doc --locked --workspace --no-deps --document-private-items").env("RUSTDOCFLAGS", "-D warnings"))
+    // One crate builds libFuzzer, which is C++.
+    let crates = if machine.allows("the fuzzer's checks", &[Need::Cxx]) { "" } else { " --exclude estafet-fuzz" };
+    run(&mut cargo(&format!("check --locked --workspace{crates}")))?;
+    run(&mut cargo(&format!("clippy --locked --workspace{crates} --all-targets --all-features -- -D warnings")))?;
+    let doc = format!("doc --locked --workspace{crates} --no-deps --document-private-items");
+    run(cargo(&doc).env("RUSTDOCFLAGS", "-D warnings"))
 }
 
 pub fn test() -> Result<()> {
-    // The checks build libFuzzer, and the other packages arrive while they run.
-    packages::require(&["g++"])?;
+    let machine = Machine::default();
+    machine.find(Need::Cxx, packages::require(&["g++"]))?;
     std::thread::scope(|scope| {
-        let fetching = scope.spawn(fetch);
-        check().and(fetching.join().expect("it has said why it panicked"))
+        // The other packages arrive while the checks run.
+        let fetching = scope.spawn(|| {
+            machine.find(Need::Packages, packages::require(PACKAGES))?;
+            machine.find(Need::Conda, fetch_from_conda_forge())
+        });
+        check(&machine).and(fetching.join().expect("it has said why it panicked"))
     })?;
-    prepare()?;
-    compare::compare(&[Group::Overlap], &[Stack::Estafet], 0)?;
+    machine.find_kernel_features()?;
+    install::install(&prefix(), Choice::default())?;
+
+    let crates = if machine.has(Need::Cxx) { "" } else { " --exclude estafet-fuzz" };
+    let mut tests = cargo(&format!("test --locked --workspace{crates} --no-fail-fast"));
     // The examples in the docs open endpoints too.
-    run(cargo("test --locked --workspace --no-fail-fast").env("ESTAFET_MCA_btl_tcp_if_include", "lo"))?;
+    machine.run_tests(tests.env("ESTAFET_MCA_btl_tcp_if_include", "lo"))?;
     outside_transport()?;
     readme_program()?;
-    verbs::quick()?;
-    suites(&[], &[Network::Sm], Extent::Sample)?;
-    suites(&[Suite::Mpi4py, Suite::H5py], &[Network::Hosts], Extent::Sample)
+    if machine.allows("a trial of `cargo xtask compare`", &[Need::Packages, Need::Conda, Need::Namespaces]) {
+        compare::compare(&[Group::Overlap], &[Stack::Estafet], 0)?;
+    }
+    if machine.allows("verbs, in a guest", &[Need::Packages, Need::Conda]) {
+        verbs::quick()?;
+    }
+    if machine.allows("the outside suites", &[Need::Packages, Need::Namespaces]) {
+        suites(&[], &[Network::Sm], Extent::Sample)?;
+        suites(&[Suite::Mpi4py, Suite::H5py], &[Network::Hosts], Extent::Sample)?;
+    }
+    machine.list_what_was_left_out();
+    Ok(())
 }

@@ -14,7 +14,8 @@ use super::format::{BODY, BUFFER_LEN, BUFFERS, BYTES_PER_SLOT, Buffer, LINE, Mem
 
 const DATA_LENS: RangeInclusive<usize> = 1 << 10..=64 << 20;
 const BUFFERS_LEN: usize = BUFFERS as usize * BUFFER_LEN;
-const PAGE: usize = 4096;
+/// That of the exchange buffers within a ring's memory. Mappings are aligned by the segment, for pages of up to 64 KiB.
+const BUFFER_ALIGNMENT: usize = 4096;
 const SENDER_LEN: usize = 246;
 /// No kernel has more NUMA nodes.
 const MOST_NODES: u64 = 1024;
@@ -112,7 +113,7 @@ pub struct RingSizes {
 
 impl RingSizes {
     pub(crate) fn total(self) -> usize {
-        (self.data_offset() + self.wide).next_multiple_of(PAGE) + BUFFERS_LEN
+        (self.data_offset() + self.wide).next_multiple_of(BUFFER_ALIGNMENT) + BUFFERS_LEN
     }
 
     fn data_offset(self) -> usize {

@@ -1,7 +1,7 @@
 //! A short job of two ranks over one transport.
 
 use std::io::{Read, Seek};
-use std::process::{ExitCode, Stdio};
+use std::process::{Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -14,13 +14,9 @@ const DEADLINE: Duration = Duration::from_secs(30);
 /// What a rank prints if it has read its peer's memory itself.
 const DIRECT: &str = "this rank has read its peer's memory";
 
-/// Returns whether the bytes have moved by RDMA, or else why they have not moved.
-pub fn run(setup: &Setup, transport: &str) -> Result<Result<bool, String>> {
-    let program = std::env::current_exe()?;
+/// What a job has printed, or else why it has failed.
+pub fn finish(command: &mut Command) -> Result<Result<String, String>> {
     let mut output = tempfile::tempfile()?;
-    let mut command = setup.command(&[program.clone().into()]);
-    command.args(["run", "-n", "2", "--mca", "btl", transport, "--mca", "pml_rendezvous", "get"]);
-    command.arg(program).args(["doctor", "--as-rank"]);
     let mut job = command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?).spawn()?;
     let began = Instant::now();
     let status = loop {
@@ -34,10 +30,20 @@ pub fn run(setup: &Setup, transport: &str) -> Result<Result<bool, String>> {
             }
         }
     };
-    let mut said = String::new();
-    output.rewind().and_then(|()| output.read_to_string(&mut said))?;
-    let first = said.lines().find(|line| !line.contains("estafet: warning: ")).unwrap_or("the job has failed");
-    Ok(if status.success() { Ok(said.contains(DIRECT)) } else { Err(first.trim_start_matches("estafet: ").into()) })
+    let mut said = Vec::new();
+    output.rewind().and_then(|()| output.read_to_end(&mut said))?;
+    let said = String::from_utf8_lossy(&said);
+    let is_cause = |line: &&str| line.contains(char::is_alphabetic) && !line.contains("estafet: warning: ");
+    let cause = said.lines().find(is_cause).unwrap_or("the job has failed").trim_start_matches("estafet: ");
+    Ok(if status.success() { Ok(said.to_string()) } else { Err(cause.into()) })
+}
+
+/// Returns whether the bytes have moved by RDMA, or else why they have not moved.
+pub fn run(setup: &Setup, transport: &str) -> Result<Result<bool, String>> {
+    let program = std::env::current_exe()?;
+    let mut command = setup.command(&[program.clone().into()]);
+    command.args(["run", "-n", "2", "--mca", "btl", transport, "--mca", "pml_rendezvous", "get"]);
+    Ok(finish(command.arg(program).args(["doctor", "--as-rank"]))?.map(|said| said.contains(DIRECT)))
 }
 
 /// One of those ranks.

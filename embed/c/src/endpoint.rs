@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use estafet_bootstrap::{Event, Events};
-use estafet_engine::{Heading, Membership, Tag, TagDecoder, load_settings};
+use estafet_engine::{Heading, Membership, Tag, TagDecoder, load_settings, open_mpi};
 use estafet_mca::{Level, Sources};
 
 use crate::error::{bad_argument, code, estafet_code, non_null, text};
@@ -48,7 +48,8 @@ pub struct estafet_options {
     pub setting_count: usize,
     /// Where Estafet's `etc` is, unless `ESTAFET_PREFIX` says so.
     pub prefix: *const c_char,
-    /// Environment variables whose names are this and a parameter's count as the command line.
+    /// Environment variables whose names are this and a parameter's count as the command line. With
+    /// "OMPI_MCA_pml_estafet_", Open MPI's own variables are followed too, or reported if they have no meaning here.
     pub variable_prefix: *const c_char,
     /// Drives the host while Estafet waits, at least every 10 ms. It returns true while it has work that should
     /// keep Estafet from sleeping.
@@ -76,8 +77,10 @@ unsafe fn open(options: &estafet_options) -> Result<estafet_endpoint, estafet_co
     // SAFETY: the options' strings end in NUL, and their arrays have the stated lengths.
     let launcher = unsafe {
         sources.prefix = sources.prefix.or(text(options.prefix).map(Into::into));
-        if let Some(start) = text(options.variable_prefix) {
-            sources.add_variables(&start, Level::CommandLine);
+        match text(options.variable_prefix).as_deref() {
+            Some(open_mpi::OUR_PREFIX) => open_mpi::add_environment(&mut sources),
+            Some(start) => sources.add_variables(start, Level::CommandLine),
+            None => {}
         }
         for index in 0..options.setting_count {
             non_null(options.settings.as_ref(), "options.settings")?;

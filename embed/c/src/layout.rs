@@ -133,3 +133,25 @@ pub unsafe extern "C" fn estafet_pack(
         Ok(())
     })
 }
+
+/// Finds the byte of a strided buffer that a message would have at `offset`, without touching it. `*len`, which is not
+/// zero, is cut down to what is contiguous from there.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn estafet_locate(
+    strided: *const estafet_strided,
+    offset: usize,
+    address: Option<&mut *mut c_void>,
+    len: Option<&mut usize>,
+) -> estafet_code {
+    code(|| {
+        // SAFETY: `strided` is null or valid, and none of its bytes is read.
+        let buffer = unsafe { estafet_strided::readable(strided) }?;
+        let (address, len) = (non_null(address, "address")?, non_null(len, "len")?);
+        if *len == 0 || offset > buffer.len() || *len > buffer.len() - offset {
+            return Err(bad_argument("`*len` is zero, or reaches past the end of `strided`"));
+        }
+        let (start, contiguous) = buffer.locate(offset..offset + *len);
+        (*address, *len) = (start.cast(), contiguous);
+        Ok(())
+    })
+}

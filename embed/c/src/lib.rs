@@ -1,4 +1,4 @@
-//! The C API: `libestafet.so`, which the Open MPI plug-in links statically. `cargo xtask install` generates
+//! The C API: `libestafet.so`, on which the components for Open MPI are built. `cargo xtask install` generates
 //! `estafet.h` from it.
 //!
 //! # Safety

@@ -1,18 +1,13 @@
-/* A plug-in for mpirun itself, which finds it beside the PML. mpirun sends only variables that start
- * with OMPI_ to other hosts, and lets its command line replace the PML without a word. Being inside
- * it, we can fix both, whichever script or wrapper has called it. */
-#include "orte_config.h"
-
-#include <stdio.h>
-#include <string.h>
-
-#include "opal/util/opal_environ.h"
-#include "orte/mca/schizo/schizo.h"
-#include "orte/runtime/orte_globals.h"
+/* A plug-in for the mpirun of 4.1, which finds it beside the PML. mpirun sends only variables that start with OMPI_ to
+ * other hosts, and lets its command line replace the PML without a word. Being inside it, we can mend both, whichever
+ * script or wrapper has called it. */
+#include "../abi/abi.h"
 
 #define PARAM_PREFIX "ESTAFET_MCA_"
 /* `estafet exec` and `estafet env` set this. */
 #define SWITCH "ESTAFET_PREFIX="
+/* Only `estafet exec` sets this. Under a module, a job may opt out by naming another PML. */
+#define REQUIRED "ESTAFET_REQUIRED="
 #define PML "OMPI_MCA_pml="
 
 static bool starts_with(const char *text, const char *start)
@@ -42,30 +37,33 @@ static int parse_env(char *path, opal_cmd_line_t *command_line, char **own, char
 {
     (void)path, (void)command_line;
     const char *pml = value_in(*ranks, PML) ? value_in(*ranks, PML) : value_in(own, PML);
-    if (value_in(own, SWITCH) && pml && strcmp(pml, "estafet") != 0) {
+    if (value_in(own, REQUIRED) && pml && strcmp(pml, "estafet") != 0) {
         fprintf(stderr,
-                "estafet: `--mca pml %s` conflicts with Estafet, which is switched on; remove it, or run "
-                "without `estafet exec` and the settings of `estafet env`\n",
+                "estafet: `--mca pml %s` conflicts with Estafet, which is switched on; remove it, or leave "
+                "out `estafet exec`\n",
                 pml);
         return ORTE_ERR_SILENT;
     }
     for (; *own; own++)
         if (starts_with(*own, PARAM_PREFIX) || starts_with(*own, SWITCH)) forward(*own, ranks);
-    return ORTE_SUCCESS;
+    return OMPI_SUCCESS;
 }
 
-static orte_schizo_base_module_t module = {.parse_env = parse_env};
+static orte_schizo_base_module_t module;
 
 /* Every module is called, in order of priority. Ours comes last, and sees what the others have set. */
 static int query(mca_base_module_t **chosen, int *priority)
 {
     *chosen = (mca_base_module_t *)&module;
     *priority = 0;
-    return ORTE_SUCCESS;
+    return OMPI_SUCCESS;
 }
 
-__attribute__((visibility("default"))) orte_schizo_base_component_t mca_schizo_estafet_component = {
-    .base_version = {MCA_SCHIZO_BASE_VERSION_1_0_0, .mca_component_name = "estafet",
-                     MCA_BASE_MAKE_VERSION(component, ORTE_MAJOR_VERSION, ORTE_MINOR_VERSION, ORTE_RELEASE_VERSION),
-                     .mca_query_component = query},
-};
+EXPORTED orte_schizo_base_component_t mca_schizo_estafet_component;
+
+static __attribute__((constructor)) void define_component(void)
+{
+    name_component(&mca_schizo_estafet_component.base_version, "orte", "schizo", 1, 0);
+    mca_schizo_estafet_component.base_version.mca_query_component = query;
+    module.parse_env = parse_env;
+}

@@ -110,14 +110,16 @@ fn open_mpi_5_has_sessions_spawns_and_connects() {
 fn a_plug_in_for_the_other_open_mpi_says_so() {
     let scratch = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let four = estafet_tests::launchers::Launcher::open_mpi_4().0;
+    let later = Mpi::OpenMpi5.compile("jobs", scratch[1].path());
     for (launcher, jobs, plug_in, words) in [
-        (four, compile("jobs", scratch[0].path()), "openmpi5", ["built for Open MPI 5.0.", "loaded by 4.1."]),
         (
             Mpi::OpenMpi5.launcher(),
-            Mpi::OpenMpi5.compile("jobs", scratch[1].path()),
-            "openmpi4",
-            ["for Open MPI 4.1.", "by 5.0."],
+            later.clone(),
+            "openmpi5-before-5.0.7",
+            ["another layout", "ompi_communicator_t has"],
         ),
+        (four, compile("jobs", scratch[0].path()), "openmpi5", ["layout of Open MPI 5.0,", "loaded by 4.1."]),
+        (Mpi::OpenMpi5.launcher(), later, "openmpi4", ["layout of Open MPI 4.1,", "loaded by 5.0."]),
     ] {
         let path = format!("{}/lib/{plug_in}:SYSTEM_DEFAULT", prefix().display());
         let mut job = script(&format!("{launcher} -n 1 \"$@\""), program(jobs).arg("ring"));

@@ -51,6 +51,15 @@ fn the_manual_has_a_page_for_each_command() {
 }
 
 #[test]
+fn the_installation_has_completions_a_versioned_library_and_its_commit() {
+    let script = ". share/bash-completion/completions/estafet; COMP_WORDS=(estafet doc); COMP_CWORD=1; \
+        _estafet estafet doc estafet; echo $COMPREPLY; objdump -p lib/libestafet.so | grep -o 'libestafet.*'";
+    let printed = finish(program("bash").current_dir(prefix()).args(["-c", script])).quiet().stdout;
+    assert!(printed.starts_with("doctor\n") && printed.ends_with("libestafet.so.1\n"), "{printed}");
+    assert!(finish(estafet().arg("--version")).stdout.contains(" (commit "));
+}
+
+#[test]
 fn run_forwards_signals() {
     let mut job =
         start(&mut run("2", "exec 2> /dev/null; trap 'echo caught' USR1; echo ready; while :; do sleep 0.05; done"));

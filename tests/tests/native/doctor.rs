@@ -17,7 +17,10 @@ fn a_healthy_host_passes_and_its_mpis_are_listed() {
     let ended = finish(&mut on_hosts(TWO_HOSTS, estafet().arg("doctor").env("PATH", path))).quiet();
     let checks = ["RDMA devices", "memlock", "userfaultfd", "descriptors", "CMA", "ok interfaces", "e0 10.0.0.1/24"];
     assert_finds(&ended, &checks);
-    assert_finds(&ended, &["ok MPI MPICH can run", "ok MPI Open MPI 4.1", "is built on ch4:ucx", "by sm", "by tcp"]);
+    assert_finds(
+        &ended,
+        &["ok MPI MPICH has run a job", "ok MPI Open MPI 4.1", "is built on ch4:ucx", "by sm", "by tcp"],
+    );
 }
 
 #[test]
@@ -37,7 +40,7 @@ fn each_finding_has_its_remedy() {
             "Remedy: raise `ulimit -Hn`",
             "leave none of the interfaces that are up",
             "holds no plug-in for Open MPI 4.1",
-            "Remedy: run `cargo xtask install",
+            "&& cargo xtask install --prefix",
             "Remedy: unset btl_sm_single_copy_mechanism",
             "ok transfer two ranks have swapped short and long messages by sm",
             "ERROR transfer by tcp",
@@ -45,6 +48,24 @@ fn each_finding_has_its_remedy() {
     );
     let findings = ended.stdout.lines().filter(|line| line.starts_with("warning") || line.starts_with("ERROR"));
     assert_eq!(findings.count(), ended.stdout.matches("Remedy: ").count());
+}
+
+#[test]
+fn in_strict_mode_a_warning_fails_the_check() {
+    let doctor = |options: &str| {
+        let mut command = estafet();
+        command
+            .env("PATH", "/nowhere")
+            .args("doctor --json --mca btl self,sm".split(' '))
+            .args(options.split_whitespace());
+        let ended = finish(&mut command);
+        (ended.status, serde_json::from_str::<serde_json::Value>(&ended.stdout).unwrap())
+    };
+    let (status, report) = doctor("");
+    let mpi = report["findings"].as_array().unwrap().iter().find(|it| it["check"] == "MPI").unwrap();
+    assert!(status == 0 && report["passed"] == true && mpi["verdict"] == "warning" && mpi["remedy"].is_string());
+    let (status, report) = doctor("--strict");
+    assert!(status == 1 && report["passed"] == false);
 }
 
 /// Field case 46.

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 
-use super::{SYSTEM_LIBRARIES, archive, c_compiler, place, scratch};
-use crate::shell::{root, run};
+use super::{c_compiler, link, place, scratch};
+use crate::shell::{root, run, target};
 
 /// It finds the other files from its own place, so the installation can be moved.
 const PKG_CONFIG: &str = concat!(
@@ -15,6 +15,10 @@ const PKG_CONFIG: &str = concat!(
     env!("CARGO_PKG_VERSION"),
     "\nCflags: -I${includedir}\nLibs: -L${libdir} -lestafet\n"
 );
+/// Its number changes only when a program that was linked before would break.
+const SONAME: &str = "libestafet.so.1";
+/// What the archive needs beside libc, which has held all but `-lm` only since glibc 2.34.
+pub const SYSTEM_LIBRARIES: [&str; 5] = ["-lutil", "-lrt", "-pthread", "-lm", "-ldl"];
 const EXPORTS: &str = "{ global: estafet_*; local: *; };";
 
 pub fn install(prefix: &Path) -> Result<()> {
@@ -27,12 +31,17 @@ pub fn install(prefix: &Path) -> Result<()> {
     fs::write(scratch.join("exports"), EXPORTS)?;
 
     // Linking the archive spares a second optimisation of the whole.
-    let mut link = c_compiler();
-    link.current_dir(&scratch).args(["-shared", "-o", "libestafet.so", "-Wl,--whole-archive"]).arg(archive());
-    link.arg("-Wl,--no-whole-archive,--version-script=exports,--gc-sections,-z,defs").args(SYSTEM_LIBRARIES);
+    let mut linker = c_compiler();
+    linker.current_dir(&scratch).args(["-shared", "-o", SONAME, "-Wl,--whole-archive"]);
+    linker.arg(target().join("release/libestafet_c.a"));
+    linker
+        .arg("-Wl,--no-whole-archive,--version-script=exports,--gc-sections,-Bsymbolic,-z,defs")
+        .args(SYSTEM_LIBRARIES);
     // Threads that have been inside it may run its destructors when they end, so it is never unloaded.
-    run(link.arg("-Wl,-soname,libestafet.so,-z,nodelete"))?;
+    run(linker.arg(format!("-Wl,-soname,{SONAME},-z,nodelete")))?;
 
-    let files = [("estafet.h", "include"), ("libestafet.so", "lib"), ("estafet.pc", "lib/pkgconfig")];
-    files.into_iter().try_for_each(|(name, folder)| place(&scratch.join(name), &prefix.join(folder).join(name)))
+    for (name, folder) in [("estafet.h", "include"), (SONAME, "lib"), ("estafet.pc", "lib/pkgconfig")] {
+        place(&scratch.join(name), &prefix.join(folder).join(name))?;
+    }
+    link(SONAME, &prefix.join("lib/libestafet.so"))
 }

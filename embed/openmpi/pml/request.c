@@ -1,9 +1,6 @@
 /* Requests. One may be freed while it is active, and restarted from its own completion callback. */
 #include "request.h"
 
-#include "ompi/errhandler/errcode-internal.h"
-#include "opal/runtime/opal.h"
-
 #define FREED_PER_POLL 16
 /* A thread that frees what others have started must not keep them all. */
 #define SPARES_PER_THREAD 4096
@@ -15,8 +12,7 @@ bool a_request_has_failed;
 static pthread_key_t spares_key;
 static unsigned freed_while_active;
 
-static void construct(request_t *request);
-static OBJ_CLASS_INSTANCE(request_t, ompi_request_t, construct, NULL);
+static request_t *construct(size_t size);
 
 /* They hold nothing, and the host may be gone by now, so no destructor is run. */
 static void free_spares(void *list)
@@ -30,15 +26,15 @@ static void free_spares(void *list)
 
 __attribute__((noinline)) request_t *allocate_request(void)
 {
-    if (opal_using_threads() && pthread_getspecific(spares_key) == NULL &&
+    if (opal_uses_threads && pthread_getspecific(spares_key) == NULL &&
         pthread_setspecific(spares_key, &thread_spares) == 0)
         thread_spares.room = SPARES_PER_THREAD;
-    return OBJ_NEW(request_t);
+    return construct(sizeof(request_t));
 }
 
 void release_comm(ompi_communicator_t *comm)
 {
-    OBJ_RELEASE(comm);
+    release(comm);
 }
 
 static __attribute__((noinline)) void destroy(request_t *request)
@@ -46,20 +42,22 @@ static __attribute__((noinline)) void destroy(request_t *request)
     request->is_abandoned = false;
     request->owners = 1;
     if (recycle(own_spares(), &request->super)) return;
-    ompi_communicator_t *comm = request->super.req_mpi_object.comm;
-    OMPI_REQUEST_FINI(&request->super);
-    if (request->super.req_persistent) OBJ_RELEASE(((persistent_t *)request)->data.type);
-    OBJ_DESTRUCT(request);
-    free(request);
-    OBJ_RELEASE(comm);
+    ompi_communicator_t *comm = request->super.req_comm;
+    request->super.req_state = OMPI_REQUEST_INVALID;
+    if (request->super.req_f_to_c_index != MPI_UNDEFINED)
+        opal_pointer_array_set_item(&ompi_request_f_to_c_table, request->super.req_f_to_c_index, NULL);
+    request->super.req_f_to_c_index = MPI_UNDEFINED;
+    if (request->super.req_persistent) release(((persistent_t *)request)->plan.data.type);
+    delete_object(request);
+    release(comm);
 }
 
 ALWAYS_INLINE void release_request(request_t *request)
 {
     /* Acquire and release, with the other owner's. A sole owner has nobody to race with. */
-    if (!opal_using_threads() ? --request->owners == 0
-                              : __atomic_load_n(&request->owners, __ATOMIC_ACQUIRE) == 1 ||
-                                    __atomic_sub_fetch(&request->owners, 1, __ATOMIC_ACQ_REL) == 0)
+    if (!opal_uses_threads ? --request->owners == 0
+                           : __atomic_load_n(&request->owners, __ATOMIC_ACQUIRE) == 1 ||
+                                 __atomic_sub_fetch(&request->owners, 1, __ATOMIC_ACQ_REL) == 0)
         destroy(request);
 }
 
@@ -67,9 +65,9 @@ int free_request(ompi_request_t **handle)
 {
     ompi_request_t *request = *handle;
     *handle = MPI_REQUEST_NULL;
-    const bool is_active = !REQUEST_COMPLETE(request);
+    const bool is_active = !is_complete(request);
     if (!is_active && recycle(own_spares(), request)) return OMPI_SUCCESS;
-    if (is_active && opal_using_threads() && endpoint != NULL) {
+    if (is_active && opal_uses_threads && endpoint != NULL) {
         /* Another thread may be in record_success, under the engine's lock. Once we have been through that lock, it
          * has returned, and any later call sees the flag. */
         __atomic_store_n(&((request_t *)request)->is_abandoned, true, __ATOMIC_RELAXED);
@@ -85,7 +83,7 @@ int free_request(ompi_request_t **handle)
 static int cancel_request(ompi_request_t *request, int complete)
 {
     (void)complete;
-    if (REQUEST_COMPLETE(request) || endpoint == NULL) return OMPI_SUCCESS;
+    if (is_complete(request) || endpoint == NULL) return OMPI_SUCCESS;
     estafet_cancel(endpoint, ((request_t *)request)->callback.request);
     /* The host's own components count on a cancelled receive being complete at once. */
     estafet_poll(endpoint);
@@ -95,9 +93,8 @@ static int cancel_request(ompi_request_t *request, int complete)
 ALWAYS_INLINE void complete(request_t *request, int error)
 {
     request->super.req_status.MPI_ERROR = error;
-    if (OPAL_UNLIKELY(error != MPI_SUCCESS)) __atomic_store_n(&a_request_has_failed, true, __ATOMIC_RELAXED);
-    opal_atomic_wmb();
-    ompi_request_complete(&request->super, true);
+    if (UNLIKELY(error != MPI_SUCCESS)) __atomic_store_n(&a_request_has_failed, true, __ATOMIC_RELAXED);
+    complete_request(&request->super);
 }
 
 /* Ends a request that the engine was never given. */
@@ -107,10 +104,17 @@ void finish_request(request_t *request, int error)
     complete(request, error);
 }
 
+static bool record_success(estafet_callback *callback, uint32_t source, int64_t tag, size_t len);
+
 static void request_ended(estafet_callback *callback, const estafet_status *status)
 {
     request_t *request = CONTAINER(callback, request_t, callback);
     if (finalizing) return;
+    if (UNLIKELY(request->staging != NULL)) {
+        end_staging(request->staging);
+        request->staging = NULL;
+        callback->record = record_success;
+    }
     if (request->is_collective) {
         request->is_collective = false;
         __atomic_sub_fetch(&collective_requests, 1, __ATOMIC_RELAXED);
@@ -130,7 +134,7 @@ static bool record_success(estafet_callback *callback, uint32_t source, int64_t 
         ((uintptr_t)super->req_complete_cb | (uintptr_t)super->req_complete))
         return false;
     copy_status(&(estafet_status){.source = source, .tag = tag, .len = len}, &super->req_status);
-    if (OPAL_LIKELY(!opal_using_threads())) {
+    if (LIKELY(!opal_uses_threads)) {
         super->req_complete = REQUEST_COMPLETED;
         request->owners = 1;
         return true;
@@ -140,23 +144,25 @@ static bool record_success(estafet_callback *callback, uint32_t source, int64_t 
     __atomic_store_n(&request->owners, 1, __ATOMIC_RELAXED);
     /* Release, with the barrier after a wait. It fails if a thread has just begun to wait in the host's own way. */
     void *pending = REQUEST_PENDING;
-    if (__atomic_compare_exchange_n((void **)&super->req_complete, &pending, REQUEST_COMPLETED, false, __ATOMIC_RELEASE,
+    if (__atomic_compare_exchange_n(&super->req_complete, &pending, REQUEST_COMPLETED, false, __ATOMIC_RELEASE,
                                     __ATOMIC_RELAXED))
         return true;
     __atomic_store_n(&request->owners, 2, __ATOMIC_RELAXED);
     return false;
 }
 
-static void construct(request_t *request)
+static request_t *construct(size_t size)
 {
-    OMPI_REQUEST_INIT(&request->super, false);
+    request_t *request = new_object(&ompi_request_t_class, size);
+    if (request == NULL) return NULL;
     request->super.req_type = OMPI_REQUEST_PML;
+    request->super.req_state = OMPI_REQUEST_INACTIVE;
     request->super.req_start = start_requests;
     request->super.req_free = free_request;
     request->super.req_cancel = cancel_request;
     request->callback.run = request_ended;
     request->callback.record = record_success;
-    request->is_collective = request->is_abandoned = false;
+    return request;
 }
 
 int requests_init(void)
@@ -172,18 +178,17 @@ void requests_fini(void)
     free_spares(&thread_spares);
 }
 
-int new_persistent(ompi_communicator_t *comm, const persistent_t *plan, ompi_request_t **out)
+int new_persistent(ompi_communicator_t *comm, const plan_t *plan, ompi_request_t **out)
 {
-    persistent_t *persistent = malloc(sizeof *persistent);
-    if (persistent == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
-    *persistent = *plan;
-    request_t *request = &persistent->request;
-    OBJ_CONSTRUCT(request, request_t);
-    OMPI_REQUEST_INIT(&request->super, true);
-    request->super.req_mpi_object.comm = comm;
+    request_t *request = construct(sizeof(persistent_t));
+    if (request == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
+    ((persistent_t *)request)->plan = *plan;
+    request->super.req_persistent = true;
+    request->super.req_complete = REQUEST_COMPLETED;
+    request->super.req_comm = comm;
     request->owners = 1;
-    OBJ_RETAIN(comm);
-    OBJ_RETAIN(plan->data.type);
+    retain(comm);
+    retain(plan->data.type);
     *out = &request->super;
     return OMPI_SUCCESS;
 }
@@ -193,15 +198,15 @@ int start_requests(size_t count, ompi_request_t **list)
 {
     for (size_t i = 0; i < count; i++) {
         if (list[i] == NULL || list[i]->req_type != OMPI_REQUEST_PML) continue;
-        persistent_t *persistent = (persistent_t *)list[i];
-        const int tag =
-            persistent->route.envelope.tag == ESTAFET_ANY_TAG ? MPI_ANY_TAG : (int)persistent->route.envelope.tag;
+        request_t *request = (request_t *)list[i];
+        const plan_t *plan = &((persistent_t *)request)->plan;
+        const int tag = plan->route.envelope.tag == ESTAFET_ANY_TAG ? MPI_ANY_TAG : (int)plan->route.envelope.tag;
         if (concerns_host(tag)) note_start(tag);
         list[i]->req_complete = REQUEST_PENDING;
         list[i]->req_state = OMPI_REQUEST_ACTIVE;
         list[i]->req_status.MPI_ERROR = MPI_SUCCESS;
-        int error = persistent->launch(&persistent->request, persistent->data, persistent->route, persistent->mode);
-        if (error != OMPI_SUCCESS) finish_request(&persistent->request, ompi_errcode_get_mpi_code(error));
+        const int error = plan->launch(request, plan->data, plan->place, plan->route, plan->mode);
+        if (error != OMPI_SUCCESS) finish_request(request, error > 0 ? error : MPI_ERR_INTERN);
     }
     return OMPI_SUCCESS;
 }

@@ -1,56 +1,51 @@
 /* Processes and communicators. A process's address is kept from when it is first named. */
-#include "pml_estafet.h"
-
-#include "ompi/mca/pml/base/base.h"
-#include "opal/class/opal_hash_table.h"
+#include "pml.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* The engine's numbers, by job and rank. */
-static opal_hash_table_t peers;
+static opal_hash_table_t *peers;
 /* The contexts that are digests, and in use. */
-static opal_hash_table_t digests;
+static opal_hash_table_t *digests;
 static bool has_joined;
 
-void peers_init(void)
+bool peers_init(void)
 {
-    OBJ_CONSTRUCT(&peers, opal_hash_table_t);
-    opal_hash_table_init(&peers, 64);
-    OBJ_CONSTRUCT(&digests, opal_hash_table_t);
-    opal_hash_table_init(&digests, 64);
     has_joined = false;
+    peers = new_hash_table();
+    digests = new_hash_table();
+    return peers != NULL && digests != NULL;
 }
 
 void peers_fini(void)
 {
-    OBJ_DESTRUCT(&peers);
-    OBJ_DESTRUCT(&digests);
+    delete_object(peers);
+    delete_object(digests);
 }
 
 /* Without a `peer` it only takes note of the process. */
-static int fetch_peer(ompi_proc_t *proc, uint32_t *peer)
+static int fetch_peer(opal_process_name_t name, uint32_t *peer)
 {
-    const opal_process_name_t *name = &proc->super.proc_name;
-    if (estafet_find_peer(endpoint, name_job(name->jobid).text, name->vpid, peer) == ESTAFET_OK) return OMPI_SUCCESS;
+    if (estafet_find_peer(endpoint, name_job(name.jobid).text, name.vpid, peer) == ESTAFET_OK) return OMPI_SUCCESS;
     print_error("%s", estafet_last_error());
     /* Now the host may say which PML that rank has chosen. Its check trusts the store, so it decides nothing. */
-    mca_pml_base_pml_check_selected("estafet", &proc, 1);
+    mca_pml_base_pml_check_selected("estafet", &(ompi_proc_t *){ompi_proc_for_name(name)}, 1);
     return OMPI_ERR_UNREACH;
 }
 
-static uint64_t key_of(const ompi_proc_t *proc)
+static uint64_t key_of(opal_process_name_t name)
 {
-    return (uint64_t)proc->super.proc_name.jobid << 32 | proc->super.proc_name.vpid;
+    return (uint64_t)name.jobid << 32 | name.vpid;
 }
 
-static int resolve_proc(ompi_proc_t *proc, uint32_t *peer)
+static int resolve_name(opal_process_name_t name, uint32_t *peer)
 {
     void *known;
     int error = OMPI_SUCCESS;
     pthread_mutex_lock(&lock);
-    if (opal_hash_table_get_value_uint64(&peers, key_of(proc), &known) == OPAL_SUCCESS)
+    if (opal_hash_table_get_value_uint64(peers, key_of(name), &known) == OMPI_SUCCESS)
         *peer = (uint32_t)(uintptr_t)known;
-    else if ((error = fetch_peer(proc, peer)) == OMPI_SUCCESS)
-        opal_hash_table_set_value_uint64(&peers, key_of(proc), (void *)(uintptr_t)*peer);
+    else if ((error = fetch_peer(name, peer)) == OMPI_SUCCESS)
+        opal_hash_table_set_value_uint64(peers, key_of(name), (void *)(uintptr_t)*peer);
     pthread_mutex_unlock(&lock);
     return error;
 }
@@ -58,7 +53,7 @@ static int resolve_proc(ompi_proc_t *proc, uint32_t *peer)
 int resolve_rank(ompi_communicator_t *comm, int rank)
 {
     uint32_t peer;
-    int error = resolve_proc(ompi_comm_peer_lookup(comm, rank), &peer);
+    int error = resolve_name(member_name(comm->c_remote_group, rank), &peer);
     /* Release, with the acquire in cached_peer. */
     if (error == OMPI_SUCCESS) __atomic_store_n(comm->c_pml_comm->peers + rank, peer + 1, __ATOMIC_RELEASE);
     return error;
@@ -68,10 +63,9 @@ int resolve_rank(ompi_communicator_t *comm, int rank)
  * compare their choice with its, so every disagreement is found at start-up. */
 int add_procs(ompi_proc_t **procs, size_t count)
 {
-    const opal_process_name_t first = {OMPI_PROC_MY_NAME->jobid, 0};
-    int error = fetch_peer((ompi_proc_t *)ompi_proc_for_name(first), NULL);
+    int error = fetch_peer(process_name(ompi_process_info.my_name.jobid, 0), NULL);
     for (size_t i = 0; i < count && error == OMPI_SUCCESS; i++)
-        if (OPAL_PROC_ON_LOCAL_NODE(procs[i]->super.proc_flags)) error = fetch_peer(procs[i], NULL);
+        if (is_on_this_host(procs[i])) error = fetch_peer(procs[i]->proc_name, NULL);
     if (error != OMPI_SUCCESS || has_joined || (has_joined = estafet_join(endpoint) == ESTAFET_OK)) return error;
     print_error("%s", estafet_last_error());
     return OMPI_ERR_UNREACH;
@@ -80,7 +74,7 @@ int add_procs(ompi_proc_t **procs, size_t count)
 int del_procs(ompi_proc_t **procs, size_t count)
 {
     pthread_mutex_lock(&lock);
-    for (size_t i = 0; i < count; i++) opal_hash_table_remove_value_uint64(&peers, key_of(procs[i]));
+    for (size_t i = 0; i < count; i++) opal_hash_table_remove_value_uint64(peers, key_of(procs[i]->proc_name));
     pthread_mutex_unlock(&lock);
     return OMPI_SUCCESS;
 }
@@ -91,8 +85,8 @@ int del_procs(ompi_proc_t **procs, size_t count)
  * counts the first half in 32 bits, so that serves as it is while the second is zero. Otherwise a digest must do. */
 static uint32_t context_of(const ompi_communicator_t *comm)
 {
-    if (OMPI_COMM_IS_GLOBAL_INDEX(comm)) return comm->c_index;
-    const uint64_t base = comm->c_contextid.cid_base, sub = comm->c_contextid.cid_sub.u64, odd = 0x9e3779b97f4a7c15u;
+    if (comm->c_flags & OMPI_COMM_GLOBAL_INDEX) return comm->c_index;
+    const uint64_t base = comm->cid_base, sub = comm->cid_sub, odd = 0x9e3779b97f4a7c15u;
     if (sub == 0 && base <= UINT32_MAX) return MOST_CONTEXTS | (uint32_t)base % MOST_CONTEXTS;
     return 2 * MOST_CONTEXTS | (uint32_t)(((base * odd ^ base >> 32) + sub) * odd >> 33);
 }
@@ -101,7 +95,7 @@ static uint32_t context_of(const ompi_communicator_t *comm)
 
 static uint32_t context_of(const ompi_communicator_t *comm)
 {
-    return comm->c_contextid;
+    return comm->c_index;
 }
 
 #endif
@@ -111,8 +105,8 @@ static bool reserve(uint32_t context)
 {
     if (context < MOST_CONTEXTS) return true;
     pthread_mutex_lock(&lock);
-    const bool is_free = opal_hash_table_get_value_uint32(&digests, context, &(void *){NULL}) != OPAL_SUCCESS;
-    opal_hash_table_set_value_uint32(&digests, context, NULL);
+    const bool is_free = opal_hash_table_get_value_uint64(digests, context, &(void *){NULL}) != OMPI_SUCCESS;
+    opal_hash_table_set_value_uint64(digests, context, NULL);
     pthread_mutex_unlock(&lock);
     if (!is_free)
         print_error("two communicators that were made from groups have one context by chance; run the job again");
@@ -137,7 +131,7 @@ int del_comm(ompi_communicator_t *comm)
     if (endpoint != NULL && comm->c_pml_comm != NULL) {
         estafet_discard_context(endpoint, comm->c_pml_comm->context);
         pthread_mutex_lock(&lock);
-        opal_hash_table_remove_value_uint32(&digests, comm->c_pml_comm->context);
+        opal_hash_table_remove_value_uint64(digests, comm->c_pml_comm->context);
         pthread_mutex_unlock(&lock);
     }
     free(comm->c_pml_comm);

@@ -1,22 +1,19 @@
 /* Datatypes with gaps. The host's description of one is turned into a layout at its first use, and kept on the type. */
-#include "pml_estafet.h"
-
-#include "opal/datatype/opal_datatype_internal.h"
+#include "pml.h"
 
 /* A type that has a layout becomes an object of this class, so that the layout is freed with it. */
-typedef ompi_datatype_t type_with_layout_t;
+static opal_class_t type_with_layout;
 
-static void free_layout(type_with_layout_t *type)
+static void free_layout(opal_object_t *object)
 {
+    ompi_datatype_t *type = (ompi_datatype_t *)object;
     estafet_free_layout((estafet_layout *)(uintptr_t)type->pml_data);
     type->pml_data = 0;
 }
 
-static OBJ_CLASS_INSTANCE(type_with_layout_t, ompi_datatype_t, NULL, free_layout);
-
 void datatypes_init(void)
 {
-    opal_class_initialize(OBJ_CLASS(type_with_layout_t));
+    define_class(&type_with_layout, "ompi_datatype_t", &ompi_datatype_t_class, sizeof(ompi_datatype_t), free_layout);
 }
 
 /* The description is a list of elements and of loops, each of which encloses the entries up to its end. Offsets count
@@ -27,16 +24,15 @@ static estafet_layout *translate(const dt_elem_desc_t *entries, size_t entry_cou
     size_t run_count = 0;
     bool is_whole = runs != NULL;
     for (const dt_elem_desc_t *entry = entries; is_whole && entry < entries + entry_count; entry++) {
-        const ddt_elem_desc_t *element = &entry->elem;
-        if (element->common.flags & OPAL_DATATYPE_FLAG_DATA) {
-            const size_t len = element->blocklen * opal_datatype_basicDatatypes[element->common.type]->size;
-            runs[run_count++] = (estafet_run){element->disp, element->count, element->extent, len, NULL};
-        } else if (element->common.type == OPAL_DATATYPE_LOOP && entry->loop.loops != 1) {
+        if (entry->flags & OPAL_DATATYPE_FLAG_DATA) {
+            const size_t len = entry->blocklen * opal_datatype_basicDatatypes[entry->type]->size;
+            runs[run_count++] = (estafet_run){entry->disp, entry->count, entry->extent, len, NULL};
+        } else if (entry->type == OPAL_DATATYPE_LOOP && entry->loop_count != 1) {
             /* A loop that runs once needs no level of its own, so its entries are taken as they come. */
-            const estafet_layout *body = translate(entry + 1, entry->loop.items - 1, 0);
-            runs[run_count++] = (estafet_run){0, entry->loop.loops, entry->loop.extent, 0, body};
+            const estafet_layout *body = translate(entry + 1, entry->loop_items - 1, 0);
+            runs[run_count++] = (estafet_run){0, entry->loop_count, entry->loop_extent, 0, body};
             is_whole = body != NULL;
-            entry += entry->loop.items;
+            entry += entry->loop_items;
         }
     }
     estafet_layout *layout = NULL;
@@ -49,8 +45,7 @@ static estafet_layout *translate(const dt_elem_desc_t *entries, size_t entry_cou
 
 const estafet_layout *make_layout(ompi_datatype_t *type)
 {
-    const opal_datatype_t *opal = &type->super;
-    estafet_layout *layout = translate(opal->desc.desc, opal->desc.used, opal->ub - opal->lb);
+    estafet_layout *layout = translate(type->desc, type->desc_used, type->ub - type->lb);
     uint64_t known = 0;
     if (layout == NULL) return NULL;
     /* Release and acquire, with `layout_of` and with another thread that is here for the same type. */
@@ -60,6 +55,6 @@ const estafet_layout *make_layout(ompi_datatype_t *type)
         return (const estafet_layout *)(uintptr_t)known;
     }
     /* The host leaves its predefined types in place for as long as the process lives. */
-    if (!ompi_datatype_is_predefined(type)) type->super.super.obj_class = OBJ_CLASS(type_with_layout_t);
+    if (!(type->flags & OMPI_DATATYPE_FLAG_PREDEFINED)) ((opal_object_t *)type)->obj_class = &type_with_layout;
     return layout;
 }

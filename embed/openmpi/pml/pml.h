@@ -3,38 +3,25 @@
  *   component.c  loading, start-up and shutdown
  *   params.c     our parameters among the host's, and those of the host's that we follow
  *   pvars.c      our counters in MPI_T
- *   host.c       whether the plug-in can run in this Open MPI
  *   modex.c      the host as Estafet's launcher
  *   peers.c      processes and communicators
  *   members.c    whose deaths fail a receive from MPI_ANY_SOURCE
  *   datatype.c   datatypes as layouts
+ *   gpu.c        buffers in GPU memory
  *   request.c    requests, persistent ones too
  *   send.c, receive.c
  *   wait.c       the four waits, on the engine's wait-sync
  *   progress.c   driving the host's own components
  *   error.c      failures as MPI error codes
- *
- * mpirun/ holds a second, tiny plug-in, which the launcher of 4.1 loads.
  */
-#ifndef PML_ESTAFET_H
-#define PML_ESTAFET_H
+#ifndef ESTAFET_PML_H
+#define ESTAFET_PML_H
 
-#include "ompi_config.h"
-
-#include "ompi/communicator/communicator.h"
-#include "ompi/datatype/ompi_datatype.h"
-#include "ompi/mca/coll/base/coll_tags.h"
-#include "ompi/mca/pml/pml.h"
-#include "ompi/message/message.h"
-#include "ompi/proc/proc.h"
-#include "ompi/request/request.h"
-#include "ompi/win/win.h"
+#include "../abi/abi.h"
 
 #include "estafet.h"
 
-#define ALWAYS_INLINE static inline __attribute__((always_inline))
-#define COLD __attribute__((cold, noinline))
-#define CONTAINER(pointer, type, member) ((type *)(void *)((char *)(pointer)-offsetof(type, member)))
+typedef unsigned send_mode_t;
 
 #pragma GCC visibility push(hidden)
 
@@ -44,7 +31,7 @@
 #define MOST_CONTEXTS (1u << 30)
 
 extern estafet_endpoint *endpoint;
-extern mca_pml_base_component_t *const component;
+extern mca_base_component_t *const component;
 /* Open MPI has begun to free what callbacks would touch. */
 extern bool finalizing;
 
@@ -60,14 +47,9 @@ size_t collect_settings(estafet_setting settings[MOST_SETTINGS]);
 void register_counters(void);
 void register_queues(const char *owner);
 
-/* host.c */
-
-bool host_matches_build(void);
-bool host_features_are_supported(void);
-
 /* error.c */
 
-void errors_init(void);
+bool errors_init(void);
 void errors_fini(void);
 COLD void print_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
 COLD int error_code_of(const estafet_status *status);
@@ -84,7 +66,7 @@ ALWAYS_INLINE void copy_status(const estafet_status *status, ompi_status_public_
 ALWAYS_INLINE int report(const estafet_status *status, ompi_status_public_t *into)
 {
     if (into != MPI_STATUS_IGNORE) copy_status(status, into);
-    return OPAL_LIKELY(status->code == ESTAFET_OK) ? MPI_SUCCESS : error_code_of(status);
+    return LIKELY(status->code == ESTAFET_OK) ? MPI_SUCCESS : error_code_of(status);
 }
 
 /* Likewise for a blocking call, which fills in `status`, zeroed beforehand, only if the operation has begun. */
@@ -97,7 +79,7 @@ ALWAYS_INLINE int report_call(estafet_code code, estafet_status *status, ompi_st
 /* For a call that starts an operation. */
 ALWAYS_INLINE int started(estafet_code code)
 {
-    return OPAL_LIKELY(code == ESTAFET_OK) ? OMPI_SUCCESS : error_code_of(&(estafet_status){.code = code});
+    return LIKELY(code == ESTAFET_OK) ? OMPI_SUCCESS : error_code_of(&(estafet_status){.code = code});
 }
 
 /* modex.c */
@@ -106,13 +88,13 @@ typedef struct {
     char text[16];
 } job_name_t;
 
-job_name_t name_job(opal_jobid_t job);
+job_name_t name_job(uint32_t job);
 /* It borrows `own`. */
 estafet_launcher host_as_launcher(job_name_t *own);
 
 /* peers.c */
 
-void peers_init(void);
+bool peers_init(void);
 void peers_fini(void);
 int add_procs(ompi_proc_t **procs, size_t count);
 int del_procs(ompi_proc_t **procs, size_t count);
@@ -143,7 +125,7 @@ ALWAYS_INLINE bool cached_peer(ompi_communicator_t *comm, int rank, uint32_t *pe
 {
     /* Acquire, with the release in resolve_rank. */
     *peer = __atomic_load_n(comm->c_pml_comm->peers + rank, __ATOMIC_ACQUIRE) - 1;
-    return OPAL_LIKELY(*peer != UINT32_MAX);
+    return LIKELY(*peer != UINT32_MAX);
 }
 
 ALWAYS_INLINE int find_peer(ompi_communicator_t *comm, int rank, uint32_t *peer)
@@ -175,14 +157,37 @@ ALWAYS_INLINE int route_from(ompi_communicator_t *comm, int rank, int tag, route
     return __atomic_load_n(&comm->c_pml_comm->is_declared, __ATOMIC_RELAXED) ? OMPI_SUCCESS : declare_members(comm);
 }
 
-/* datatype.c */
-
 /* A buffer as MPI gives it. */
 typedef struct {
     const void *base;
     size_t count;
     ompi_datatype_t *type;
 } data_t;
+
+/* gpu.c */
+
+/* The host accepts buffers in GPU memory, so each buffer has to be looked up. */
+extern bool accepts_gpu_buffers;
+
+bool gpu_init(void);
+void gpu_fini(void);
+bool is_gpu_address(const void *address);
+
+ALWAYS_INLINE bool is_on_gpu(data_t data)
+{
+    return UNLIKELY(accepts_gpu_buffers) && data.count * data.type->size > 0 &&
+           is_gpu_address((const void *)((uintptr_t)data.base + data.type->true_lb));
+}
+
+/* A transfer between GPU memory and the engine, a part at a time. */
+typedef struct staging_t staging_t;
+
+/* Null without memory. `buffer` is then what the engine is given. */
+staging_t *begin_staging(data_t data, bool is_receive, estafet_buffer *buffer);
+/* Copies what is left of a receive, and frees `staging`, which may be null. */
+void end_staging(staging_t *staging);
+
+/* datatype.c */
 
 void datatypes_init(void);
 COLD const estafet_layout *make_layout(ompi_datatype_t *type);
@@ -192,20 +197,19 @@ ALWAYS_INLINE const estafet_layout *layout_of(ompi_datatype_t *type)
 {
     /* Acquire, with the release in make_layout. */
     const uintptr_t known = __atomic_load_n(&type->pml_data, __ATOMIC_ACQUIRE);
-    return OPAL_LIKELY(known) ? (const estafet_layout *)known : make_layout(type);
+    return LIKELY(known) ? (const estafet_layout *)known : make_layout(type);
 }
 
 ALWAYS_INLINE bool is_gapless(const ompi_datatype_t *type)
 {
     const int gapless = OPAL_DATATYPE_FLAG_CONTIGUOUS | OPAL_DATATYPE_FLAG_NO_GAPS;
-    return OPAL_LIKELY((type->super.flags & gapless) == gapless);
+    return LIKELY((type->flags & gapless) == gapless);
 }
 
 /* For contiguous data. */
 ALWAYS_INLINE estafet_buffer contiguous_buffer(data_t data)
 {
-    const opal_datatype_t *type = &data.type->super;
-    return (estafet_buffer){(void *)((uintptr_t)data.base + type->true_lb), data.count * type->size, NULL};
+    return (estafet_buffer){(void *)((uintptr_t)data.base + data.type->true_lb), data.count * data.type->size, NULL};
 }
 
 /* Describes `data` in `buffer`, if it is contiguous. */
@@ -213,17 +217,26 @@ ALWAYS_INLINE bool is_contiguous(data_t data, estafet_buffer *buffer)
 {
     *buffer = contiguous_buffer(data);
     return is_gapless(data.type) || buffer->len == 0 ||
-           (data.count == 1 && (data.type->super.flags & OPAL_DATATYPE_FLAG_CONTIGUOUS));
+           (data.count == 1 && (data.type->flags & OPAL_DATATYPE_FLAG_CONTIGUOUS));
 }
 
-/* A buffer as the engine takes it. It is needed only for the call that starts an operation. */
+/* A buffer as the engine takes it. All but `staging` is needed only for the call that starts an operation. */
 typedef struct {
     estafet_buffer buffer;
     estafet_strided strided;
+    staging_t *staging;
 } buffer_t;
 
-ALWAYS_INLINE int describe(data_t data, buffer_t *into)
+/* Where a buffer is, and for GPU memory which way its bytes go. */
+typedef enum { IN_HOST, FROM_GPU, TO_GPU } place_t;
+
+ALWAYS_INLINE int describe(data_t data, place_t place, buffer_t *into)
 {
+    into->staging = NULL;
+    if (UNLIKELY(place != IN_HOST)) {
+        into->staging = begin_staging(data, place == TO_GPU, &into->buffer);
+        return into->staging ? OMPI_SUCCESS : OMPI_ERR_OUT_OF_RESOURCE;
+    }
     if (is_contiguous(data, &into->buffer)) return OMPI_SUCCESS;
     into->strided = (estafet_strided){(void *)data.base, data.count, layout_of(data.type)};
     into->buffer = estafet_strided_buffer(&into->strided);
@@ -232,28 +245,12 @@ ALWAYS_INLINE int describe(data_t data, buffer_t *into)
 
 /* send.c */
 
-int pml_send(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag, mca_pml_base_send_mode_t mode,
-             ompi_communicator_t *comm);
-int pml_isend(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag, mca_pml_base_send_mode_t mode,
-              ompi_communicator_t *comm, ompi_request_t **out);
-int pml_isend_init(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
-                   mca_pml_base_send_mode_t mode, ompi_communicator_t *comm, ompi_request_t **out);
+/* Each sets its functions in the module. The short cuts look no buffer up, so a host with GPUs gets other ones. */
+void provide_sends(mca_pml_base_module_t *module);
 
 /* receive.c */
 
-int pml_recv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
-             ompi_status_public_t *status);
-int pml_irecv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
-              ompi_request_t **out);
-int pml_irecv_init(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
-                   ompi_request_t **out);
-int pml_probe(int rank, int tag, ompi_communicator_t *comm, ompi_status_public_t *status);
-int pml_iprobe(int rank, int tag, ompi_communicator_t *comm, int *found, ompi_status_public_t *status);
-int pml_mprobe(int rank, int tag, ompi_communicator_t *comm, ompi_message_t **message, ompi_status_public_t *status);
-int pml_improbe(int rank, int tag, ompi_communicator_t *comm, int *found, ompi_message_t **message,
-                ompi_status_public_t *status);
-int pml_mrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t **message, ompi_status_public_t *status);
-int pml_imrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t **message, ompi_request_t **out);
+void provide_receives(mca_pml_base_module_t *module);
 
 /* wait.c */
 
@@ -277,9 +274,10 @@ void note_collective_message(void);
 /* Whether a request or a module is that of libnbc, whose collectives advance only by our messages. */
 bool is_libnbc(const void *object);
 
+/* The first such tag differs between releases, and comes after those of the blocking collectives. */
 ALWAYS_INLINE bool is_collective_tag(int64_t tag)
 {
-    return OPAL_UNLIKELY(tag <= MCA_COLL_BASE_TAG_NONBLOCKING_BASE && tag >= MCA_COLL_BASE_TAG_NONBLOCKING_END);
+    return UNLIKELY(tag < MCA_COLL_BASE_TAG_SCATTERV && tag >= MCA_COLL_BASE_TAG_NONBLOCKING_END);
 }
 
 ALWAYS_INLINE bool has_windows(void)
@@ -293,15 +291,15 @@ ALWAYS_INLINE void drive_host_if_due(void)
 {
     const int32_t calls = __atomic_load_n(&calls_until_progress, __ATOMIC_RELAXED) - 1;
     __atomic_store_n(&calls_until_progress, calls, __ATOMIC_RELAXED);
-    if (OPAL_UNLIKELY(calls < 0 || has_windows())) drive_host(NULL);
+    if (UNLIKELY(calls < 0 || has_windows())) drive_host(NULL);
 }
 
 /* Whether a send, or the start of a receive, has to call `note_start`. Without need they poll nothing, since that would
  * make messages unexpected. */
 ALWAYS_INLINE bool concerns_host(int tag)
 {
-    return OPAL_UNLIKELY(__atomic_load_n(&calls_until_progress, __ATOMIC_RELAXED) <= 0 || has_windows() ||
-                         is_collective_tag(tag));
+    return UNLIKELY(__atomic_load_n(&calls_until_progress, __ATOMIC_RELAXED) <= 0 || has_windows() ||
+                    is_collective_tag(tag));
 }
 
 #pragma GCC visibility pop

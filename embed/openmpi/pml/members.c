@@ -1,27 +1,12 @@
 /* Tells the engine who can send on a communicator, so that only a member's death fails a receive from MPI_ANY_SOURCE.
  */
-#include "pml_estafet.h"
-
-#include "ompi/runtime/mpiruntime.h"
-#include "ompi/runtime/params.h"
-
-#if OMPI_MAJOR_VERSION < 5
-/* So that a later host can load us, and be told why it is not supported. */
-#pragma weak ompi_group_get_proc_ptr_raw
-#endif
+#include "pml.h"
 
 /* MPI_Finalize waits for all connected processes, so a member that has gone while we receive has died. That does not
  * hold for sessions, or when the user has turned the wait off. */
 static bool members_outlive_us(void)
 {
     return ompi_mpi_state == OMPI_MPI_STATE_INIT_COMPLETED && !ompi_async_mpi_finalize;
-}
-
-static bool is_local(ompi_group_t *group, int rank)
-{
-    /* The host creates the objects of local processes at start-up. */
-    const ompi_proc_t *proc = ompi_group_peer_lookup_existing(group, rank);
-    return proc != NULL && OPAL_PROC_ON_LOCAL_NODE(proc->super.proc_flags);
 }
 
 /* A group as runs of consecutive ranks. Each array has room for the whole group. */
@@ -38,10 +23,10 @@ typedef struct {
 static int list_members(ompi_communicator_t *comm, members_t *members)
 {
     ompi_group_t *group = comm->c_remote_group;
-    opal_process_name_t last = {0};
-    opal_jobid_t last_watched = OMPI_PROC_MY_NAME->jobid;
+    opal_process_name_t last = process_name(0, 0);
+    uint32_t last_watched = ompi_process_info.my_name.jobid;
     for (int rank = 0; rank < group->grp_proc_count; rank++) {
-        const opal_process_name_t name = ompi_group_get_proc_name(group, rank);
+        const opal_process_name_t name = member_name(group, rank);
         if (rank > 0 && name.jobid == last.jobid && name.vpid == last.vpid + 1) {
             members->runs[members->run_count - 1].count++;
         } else {
@@ -51,8 +36,8 @@ static int list_members(ompi_communicator_t *comm, members_t *members)
         }
         last = name;
 
-        const bool is_new_job = name.jobid != OMPI_PROC_MY_NAME->jobid && name.jobid != last_watched;
-        if (!members_outlive_us() || !(is_new_job || is_local(group, rank))) continue;
+        const bool is_new_job = name.jobid != ompi_process_info.my_name.jobid && name.jobid != last_watched;
+        if (!members_outlive_us() || !(is_new_job || is_on_this_host(existing_member(group, rank)))) continue;
         if (is_new_job) last_watched = name.jobid;
         const int error = find_peer(comm, rank, members->watched + members->watched_count++);
         if (error != OMPI_SUCCESS) return error;

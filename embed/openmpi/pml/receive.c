@@ -7,23 +7,29 @@ ALWAYS_INLINE bool is_plain(ompi_datatype_t *type, int rank, int tag, ompi_commu
     return rank != MPI_ANY_SOURCE && tag != MPI_ANY_TAG && is_gapless(type) && cached_peer(comm, rank, peer);
 }
 
-static __attribute__((noinline)) int recv_any(void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
-                                              ompi_communicator_t *comm, ompi_status_public_t *into)
+static place_t place_of(data_t data)
+{
+    return is_on_gpu(data) ? TO_GPU : IN_HOST;
+}
+
+static __attribute__((noinline)) int recv_any(data_t data, place_t place, int rank, int tag, ompi_communicator_t *comm,
+                                              ompi_status_public_t *into)
 {
     route_t route;
     buffer_t target;
     int error = route_from(comm, rank, tag, &route);
-    if (error != OMPI_SUCCESS || (error = describe((data_t){base, count, type}, &target))) return error;
+    if (error != OMPI_SUCCESS || (error = describe(data, place, &target))) return error;
     /* Another thread may free it meanwhile, and its context must not be used again under us. */
-    if (opal_using_threads()) OBJ_RETAIN(comm);
+    if (opal_uses_threads) retain(comm);
     estafet_status status = {0};
     const estafet_code code = estafet_recv(endpoint, route.peer, route.envelope, &target.buffer, &status);
-    if (opal_using_threads()) OBJ_RELEASE(comm);
+    if (UNLIKELY(target.staging != NULL)) end_staging(target.staging);
+    if (opal_uses_threads) release(comm);
     return report_call(code, &status, into);
 }
 
-int pml_recv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
-             ompi_status_public_t *into)
+static int recv_in_host(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
+                        ompi_status_public_t *into)
 {
     uint32_t peer;
     drive_host_if_due();
@@ -31,31 +37,41 @@ int pml_recv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
     intptr_t len = is_plain(type, rank, tag, comm, &peer)
                        ? estafet_recv_now(endpoint, peer, envelope_of(comm, rank, tag), buffer.data, buffer.len)
                        : -1;
-    if (len < 0) return recv_any(base, count, type, rank, tag, comm, into);
+    if (len < 0) return recv_any((data_t){base, count, type}, IN_HOST, rank, tag, comm, into);
     return report(&(estafet_status){.source = (uint32_t)rank, .tag = tag, .len = (size_t)len}, into);
 }
 
-static int post(request_t *request, data_t data, route_t route, mca_pml_base_send_mode_t unused)
+static int recv_anywhere(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
+                         ompi_status_public_t *into)
+{
+    const data_t data = {base, count, type};
+    if (!is_on_gpu(data)) return recv_in_host(base, count, type, rank, tag, comm, into);
+    drive_host_if_due();
+    return recv_any(data, TO_GPU, rank, tag, comm, into);
+}
+
+static int post(request_t *request, data_t data, place_t place, route_t route, send_mode_t unused)
 {
     (void)unused;
     buffer_t target;
-    int error = describe(data, &target);
+    int error = describe(data, place, &target);
     if (error == OMPI_SUCCESS)
         check_started(request, estafet_irecv(endpoint, route.peer, route.envelope, &target.buffer,
-                                             begin_operation(request, route.envelope.tag)));
+                                             begin_operation(request, route.envelope.tag, target.staging)));
     return error;
 }
 
 static __attribute__((noinline)) int irecv_any(void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
                                                ompi_communicator_t *comm, ompi_request_t **out)
 {
+    const data_t data = {base, count, type};
     route_t route;
     int error = route_from(comm, rank, tag, &route);
     if (error != OMPI_SUCCESS) return error;
     note_start(tag);
     request_t *request = new_request(comm);
     if (request == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
-    return return_request(request, post(request, (data_t){base, count, type}, route, MCA_PML_BASE_SEND_STANDARD), out);
+    return return_request(request, post(request, data, place_of(data), route, MCA_PML_BASE_SEND_STANDARD), out);
 }
 
 /* This is irecv_any, less all that is rare. */
@@ -79,17 +95,18 @@ static __attribute__((noinline)) int irecv_among_threads(void *base, size_t coun
     return irecv(&thread_spares, base, count, type, rank, tag, comm, out);
 }
 
-int pml_irecv(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
-              ompi_request_t **out)
+static int irecv_in_host(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
+                         ompi_request_t **out)
 {
-    if (opal_using_threads()) return irecv_among_threads(base, count, type, rank, tag, comm, out);
+    if (opal_uses_threads) return irecv_among_threads(base, count, type, rank, tag, comm, out);
     return irecv(&process_spares, base, count, type, rank, tag, comm, out);
 }
 
-int pml_irecv_init(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
-                   ompi_request_t **out)
+static int irecv_init(void *base, size_t count, ompi_datatype_t *type, int rank, int tag, ompi_communicator_t *comm,
+                      ompi_request_t **out)
 {
-    persistent_t plan = {.launch = post, .data = {base, count, type}};
+    plan_t plan = {.launch = post, .data = {base, count, type}};
+    plan.place = place_of(plan.data);
     int error = route_from(comm, rank, tag, &plan.route);
     return error == OMPI_SUCCESS ? new_persistent(comm, &plan, out) : error;
 }
@@ -106,16 +123,16 @@ static int probe_message(int rank, int tag, ompi_communicator_t *comm, bool wait
     if (message) *message = MPI_MESSAGE_NULL;
     if (error != OMPI_SUCCESS) return error;
     /* For as long as we wait, and then for the message. */
-    OBJ_RETAIN(comm);
+    retain(comm);
     drive_host_if_due();
     const estafet_code code = estafet_probe(endpoint, route.peer, route.envelope, wait ? ESTAFET_PROBE_WAIT : 0,
                                             message ? &claim : NULL, &status);
     if (code != ESTAFET_NO_MESSAGE) *found = (error = report_call(code, &status, into)) == MPI_SUCCESS;
     if (!*found || message == NULL) {
-        OBJ_RELEASE(comm);
+        release(comm);
         return error;
     }
-    if ((*message = ompi_message_alloc()) == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
+    if ((*message = new_object(&ompi_message_t_class, 0)) == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
     (*message)->comm = comm;
     (*message)->req_ptr = (void *)(uintptr_t)claim;
     (*message)->peer = (int)status.source;
@@ -123,50 +140,65 @@ static int probe_message(int rank, int tag, ompi_communicator_t *comm, bool wait
     return OMPI_SUCCESS;
 }
 
-int pml_probe(int rank, int tag, ompi_communicator_t *comm, ompi_status_public_t *status)
+static int probe(int rank, int tag, ompi_communicator_t *comm, ompi_status_public_t *status)
 {
     return probe_message(rank, tag, comm, true, &(int){0}, NULL, status);
 }
 
-int pml_iprobe(int rank, int tag, ompi_communicator_t *comm, int *found, ompi_status_public_t *status)
+static int iprobe(int rank, int tag, ompi_communicator_t *comm, int *found, ompi_status_public_t *status)
 {
     return probe_message(rank, tag, comm, false, found, NULL, status);
 }
 
-int pml_mprobe(int rank, int tag, ompi_communicator_t *comm, ompi_message_t **message, ompi_status_public_t *status)
+static int mprobe(int rank, int tag, ompi_communicator_t *comm, ompi_message_t **message, ompi_status_public_t *status)
 {
     return probe_message(rank, tag, comm, true, &(int){0}, message, status);
 }
 
-int pml_improbe(int rank, int tag, ompi_communicator_t *comm, int *found, ompi_message_t **message,
-                ompi_status_public_t *status)
+static int improbe(int rank, int tag, ompi_communicator_t *comm, int *found, ompi_message_t **message,
+                   ompi_status_public_t *status)
 {
     return probe_message(rank, tag, comm, false, found, message, status);
 }
 
-int pml_imrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t **message, ompi_request_t **out)
+static int imrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t **message, ompi_request_t **out)
 {
     ompi_communicator_t *comm = (*message)->comm;
     request_t *request = new_request(comm);
     if (request == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
     buffer_t target;
-    int error = describe((data_t){base, count, type}, &target);
+    const data_t data = {base, count, type};
+    int error = describe(data, place_of(data), &target);
     if (error == OMPI_SUCCESS) {
         check_started(request, estafet_imrecv(endpoint, (uintptr_t)(*message)->req_ptr, &target.buffer,
-                                              begin_operation(request, 0)));
-        ompi_message_return(*message);
+                                              begin_operation(request, 0, target.staging)));
+        delete_object(*message);
         *message = MPI_MESSAGE_NULL;
-        OBJ_RELEASE(comm);
+        release(comm);
     }
     return return_request(request, error, out);
 }
 
-int pml_mrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t **message, ompi_status_public_t *status)
+static int mrecv(void *base, size_t count, ompi_datatype_t *type, ompi_message_t **message,
+                 ompi_status_public_t *status)
 {
     ompi_request_t *request = MPI_REQUEST_NULL;
-    int error = pml_imrecv(base, count, type, message, &request);
-    if (error == OMPI_SUCCESS) error = ompi_request_wait(&request, status);
+    int error = imrecv(base, count, type, message, &request);
+    if (error == OMPI_SUCCESS) error = ompi_request_functions.req_wait(&request, status);
     /* A wait leaves a failed request to its caller. */
-    if (request != MPI_REQUEST_NULL) ompi_request_free(&request);
+    if (request != MPI_REQUEST_NULL) free_request(&request);
     return error;
+}
+
+void provide_receives(mca_pml_base_module_t *module)
+{
+    module->pml_recv = accepts_gpu_buffers ? recv_anywhere : recv_in_host;
+    module->pml_irecv = accepts_gpu_buffers ? irecv_any : irecv_in_host;
+    module->pml_irecv_init = irecv_init;
+    module->pml_probe = probe;
+    module->pml_iprobe = iprobe;
+    module->pml_mprobe = mprobe;
+    module->pml_improbe = improbe;
+    module->pml_mrecv = mrecv;
+    module->pml_imrecv = imrecv;
 }

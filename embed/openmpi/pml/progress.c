@@ -2,10 +2,6 @@
  * opal_progress, and a call of ours that finds its message ready would never get there by waiting. */
 #include "request.h"
 
-#include "ompi/mca/coll/coll.h"
-#include "ompi/runtime/mpiruntime.h"
-#include "opal/runtime/opal_progress.h"
-
 /* While the host has nothing open that we know of. */
 #define CALLS_PER_PROGRESS 128
 /* The end of one of a collective's messages reaches the next round through several of the host's callbacks, as in

@@ -2,8 +2,6 @@
  * Once there is nothing left to wait for, the host's own function collects the results. */
 #include "request.h"
 
-#include "ompi/runtime/mpiruntime.h"
-
 static ompi_request_fns_t host;
 
 typedef struct {
@@ -19,7 +17,7 @@ static origin_t origin_of(span_t span)
     origin_t origin = OURS;
     for (; span.at < span.end; span.at++) {
         const ompi_request_t *request = *span.at;
-        if (request->req_type == OMPI_REQUEST_PML || REQUEST_COMPLETE(request)) continue;
+        if (request->req_type == OMPI_REQUEST_PML || is_complete(request)) continue;
         if (request->req_type != OMPI_REQUEST_COLL || !is_libnbc(request)) return FOREIGN;
         origin = OVER_OUR_MESSAGES;
     }
@@ -49,8 +47,8 @@ ALWAYS_INLINE void await(bool needs_first, bool (*done)(void *), span_t *span)
         }
         if (origin == FOREIGN) __atomic_sub_fetch(&foreign_waits, 1, __ATOMIC_RELAXED);
     }
-    /* With the write barrier before ompi_request_complete. */
-    opal_atomic_rmb();
+    /* Acquire, with the release that has completed each request. */
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
 }
 
 ALWAYS_INLINE bool is_inactive(const ompi_request_t *request)
@@ -61,14 +59,14 @@ ALWAYS_INLINE bool is_inactive(const ompi_request_t *request)
 /* For a request that has been seen complete. */
 ALWAYS_INLINE bool has_error(const ompi_request_t *request)
 {
-    /* Acquire, with the write barrier before ompi_request_complete. */
+    /* Acquire, with the release that has completed it. */
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
-    return OPAL_UNLIKELY(request->req_status.MPI_ERROR != MPI_SUCCESS) && !is_inactive(request);
+    return UNLIKELY(request->req_status.MPI_ERROR != MPI_SUCCESS) && !is_inactive(request);
 }
 
 ALWAYS_INLINE bool has_failed(const ompi_request_t *request)
 {
-    return REQUEST_COMPLETE(request) && has_error(request);
+    return is_complete(request) && has_error(request);
 }
 
 static bool any_is_done(void *state)
@@ -77,7 +75,7 @@ static bool any_is_done(void *state)
     bool pending = false;
     for (ompi_request_t **at = span->at; at < span->end; at++) {
         if (is_inactive(*at)) continue;
-        if (REQUEST_COMPLETE(*at)) return true;
+        if (is_complete(*at)) return true;
         pending = true;
     }
     return !pending;
@@ -89,10 +87,10 @@ ALWAYS_INLINE bool all_are_done(void *state)
 {
     span_t *span = state;
     ompi_request_t **at = span->at, **end = span->end;
-    while (at < end && REQUEST_COMPLETE(*at) && !has_error(*at)) at++;
+    while (at < end && is_complete(*at) && !has_error(*at)) at++;
     span->at = at;
     if (at == end || has_failed(*at)) return true;
-    for (; OPAL_UNLIKELY(__atomic_load_n(&a_request_has_failed, __ATOMIC_RELAXED)) && at < end; at++)
+    for (; UNLIKELY(__atomic_load_n(&a_request_has_failed, __ATOMIC_RELAXED)) && at < end; at++)
         if (has_failed(*at)) return true;
     return false;
 }
@@ -127,7 +125,7 @@ static __attribute__((noinline)) int collect(ompi_request_t **handle, ompi_statu
 {
     int error = MPI_SUCCESS;
     if (status != MPI_STATUS_IGNORE) *status = ompi_status_empty;
-    if (!is_inactive(*handle)) error = REQUEST_COMPLETE(*handle) ? host.req_wait(handle, status) : MPI_ERR_PENDING;
+    if (!is_inactive(*handle)) error = is_complete(*handle) ? host.req_wait(handle, status) : MPI_ERR_PENDING;
     if (status != MPI_STATUS_IGNORE) status->MPI_ERROR = error;
     return error;
 }
@@ -148,7 +146,7 @@ ALWAYS_INLINE bool collect_success(spares_t *spares, ompi_request_t **handle, om
 ALWAYS_INLINE int collect_all(spares_t *spares, span_t span, ompi_request_t **succeeded, ompi_status_public_t *status)
 {
     int error = MPI_SUCCESS;
-    for (; span.at < span.end; span.at++, status += status != MPI_STATUSES_IGNORE)
+    for (; span.at < span.end; span.at++, status += status != MPI_STATUS_IGNORE)
         if (!(span.at < succeeded && collect_success(spares, span.at, status)) &&
             collect(span.at, status) != MPI_SUCCESS)
             error = MPI_ERR_IN_STATUS;
@@ -161,7 +159,7 @@ static int wait_all(size_t count, ompi_request_t **list, ompi_status_public_t *s
     const span_t all = {list, list + count};
     span_t pending = all;
     await(true, all_are_done, &pending);
-    if (opal_using_threads()) return collect_all(&thread_spares, all, pending.at, statuses);
+    if (opal_uses_threads) return collect_all(&thread_spares, all, pending.at, statuses);
     return collect_all(&process_spares, all, pending.at, statuses);
 }
 

@@ -2,13 +2,6 @@
 #include "request.h"
 
 #include <dlfcn.h>
-#include <limits.h>
-
-#if OMPI_MAJOR_VERSION >= 5
-#define PML_VERSION MCA_PML_BASE_VERSION_2_1_0
-#else
-#define PML_VERSION MCA_PML_BASE_VERSION_2_0_0
-#endif
 
 estafet_endpoint *endpoint;
 bool finalizing;
@@ -42,7 +35,7 @@ static int register_all(void)
 
 static bool open_endpoint(void)
 {
-    /* This file is PREFIX/lib/openmpiN/mca_pml_estafet.so. */
+    /* This file is PREFIX/lib/LAYOUT/mca_pml_estafet.so. */
     Dl_info self;
     char prefix[PATH_MAX] = "";
     const char *slash = dladdr(&endpoint, &self) ? strrchr(self.dli_fname, '/') : NULL;
@@ -67,6 +60,11 @@ static bool open_endpoint(void)
 static int enable(bool on)
 {
     if (!on) return OMPI_SUCCESS;
+    const char *problem = check_predefined_objects();
+    if (problem != NULL) {
+        print_error("%s", problem);
+        return OMPI_ERROR;
+    }
     hook_waits();
     return requests_init();
 }
@@ -87,7 +85,7 @@ static int dump(ompi_communicator_t *comm, int verbose)
 static int revoke_comm(ompi_communicator_t *comm, bool collectives_only)
 {
 #if OPAL_ENABLE_FT_MPI
-    if (OMPI_COMM_IS_INTER(comm)) revoke_comm(comm->c_local_comm, collectives_only);
+    if (comm->c_flags & OMPI_COMM_INTER) revoke_comm(comm->c_local_comm, collectives_only);
     comm->coll_revoked = true;
     comm->comm_revoked |= !collectives_only;
 #else
@@ -97,48 +95,42 @@ static int revoke_comm(ompi_communicator_t *comm, bool collectives_only)
 }
 #endif
 
-static mca_pml_base_module_t module = {
-    .pml_add_procs = add_procs,
-    .pml_del_procs = del_procs,
-    .pml_enable = enable,
-    .pml_progress = progress,
-    .pml_add_comm = add_comm,
-    .pml_del_comm = del_comm,
-    .pml_irecv_init = pml_irecv_init,
-    .pml_irecv = pml_irecv,
-    .pml_recv = pml_recv,
-    .pml_isend_init = pml_isend_init,
-    .pml_isend = pml_isend,
-    .pml_send = pml_send,
-    .pml_iprobe = pml_iprobe,
-    .pml_probe = pml_probe,
-    .pml_start = start_requests,
-    .pml_improbe = pml_improbe,
-    .pml_mprobe = pml_mprobe,
-    .pml_imrecv = pml_imrecv,
-    .pml_mrecv = pml_mrecv,
-    .pml_dump = dump,
-    .pml_max_contextid = MOST_CONTEXTS,
-    .pml_max_tag = INT_MAX,
+static mca_pml_base_module_t *make_module(void)
+{
+    static mca_pml_base_module_t module;
+    module.pml_add_procs = add_procs;
+    module.pml_del_procs = del_procs;
+    module.pml_enable = enable;
+    module.pml_progress = progress;
+    module.pml_add_comm = add_comm;
+    module.pml_del_comm = del_comm;
+    module.pml_start = start_requests;
+    module.pml_dump = dump;
+    module.pml_max_contextid = MOST_CONTEXTS;
+    module.pml_max_tag = INT_MAX;
 #if OMPI_MAJOR_VERSION >= 5
-    .pml_flags = MCA_PML_BASE_FLAG_SUPPORTS_EXT_CID,
-    .pml_revoke_comm = revoke_comm,
+    module.pml_flags = MCA_PML_BASE_FLAG_SUPPORTS_EXT_CID;
+    module.pml_revoke_comm = revoke_comm;
 #endif
-};
+    provide_sends(&module);
+    provide_receives(&module);
+    return &module;
+}
 
 static mca_pml_base_module_t *init(int *priority, bool progress_threads, bool mpi_threads)
 {
-    (void)progress_threads, (void)mpi_threads;
     /* Open MPI considers only the PMLs that it knows or that the user has named. */
     *priority = 100;
-    if (!host_matches_build() || !host_features_are_supported() || !open_endpoint()) return NULL;
+    const char *problem = check_library();
+    if (problem != NULL) print_error("%s", problem);
+    if (problem != NULL || !gpu_init() || !errors_init() || !peers_init() || !open_endpoint()) return NULL;
     finalizing = false;
+    /* The host's own windows need its transports, which 5.0 leaves to ob1 to start. */
+    if (OMPI_MAJOR_VERSION >= 5) mca_bml_base_init(progress_threads, mpi_threads);
     /* Tools ask for them by ob1's names, and ob1's own, if it has been loaded, would misread our communicators. */
     register_queues("ob1");
-    errors_init();
     datatypes_init();
-    peers_init();
-    return &module;
+    return make_module();
 }
 
 static int finalize(void)
@@ -151,15 +143,17 @@ static int finalize(void)
     requests_fini();
     peers_fini();
     errors_fini();
+    gpu_fini();
     return OMPI_SUCCESS;
 }
 
-__attribute__((visibility("default"))) mca_pml_base_component_t mca_pml_estafet_component = {
-    .pmlm_version = {PML_VERSION, .mca_component_name = "estafet",
-                     MCA_BASE_MAKE_VERSION(component, OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION, OMPI_RELEASE_VERSION),
-                     .mca_register_component_params = register_all},
-    .pmlm_init = init,
-    .pmlm_finalize = finalize,
-};
+EXPORTED mca_pml_base_component_t mca_pml_estafet_component;
+mca_base_component_t *const component = &mca_pml_estafet_component.pmlm_version;
 
-mca_pml_base_component_t *const component = &mca_pml_estafet_component;
+static __attribute__((constructor)) void define_component(void)
+{
+    name_component(component, "ompi", "pml", 2, OMPI_MAJOR_VERSION >= 5 ? 1 : 0);
+    component->mca_register_component_params = register_all;
+    mca_pml_estafet_component.pmlm_init = init;
+    mca_pml_estafet_component.pmlm_finalize = finalize;
+}

@@ -1,13 +1,11 @@
 /* Sends, in every mode. A ready send is a standard one. */
 #include "request.h"
 
-#include "ompi/mca/pml/base/pml_base_bsend.h"
-
 /* Completes a short send with no request at all, if it can. */
-ALWAYS_INLINE bool inject(data_t data, route_t route, mca_pml_base_send_mode_t mode)
+ALWAYS_INLINE bool inject(data_t data, place_t place, route_t route, send_mode_t mode)
 {
     estafet_buffer buffer;
-    return mode != MCA_PML_BASE_SEND_SYNCHRONOUS && is_contiguous(data, &buffer) &&
+    return mode != MCA_PML_BASE_SEND_SYNCHRONOUS && place == IN_HOST && is_contiguous(data, &buffer) &&
            estafet_inject(endpoint, route.peer, route.envelope, buffer.data, buffer.len);
 }
 
@@ -58,60 +56,74 @@ static void *allocate_buffered(size_t len)
     return copy;
 }
 
-static int send_buffered(data_t data, route_t route)
+static int pack(data_t data, place_t place, void *into, size_t len)
 {
     buffer_t source;
-    int error = describe(data, &source);
+    const int error = describe(data, place, &source);
     if (error != OMPI_SUCCESS) return error;
-    const size_t len = data.count * data.type->super.size;
+    if (source.staging) source.buffer.convert(source.buffer.data, into, len);
+    else if (source.buffer.convert) estafet_pack(&source.strided, 0, into, len);
+    else memcpy(into, source.buffer.data, len);
+    end_staging(source.staging);
+    return OMPI_SUCCESS;
+}
+
+static int send_buffered(data_t data, place_t place, route_t route)
+{
+    const size_t len = data.count * data.type->size;
     buffered_t *buffered = malloc(sizeof *buffered);
     void *copy = buffered && len > 0 ? allocate_buffered(len) : NULL;
-    if (buffered == NULL || (copy == NULL && len > 0)) {
+    if (buffered == NULL || (len > 0 && (copy == NULL || pack(data, place, copy, len) != OMPI_SUCCESS))) {
+        if (copy) mca_pml_base_bsend_request_free(copy);
         free(buffered);
         return MPI_ERR_BUFFER;
     }
-    if (source.buffer.convert) estafet_pack(&source.strided, 0, copy, len);
-    else if (copy) memcpy(copy, source.buffer.data, len);
     *buffered = (buffered_t){{.run = buffered_send_ended}, copy, len <= LONGEST_SHORT_SEND};
     __atomic_add_fetch(&short_sends_started, buffered->is_short, __ATOMIC_RELAXED);
     const estafet_buffer packed = {.data = copy, .len = len};
-    error = started(estafet_isend(endpoint, route.peer, route.envelope, &packed, 0, &buffered->callback));
+    const int error = started(estafet_isend(endpoint, route.peer, route.envelope, &packed, 0, &buffered->callback));
     /* To the program this send is complete, so it must not stay staged in this process. */
     estafet_flush(endpoint);
     return error;
 }
 
-ALWAYS_INLINE uint32_t flags_of(mca_pml_base_send_mode_t mode)
+ALWAYS_INLINE uint32_t flags_of(send_mode_t mode)
 {
     return mode == MCA_PML_BASE_SEND_SYNCHRONOUS ? ESTAFET_SEND_SYNCHRONOUS : 0;
 }
 
-static int send_and_wait(data_t data, route_t route, mca_pml_base_send_mode_t mode)
+static place_t place_of(data_t data)
 {
-    if (mode == MCA_PML_BASE_SEND_BUFFERED) return send_buffered(data, route);
+    return is_on_gpu(data) ? FROM_GPU : IN_HOST;
+}
+
+static int send_and_wait(data_t data, place_t place, route_t route, send_mode_t mode)
+{
+    if (mode == MCA_PML_BASE_SEND_BUFFERED) return send_buffered(data, place, route);
     buffer_t source;
-    const int error = describe(data, &source);
+    const int error = describe(data, place, &source);
     if (error != OMPI_SUCCESS) return error;
     estafet_status status = {0};
     const estafet_code code =
         estafet_send(endpoint, route.peer, route.envelope, &source.buffer, flags_of(mode), &status);
+    if (UNLIKELY(source.staging != NULL)) end_staging(source.staging);
     return report_call(code, &status, MPI_STATUS_IGNORE);
 }
 
 static __attribute__((noinline)) int send_any(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
-                                              mca_pml_base_send_mode_t mode, ompi_communicator_t *comm)
+                                              send_mode_t mode, ompi_communicator_t *comm)
 {
     const data_t data = {base, count, type};
+    const place_t place = place_of(data);
     route_t route;
     int error = route_to(comm, rank, tag, &route);
-    if (error == OMPI_SUCCESS && !inject(data, route, mode)) error = send_and_wait(data, route, mode);
+    if (error == OMPI_SUCCESS && !inject(data, place, route, mode)) error = send_and_wait(data, place, route, mode);
     note_start(tag);
     return error;
 }
 
 /* The commonest case of `inject`, in a form that leaves its caller little to keep in registers. */
-ALWAYS_INLINE bool inject_plain(data_t data, int rank, int tag, mca_pml_base_send_mode_t mode,
-                                ompi_communicator_t *comm)
+ALWAYS_INLINE bool inject_plain(data_t data, int rank, int tag, send_mode_t mode, ompi_communicator_t *comm)
 {
     uint32_t peer;
     const estafet_buffer buffer = contiguous_buffer(data);
@@ -120,45 +132,46 @@ ALWAYS_INLINE bool inject_plain(data_t data, int rank, int tag, mca_pml_base_sen
            estafet_inject(endpoint, peer, envelope_of(comm, comm->c_my_rank, tag), buffer.data, buffer.len);
 }
 
-int pml_send(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag, mca_pml_base_send_mode_t mode,
-             ompi_communicator_t *comm)
+static int send_from_host(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag, send_mode_t mode,
+                          ompi_communicator_t *comm)
 {
     if (inject_plain((data_t){base, count, type}, rank, tag, mode, comm)) return OMPI_SUCCESS;
     return send_any(base, count, type, rank, tag, mode, comm);
 }
 
-static int launch(request_t *request, data_t data, route_t route, mca_pml_base_send_mode_t mode)
+static int launch(request_t *request, data_t data, place_t place, route_t route, send_mode_t mode)
 {
     const bool buffered = mode == MCA_PML_BASE_SEND_BUFFERED;
     buffer_t source;
-    int error = buffered ? send_buffered(data, route) : describe(data, &source);
+    int error = buffered ? send_buffered(data, place, route) : describe(data, place, &source);
     if (error != OMPI_SUCCESS) return error;
     if (buffered) finish_request(request, MPI_SUCCESS);
     else
         check_started(request, estafet_isend(endpoint, route.peer, route.envelope, &source.buffer, flags_of(mode),
-                                             begin_operation(request, route.envelope.tag)));
+                                             begin_operation(request, route.envelope.tag, source.staging)));
     return OMPI_SUCCESS;
 }
 
 static __attribute__((noinline)) int isend_any(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
-                                               mca_pml_base_send_mode_t mode, ompi_communicator_t *comm,
-                                               ompi_request_t **out)
+                                               send_mode_t mode, ompi_communicator_t *comm, ompi_request_t **out)
 {
+    const data_t data = {base, count, type};
+    const place_t place = place_of(data);
     route_t route;
     const int error = route_to(comm, rank, tag, &route);
     if (error != OMPI_SUCCESS) return error;
     note_start(tag);
-    if (inject((data_t){base, count, type}, route, mode)) {
+    if (inject(data, place, route, mode)) {
         *out = &ompi_request_empty;
         return OMPI_SUCCESS;
     }
     request_t *request = new_request(comm);
     if (request == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
-    return return_request(request, launch(request, (data_t){base, count, type}, route, mode), out);
+    return return_request(request, launch(request, data, place, route, mode), out);
 }
 
-int pml_isend(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag, mca_pml_base_send_mode_t mode,
-              ompi_communicator_t *comm, ompi_request_t **out)
+static int isend_from_host(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag, send_mode_t mode,
+                           ompi_communicator_t *comm, ompi_request_t **out)
 {
     if (!inject_plain((data_t){base, count, type}, rank, tag, mode, comm))
         return isend_any(base, count, type, rank, tag, mode, comm, out);
@@ -166,17 +179,25 @@ int pml_isend(const void *base, size_t count, ompi_datatype_t *type, int rank, i
     return OMPI_SUCCESS;
 }
 
-static int start_persistent_send(request_t *request, data_t data, route_t route, mca_pml_base_send_mode_t mode)
+static int start_persistent_send(request_t *request, data_t data, place_t place, route_t route, send_mode_t mode)
 {
-    if (!inject(data, route, mode)) return launch(request, data, route, mode);
+    if (!inject(data, place, route, mode)) return launch(request, data, place, route, mode);
     finish_request(request, MPI_SUCCESS);
     return OMPI_SUCCESS;
 }
 
-int pml_isend_init(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag,
-                   mca_pml_base_send_mode_t mode, ompi_communicator_t *comm, ompi_request_t **out)
+static int isend_init(const void *base, size_t count, ompi_datatype_t *type, int rank, int tag, send_mode_t mode,
+                      ompi_communicator_t *comm, ompi_request_t **out)
 {
-    persistent_t plan = {.launch = start_persistent_send, .data = {base, count, type}, .mode = mode};
+    plan_t plan = {.launch = start_persistent_send, .data = {base, count, type}, .mode = mode};
+    plan.place = place_of(plan.data);
     int error = route_to(comm, rank, tag, &plan.route);
     return error == OMPI_SUCCESS ? new_persistent(comm, &plan, out) : error;
+}
+
+void provide_sends(mca_pml_base_module_t *module)
+{
+    module->pml_send = accepts_gpu_buffers ? send_any : send_from_host;
+    module->pml_isend = accepts_gpu_buffers ? isend_any : isend_from_host;
+    module->pml_isend_init = isend_init;
 }

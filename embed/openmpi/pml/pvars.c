@@ -1,7 +1,5 @@
 /* Our counters as performance variables of MPI_T. They are zero while there is no endpoint. */
-#include "pml_estafet.h"
-
-#include "opal/mca/base/mca_base_pvar.h"
+#include "pml.h"
 
 #define FLAGS (MCA_BASE_PVAR_FLAG_READONLY | MCA_BASE_PVAR_FLAG_CONTINUOUS)
 
@@ -21,7 +19,7 @@ static int read_counter(const mca_base_pvar_t *pvar, void *value, void *unused)
     return OMPI_SUCCESS;
 }
 
-static int bind_queue(mca_base_pvar_t *pvar, mca_base_pvar_event_t event, void *comm, int *count)
+static int bind_queue(mca_base_pvar_t *pvar, unsigned event, void *comm, int *count)
 {
     (void)pvar;
     if (event == MCA_BASE_PVAR_HANDLE_BIND) *count = ((ompi_communicator_t *)comm)->c_remote_group->grp_proc_count;
@@ -50,7 +48,7 @@ void register_counters(void)
 {
     const estafet_counter *counter;
     for (uintptr_t i = 0; (counter = estafet_describe_counter(i)); i++)
-        mca_base_component_pvar_register(&component->pmlm_version, counter->name, counter->help, OPAL_INFO_LVL_4,
+        mca_base_component_pvar_register(component, counter->name, counter->help, OPAL_INFO_LVL_4,
                                          counter->is_total ? MCA_BASE_PVAR_CLASS_COUNTER : MCA_BASE_PVAR_CLASS_LEVEL,
                                          MCA_BASE_VAR_TYPE_UNSIGNED_LONG_LONG, NULL, MPI_T_BIND_NO_OBJECT, FLAGS,
                                          read_counter, NULL, NULL, (void *)i);

@@ -1,26 +1,22 @@
 /* Failures as MPI error codes. Each lost peer gets a code of its own, whose string gives the cause. */
-#include "pml_estafet.h"
+#include "pml.h"
 
 #include <stdarg.h>
-
-#include "ompi/errhandler/errcode.h"
-#include "opal/class/opal_hash_table.h"
 
 #define LONGEST_LINE 8192
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* By code and peer. */
-static opal_hash_table_t codes;
+static opal_hash_table_t *codes;
 
-void errors_init(void)
+bool errors_init(void)
 {
-    OBJ_CONSTRUCT(&codes, opal_hash_table_t);
-    opal_hash_table_init(&codes, 16);
+    return (codes = new_hash_table()) != NULL;
 }
 
 void errors_fini(void)
 {
-    OBJ_DESTRUCT(&codes);
+    delete_object(codes);
 }
 
 void print_error(const char *format, ...)
@@ -54,9 +50,9 @@ int error_code_of(const estafet_status *status)
     uint64_t key = (uint64_t)status->code << 32 | status->peer;
     void *code;
     pthread_mutex_lock(&lock);
-    if (opal_hash_table_get_value_uint64(&codes, key, &code) != OPAL_SUCCESS) {
+    if (opal_hash_table_get_value_uint64(codes, key, &code) != OMPI_SUCCESS) {
         code = (void *)(intptr_t)new_code(status);
-        opal_hash_table_set_value_uint64(&codes, key, code);
+        opal_hash_table_set_value_uint64(codes, key, code);
     }
     pthread_mutex_unlock(&lock);
     return (int)(intptr_t)code;

@@ -1,8 +1,8 @@
 /* Requests, and the inline short cuts that start and free them. request.c has the rest. */
-#ifndef PML_ESTAFET_REQUEST_H
-#define PML_ESTAFET_REQUEST_H
+#ifndef ESTAFET_REQUEST_H
+#define ESTAFET_REQUEST_H
 
-#include "pml_estafet.h"
+#include "pml.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -16,15 +16,22 @@ typedef struct request_t {
     /* Its caller has begun to free it while it is active. */
     bool is_abandoned;
     struct request_t *next_spare;
+    /* That of a buffer in GPU memory, while the engine has it. */
+    staging_t *staging;
 } request_t;
 
 /* What a persistent request does each time. */
 typedef struct {
-    request_t request;
-    int (*launch)(request_t *request, data_t data, route_t route, mca_pml_base_send_mode_t mode);
+    int (*launch)(request_t *request, data_t data, place_t place, route_t route, send_mode_t mode);
     data_t data;
+    place_t place;
     route_t route;
-    mca_pml_base_send_mode_t mode;
+    send_mode_t mode;
+} plan_t;
+
+typedef struct {
+    request_t request;
+    plan_t plan;
 } persistent_t;
 
 /* Freed requests. */
@@ -42,7 +49,7 @@ extern bool a_request_has_failed;
 
 int requests_init(void);
 void requests_fini(void);
-int new_persistent(ompi_communicator_t *comm, const persistent_t *plan, ompi_request_t **out);
+int new_persistent(ompi_communicator_t *comm, const plan_t *plan, ompi_request_t **out);
 int start_requests(size_t count, ompi_request_t **list);
 void finish_request(request_t *request, int error);
 
@@ -53,7 +60,7 @@ void release_comm(ompi_communicator_t *comm);
 /* A session can bring threads to a program that has had none. */
 ALWAYS_INLINE spares_t *own_spares(void)
 {
-    return opal_using_threads() ? &thread_spares : &process_spares;
+    return opal_uses_threads ? &thread_spares : &process_spares;
 }
 
 ALWAYS_INLINE request_t *activate(request_t *request, ompi_communicator_t *comm)
@@ -62,7 +69,7 @@ ALWAYS_INLINE request_t *activate(request_t *request, ompi_communicator_t *comm)
     request->super.req_complete_cb = NULL;
     request->super.req_state = OMPI_REQUEST_ACTIVE;
     request->super.req_status.MPI_ERROR = MPI_SUCCESS;
-    request->super.req_mpi_object.comm = comm;
+    request->super.req_comm = comm;
     request->owners = 1;
     return request;
 }
@@ -74,7 +81,7 @@ ALWAYS_INLINE request_t *reuse_request(spares_t *spares, ompi_communicator_t *co
     spares->first = request->next_spare;
     spares->room++;
     if (spares == &process_spares) ((opal_object_t *)comm)->obj_reference_count++;
-    else OBJ_RETAIN(comm);
+    else retain(comm);
     return activate(request, comm);
 }
 
@@ -85,7 +92,7 @@ ALWAYS_INLINE request_t *new_request(ompi_communicator_t *comm)
     if (spares->first != NULL) return reuse_request(spares, comm);
     request_t *request = allocate_request();
     if (request == NULL) return NULL;
-    OBJ_RETAIN(comm);
+    retain(comm);
     return activate(request, comm);
 }
 
@@ -98,7 +105,7 @@ ALWAYS_INLINE bool is_ours(const ompi_request_t *handle)
 ALWAYS_INLINE bool recycle(spares_t *spares, ompi_request_t *handle)
 {
     request_t *request = (request_t *)handle;
-    ompi_communicator_t *comm = handle->req_mpi_object.comm;
+    ompi_communicator_t *comm = handle->req_comm;
     /* Acquire, with the release of the engine's share. */
     if (!is_ours(handle) || __atomic_load_n(&request->owners, __ATOMIC_ACQUIRE) != 1 || handle->req_persistent ||
         handle->req_f_to_c_index != MPI_UNDEFINED || spares->room == 0)
@@ -112,13 +119,24 @@ ALWAYS_INLINE bool recycle(spares_t *spares, ompi_request_t *handle)
     return true;
 }
 
-/* Makes the engine an owner of the request. Pass the engine's result to check_started. */
-ALWAYS_INLINE estafet_callback *begin_operation(request_t *request, int64_t tag)
+ALWAYS_INLINE void add_owner(request_t *request)
 {
+    /* Relaxed: the caller is an owner already. */
+    if (opal_uses_threads) __atomic_add_fetch(&request->owners, 1, __ATOMIC_RELAXED);
+    else request->owners++;
+}
+
+/* Makes the engine an owner of the request. Pass the engine's result to check_started. */
+ALWAYS_INLINE estafet_callback *begin_operation(request_t *request, int64_t tag, staging_t *staging)
+{
+    if (UNLIKELY(staging != NULL)) {
+        request->staging = staging;
+        request->callback.record = NULL;
+    }
     request->is_collective = is_collective_tag(tag);
     if (request->is_collective) __atomic_add_fetch(&collective_requests, 1, __ATOMIC_RELAXED);
     /* A persistent request may be restarted while its last callback is still on the way out. */
-    if (OPAL_UNLIKELY(request->super.req_persistent)) OPAL_THREAD_ADD_FETCH32(&request->owners, 1);
+    if (UNLIKELY(request->super.req_persistent)) add_owner(request);
     else request->owners = 2;
     return &request->callback;
 }
@@ -126,15 +144,15 @@ ALWAYS_INLINE estafet_callback *begin_operation(request_t *request, int64_t tag)
 /* A request that the engine has refused ends here, with that error. */
 ALWAYS_INLINE void check_started(request_t *request, estafet_code code)
 {
-    if (OPAL_UNLIKELY(code != ESTAFET_OK)) request->callback.run(&request->callback, &(estafet_status){.code = code});
+    if (UNLIKELY(code != ESTAFET_OK)) request->callback.run(&request->callback, &(estafet_status){.code = code});
 }
 
 /* Gives the caller the request, unless its launch has failed. */
 ALWAYS_INLINE int return_request(request_t *request, int error, ompi_request_t **out)
 {
     ompi_request_t *handle = &request->super;
-    if (OPAL_LIKELY(error == OMPI_SUCCESS)) *out = handle;
-    else ompi_request_free(&handle);
+    if (LIKELY(error == OMPI_SUCCESS)) *out = handle;
+    else free_request(&handle);
     return error;
 }
 

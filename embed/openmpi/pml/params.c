@@ -1,14 +1,18 @@
 /* Our parameters among the host's, and those of the host's that we follow. The engine checks the values. */
-#include "pml_estafet.h"
+#include "pml.h"
 
-#include "opal/mca/base/mca_base_var.h"
+typedef union {
+    int intval;
+    bool boolval;
+    char *stringval;
+} storage_t;
 
 /* Settings of the host's that say what the network allows, or how the user wants ranks to behave. Its tuning does not
- * fit us. */
+ * fit us. The engine itself reads the environment, where more is followed than in the host's files. */
 static struct {
     const char *project, *framework, *component, *variable, *ours;
-    mca_base_var_type_t type;
-    mca_base_var_storage_t storage;
+    unsigned type;
+    storage_t storage;
     char digits[16];
 } inherited[] = {
 #define TCP(name, kind)                                                                                                \
@@ -43,9 +47,9 @@ void register_params(void)
          param_count++) {
         params[param_count].name = param->name;
         params[param_count].value = (char *)param->default_value;
-        params[param_count].index = mca_base_component_var_register(
-            &component->pmlm_version, param->name, param->help, MCA_BASE_VAR_TYPE_STRING, NULL, 0, 0, OPAL_INFO_LVL_3,
-            MCA_BASE_VAR_SCOPE_READONLY, &params[param_count].value);
+        params[param_count].index =
+            mca_base_component_var_register(component, param->name, param->help, MCA_BASE_VAR_TYPE_STRING, NULL, 0, 0,
+                                            OPAL_INFO_LVL_3, MCA_BASE_VAR_SCOPE_READONLY, &params[param_count].value);
     }
 }
 
@@ -57,9 +61,9 @@ static const char *inherit(__typeof__(*inherited) *it)
     if (index < 0)
         index = mca_base_var_register(it->project, it->framework, it->component, it->variable, NULL, it->type, NULL, 0,
                                       0, OPAL_INFO_LVL_9, MCA_BASE_VAR_SCOPE_READONLY, &it->storage);
-    const mca_base_var_storage_t *value;
-    mca_base_var_source_t source;
-    if (mca_base_var_get_value(index, &value, &source, NULL) != OPAL_SUCCESS || source == MCA_BASE_VAR_SOURCE_DEFAULT)
+    const storage_t *value;
+    unsigned source;
+    if (mca_base_var_get_value(index, &value, &source, NULL) != OMPI_SUCCESS || source == MCA_BASE_VAR_SOURCE_DEFAULT)
         return NULL;
     if (it->type == MCA_BASE_VAR_TYPE_STRING) return value->stringval;
     snprintf(it->digits, sizeof it->digits, "%d", it->type == MCA_BASE_VAR_TYPE_BOOL ? value->boolval : value->intval);
@@ -70,10 +74,10 @@ static const char *inherit(__typeof__(*inherited) *it)
 size_t collect_settings(estafet_setting settings[MOST_SETTINGS])
 {
     size_t count = 0;
-    mca_base_var_source_t source;
+    unsigned source;
     const char *file;
     for (size_t i = 0; i < param_count; i++) {
-        if (mca_base_var_get_value(params[i].index, NULL, &source, &file) != OPAL_SUCCESS) continue;
+        if (mca_base_var_get_value(params[i].index, NULL, &source, &file) != OMPI_SUCCESS) continue;
         if (source != MCA_BASE_VAR_SOURCE_FILE && source != MCA_BASE_VAR_SOURCE_OVERRIDE) continue;
         settings[count++] = (estafet_setting){
             params[i].name, params[i].value ? params[i].value : "", file ? file : "Open MPI's parameter files",
