@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use estafet_btl::manager::ConnectionManager;
 use estafet_btl::{
-    Address, Armed, Exposed, Failure, Frame, Full, Limits, Payload, PeerId, Rdma, RemoteKey, Sink, Split, Started,
-    Transport,
+    Address, Armed, Exposed, Failure, Frame, Full, Identity, Limits, Payload, PeerId, Rdma, RemoteKey, Sink, Split,
+    Started, Transport,
 };
 use estafet_mca::Settings;
 use estafet_progress::ServiceTask;
@@ -75,6 +75,11 @@ impl SmBtl {
     pub fn set_oversubscribed(&mut self, is_oversubscribed: bool) {
         self.senders.set_oversubscribed(is_oversubscribed);
         self.receivers.set_oversubscribed(is_oversubscribed);
+    }
+
+    /// Ends the sleep of the endpoint `owner` on this host, with or without a link to it.
+    pub fn wake_poller(&self, owner: Identity) {
+        self.notifier.to(owner).wake(Target::Poller);
     }
 
     /// Whether there is a ring to `peer`.

@@ -1,20 +1,24 @@
-//! `estafet bench`: the Intel MPI Benchmarks' MPI-1 set on the Rust API, with their names, flags and columns.
+//! `estafet bench`: IMB-MPI1 and the main part of IMB-RMA on the Rust API, with their names, flags and columns.
 //!
 //! | Module | Its job |
 //! |---|---|
 //! | `options` | The command line |
-//! | `patterns`, `traffic` | What each benchmark sends, and its buffers and checks |
+//! | `patterns`, `traffic` | The benchmarks, and the messages and checks of the point-to-point ones |
+//! | `collectives`, `one_sided`, `pool` | The others; the buffers of all |
 //! | `measure` | One job's ranks: repetitions, timings and progress |
 //! | `sweep` | Several jobs in turn, with one parameter varied |
 //! | `results` | What is saved |
 //! | `imb`, `comparison`, `plot` | What is shown |
 
+mod collectives;
 mod comparison;
 mod imb;
 mod measure;
+mod one_sided;
 mod options;
 mod patterns;
 mod plot;
+mod pool;
 mod results;
 mod sweep;
 mod traffic;

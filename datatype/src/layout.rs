@@ -102,6 +102,49 @@ impl Layout {
         self.span.clone()
     }
 
+    /// The same for `count` instances, unless that overflows.
+    pub fn span_of(&self, count: usize) -> Option<Range<isize>> {
+        let last = self.extent.checked_mul(isize::try_from(count).ok()? - 1)?;
+        let (start, end) = (self.span.start.checked_add(last.min(0))?, self.span.end.checked_add(last.max(0))?);
+        Some(if count == 0 || self.size == 0 { 0..0 } else { start..end })
+    }
+
+    /// Appends words from which another process can [`decode`](Self::decode) it.
+    pub fn encode(&self, words: &mut Vec<i64>) {
+        words.extend([self.extent as i64, self.runs.len() as i64]);
+        for run in &self.runs {
+            let len = if run.nested.is_some() { 0 } else { run.item_len };
+            words.extend([run.offset as i64, run.count as i64, run.stride as i64, len as i64]);
+            if let Some(nested) = &run.nested {
+                nested.encode(words);
+            }
+        }
+    }
+
+    /// `None` if the words, which may be any, are no layout.
+    pub fn decode(words: &[i64]) -> Option<Self> {
+        Self::decode_level(&mut words.iter().map(|&word| word as isize), DEEPEST)
+    }
+
+    fn decode_level(words: &mut impl Iterator<Item = isize>, levels_left: u8) -> Option<Self> {
+        let (extent, runs) = (words.next()?, words.next()?);
+        let mut builder = LayoutBuilder::default();
+        for _ in 0..runs {
+            let (offset, count, stride) = (words.next()?, words.next()?.try_into().ok()?, words.next()?);
+            match words.next()?.try_into().ok()? {
+                0 => builder.nested(
+                    offset,
+                    count,
+                    stride,
+                    &Self::decode_level(words, levels_left.checked_sub(1)?)?.into(),
+                ),
+                len => builder.blocks(offset, count, stride, len),
+            }
+            .ok()?;
+        }
+        Some(builder.finish(extent))
+    }
+
     /// The index of the run that holds packed byte `at`.
     #[inline]
     pub(crate) fn run_at(&self, at: usize) -> usize {

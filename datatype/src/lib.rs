@@ -7,15 +7,20 @@
 //! | `region` | Contiguous buffers |
 //! | `layout` | The description of where a datatype's bytes lie |
 //! | `strided` | Buffers with such a layout |
-//! | `pack` | The copy loops |
+//! | `buffer` | Either of the two |
+//! | `pack`, `reduce` | The copy loops, and those that combine numbers |
 
+mod buffer;
 mod layout;
 mod pack;
+mod reduce;
 mod region;
 mod strided;
 #[cfg(test)]
 mod tests;
 
+pub use buffer::{Buffer, BufferMut};
 pub use layout::{Layout, LayoutBuilder, LayoutError};
-pub use region::{Region, RegionMut, copy};
+pub use reduce::{Element, Op};
+pub use region::{Region, RegionMut, Scratch, copy};
 pub use strided::{Strided, StridedMut};

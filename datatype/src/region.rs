@@ -14,6 +14,10 @@ pub struct RegionMut(NonNull<[u8]>);
 
 // SAFETY: the contract of `new` holds on every thread.
 unsafe impl Send for Region {}
+// SAFETY: a shared reference allows no more than a copy does.
+unsafe impl Sync for Region {}
+// SAFETY: a shared reference allows no more than a copy does.
+unsafe impl Sync for RegionMut {}
 // SAFETY: the contract of `new` gives the region's holder sole access, on whichever thread.
 unsafe impl Send for RegionMut {}
 
@@ -39,6 +43,27 @@ impl Region {
         Self(span(start.cast_mut(), len))
     }
 
+    /// No bytes.
+    pub const EMPTY: Self = Self(NonNull::slice_from_raw_parts(NonNull::dangling(), 0));
+
+    /// Its length in bytes.
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether it has none.
+    #[inline(always)]
+    pub fn is_empty(self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Its first byte.
+    #[inline(always)]
+    pub fn start(self) -> *const u8 {
+        self.0.cast().as_ptr()
+    }
+
     /// The bytes.
     #[inline(always)]
     pub fn bytes(&self) -> &[u8] {
@@ -61,6 +86,9 @@ impl RegionMut {
     pub unsafe fn new(start: *mut u8, len: usize) -> Self {
         Self(span(start, len))
     }
+
+    /// No bytes.
+    pub const EMPTY: Self = Self(Region::EMPTY.0);
 
     /// Its length in bytes.
     #[inline(always)]
@@ -87,12 +115,59 @@ impl RegionMut {
         Region(self.0)
     }
 
+    /// Copies `from` to its start. That must fit, and may overlap it or be the same bytes.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn copy_from(self, from: Region) {
+        let into = self.part(0..from.len());
+        let distance = into.start().addr().abs_diff(from.start().addr());
+        // SAFETY: both are valid for that length by the contracts of `new`, and the first copy is of disjoint bytes.
+        unsafe {
+            if distance >= from.len() {
+                copy_raw(from.start(), into.start(), from.len());
+            } else if distance > 0 {
+                from.start().copy_to(into.start(), from.len());
+            }
+        }
+    }
+
+    /// Lends the bytes to `write`, which uses no other copy of this region.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn with_bytes<R>(mut self, write: impl FnOnce(&mut [u8]) -> R) -> R {
+        // SAFETY: the bytes are valid, and nothing else touches them, by the contract of `new`.
+        write(unsafe { self.0.as_mut() })
+    }
+
     /// Writes `bytes` at `offset`. They must fit.
     #[inline(always)]
     pub fn write(self, offset: usize, bytes: &[u8]) {
         let into = self.part(offset..offset + bytes.len());
         // SAFETY: the target is valid by the contract of `new`, which also keeps `bytes` out of it.
         unsafe { copy_raw(bytes.as_ptr(), into.start(), bytes.len()) }
+    }
+}
+
+/// Memory of a protocol's own, for regions that its requests use. It starts at a multiple of 16.
+#[derive(Default)]
+pub struct Scratch(Vec<u128>);
+
+impl Scratch {
+    /// Room for `len` bytes. It may move what it has given before.
+    ///
+    /// # Safety
+    /// The region is not used after the next call, nor after this is dropped.
+    pub unsafe fn room(&mut self, len: usize) -> RegionMut {
+        let words = len.div_ceil(size_of::<u128>());
+        if words > self.0.len() {
+            self.0 = vec![0; words];
+        }
+        RegionMut(span(self.0.as_mut_ptr().cast(), len))
+    }
+
+    /// The bytes that it holds on to.
+    pub fn capacity(&self) -> usize {
+        self.0.len() * size_of::<u128>()
     }
 }
 

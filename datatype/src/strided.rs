@@ -128,6 +128,19 @@ impl StridedMut {
         unsafe { Strided::new(origin, count, layout) }.map(Self)
     }
 
+    /// `count` instances of `layout` from byte `origin` of `region`, if all their bytes lie inside that.
+    pub fn within(region: RegionMut, origin: isize, count: usize, layout: Arc<Layout>) -> Option<Self> {
+        let span = layout.span_of(count)?;
+        let fits = origin.checked_add(span.start)? >= 0 && origin.checked_add(span.end)? <= region.capacity() as isize;
+        // SAFETY: the region's own contract covers those bytes.
+        fits.then(|| unsafe { Self::new(region.start().wrapping_offset(origin), count, layout) }.ok())?
+    }
+
+    /// The same bytes, to read. Nothing writes to them while that is in use.
+    pub fn readable(&self) -> &Strided {
+        &self.0
+    }
+
     /// These regions, one after another.
     pub fn from_parts(parts: impl IntoIterator<Item = RegionMut>) -> Result<Self, LayoutError> {
         Strided::from_spans(parts.into_iter().map(|part| (part.start().cast_const(), part.capacity()))).map(Self)

@@ -209,7 +209,7 @@ impl<T: Transport> Endpoint<T> {
 
     /// Gives up on `peer`. Its operations end when the transport reports it lost.
     #[cold]
-    fn sever(&mut self, peer: PeerId, violation: Violation) {
+    pub fn sever(&mut self, peer: PeerId, violation: Violation) {
         if let Some(transport) = self.if_up(peer) {
             transport.sever(peer, Failure::protocol(violation));
         }

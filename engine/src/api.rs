@@ -79,12 +79,31 @@ pub enum Error {
     /// A callback waited, deeper than the parameter `progress_nested_waits` allows.
     #[error("{0}")]
     NestedWait(String),
+    /// The arguments of a collective or a one-sided call do not fit each other, or those of another rank.
+    #[error("{0}")]
+    Misuse(String),
+    /// A one-sided call reaches outside its target's window.
+    #[error("{0}")]
+    OutOfRange(String),
+    /// A call on a window does not fit the epochs that are open.
+    #[error("{0}")]
+    Epoch(String),
+    /// A rank has no memory for its part of a window.
+    #[error("{0}")]
+    NoMemory(String),
 }
 
 impl Error {
     #[doc(hidden)]
     pub fn no_such_rank(rank: usize, size: usize) -> Self {
         Self::NoSuchRank { rank, size }
+    }
+
+    #[doc(hidden)]
+    #[cold]
+    pub fn nested_collective() -> Self {
+        let advice = "give each thread, and each callback, a communicator of its own";
+        Self::Misuse(format!("a collective is called while another is under way on the same communicator; {advice}"))
     }
 }
 

@@ -17,6 +17,7 @@ use estafet_sys::{CpuSet, lock};
 
 use crate::api::{Error, PeerError};
 use crate::inspector::Inspector;
+use crate::local::Local;
 use crate::params;
 use crate::registry::{Addition, Transports};
 use crate::state::{Requests, Runnable, State};
@@ -56,7 +57,7 @@ pub struct Engine<C> {
     pub(crate) needs_flush: AtomicBool,
     /// The numbers below this have been handed out for peers.
     pub(crate) peer_count: AtomicU32,
-    pub(crate) yields_when_idle: AtomicBool,
+    pub(crate) local: Arc<Local>,
     /// The endpoints on this host.
     pub(crate) local_ranks: Mutex<(HashSet<Identity>, LocalRanks)>,
     /// What the program's own event loop sleeps on, once it has asked for that.
@@ -89,18 +90,19 @@ impl<C: Runnable> Engine<C> {
 
         let (transports, mut tasks) = Transports::open(settings, &mut address, ranks, additions)?;
         let sleeper = Sleeper::new(transports.descriptors()).map_err(Error::System)?;
+        let local = Arc::new(Local::new(&address, transports.has_shared_memory()));
         let state = State::new(Endpoint::new(transports, place), Pml::new(settings));
         let (progress, async_progress) =
             AsyncProgress::new(state, sleeper, WaitPolicy::new(settings), &address.name).map_err(Error::System)?;
         let job_name = Arc::new(Mutex::new(place.map(|(job, _)| job.into())));
-        tasks.push(Box::new(Inspector::new(settings, &address, ranks, tag_decoder, &job_name, &progress)));
+        tasks.push(Box::new(Inspector::new(settings, &address, ranks, tag_decoder, &job_name, &progress, &local)));
         tasks.push(Box::new(async_progress));
 
         let engine = Self {
             progress,
             needs_flush: AtomicBool::new(false),
             peer_count: AtomicU32::new(0),
-            yields_when_idle: AtomicBool::new(false),
+            local,
             local_ranks: Mutex::new((HashSet::new(), LocalRanks::under_current_quota())),
             event_loop: OnceLock::new(),
             is_woken: AtomicBool::new(false),
@@ -198,12 +200,15 @@ impl<C: Runnable> Engine<C> {
     /// Whether a thread that finds nothing to do should yield its CPU.
     #[inline]
     pub fn yields_when_idle(&self) -> bool {
-        self.yields_when_idle.load(Relaxed)
+        self.local.yields_when_idle.load(Relaxed)
     }
 
     /// What this endpoint has done so far.
     pub fn counters(&self) -> Counters {
-        self.progress.with(|state| state.pml.counters(&state.endpoint))
+        let mut counters = self.progress.with(|state| state.pml.counters(&state.endpoint));
+        counters.collectives = self.local.collectives.get();
+        counters.one_sided_calls = self.local.one_sided_calls.get();
+        counters
     }
 
     /// The error, if any, of a request that had room for `capacity` bytes. A status that names no peer has none.

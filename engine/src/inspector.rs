@@ -11,7 +11,9 @@ use estafet_pml::{ProgressTimer, TagDecoder};
 use estafet_progress::{Progress, ServiceTask, TaskResult, notice};
 use estafet_sys::lock;
 
+use crate::local::Local;
 use crate::params::REPORT_AFTER;
+use crate::reports;
 use crate::state::{Runnable, State};
 
 pub struct Inspector<C> {
@@ -31,18 +33,23 @@ struct Observer<C> {
     tag_decoder: TagDecoder,
     timer: ProgressTimer,
     last_call: Instant,
+    local: Arc<Local>,
+    /// The collectives and one-sided calls at the last look. In shared memory they do not take the lock.
+    calls: u64,
 }
 
 impl<C: Runnable> Observer<C> {
     /// Returns for how long nothing has moved, and a partial report if one `is_wanted`.
     fn look(&mut self, now: Instant, is_wanted: bool) -> (Duration, Option<Report>) {
-        self.progress.observe(|State { endpoint, pml, .. }, has_called| {
-            if has_called {
+        let calls = self.local.collectives.get() + self.local.one_sided_calls.get();
+        self.progress.observe(|state @ State { endpoint, pml, .. }, has_called| {
+            if has_called | (std::mem::replace(&mut self.calls, calls) != calls) {
                 self.last_call = now;
             }
-            let still = self.timer.look(pml, endpoint.peers(), now);
+            let still = self.timer.look(pml, endpoint.peers(), calls, now);
             let route = |peer| endpoint.transport().route(peer);
-            (still, is_wanted.then(|| pml.report(endpoint, &self.timer, now, &self.tag_decoder, route)))
+            let report = is_wanted.then(|| pml.report(endpoint, &self.timer, now, &self.tag_decoder, route));
+            (still, report.map(|report| reports::add_waits_and_windows(report, state)))
         })
     }
 
@@ -64,6 +71,7 @@ impl<C: Runnable> Inspector<C> {
         tag_decoder: TagDecoder,
         job: &Arc<Mutex<Option<String>>>,
         progress: &Arc<Progress<State<C>>>,
+        local: &Arc<Local>,
     ) -> Self {
         let now = Instant::now();
         let blank = Report {
@@ -80,7 +88,9 @@ impl<C: Runnable> Inspector<C> {
             progress: Arc::clone(progress),
             blank,
             job: Arc::clone(job),
-            tag_decoder,
+            tag_decoder: reports::with_own_tags(tag_decoder),
+            local: Arc::clone(local),
+            calls: 0,
             timer,
             last_call: now,
         };

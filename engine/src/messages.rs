@@ -5,7 +5,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use estafet_btl::{PeerId, RegionMut};
+use estafet_btl::{PeerId, Region, RegionMut};
 use estafet_pml::{
     Claim, Context, Group, MatchInfo, Mode, Pattern, Posting, ReceiveBuffer, RequestId, Scope, SendBuffer, Status,
 };
@@ -122,6 +122,29 @@ impl<C: Runnable> Engine<C> {
         buffer: ReceiveBuffer,
     ) -> Result<Status, WaitError> {
         self.start_and_finish(host, |state| state.pml.receive(&mut state.endpoint, from, pattern, buffer, None))
+    }
+
+    /// Sends and receives at the same time, and returns when both have ended. With an error, neither began.
+    pub fn exchange(
+        &self,
+        host: &impl Host,
+        (to, info, data): (PeerId, MatchInfo, Region),
+        (from, pattern, into): (Option<PeerId>, Pattern, RegionMut),
+    ) -> Result<[Status; 2], WaitError> {
+        let start = |state: &mut State<C>| {
+            let receive = state.pml.receive(&mut state.endpoint, from, pattern, ReceiveBuffer::Contiguous(into), None);
+            let send = state.send(to, info, SendBuffer::Contiguous(data), Mode::Standard, None);
+            state.flush();
+            [send, receive]
+        };
+        let mut statuses = [None; 2];
+        self.progress.start_and_wait(host, start, |state, requests| {
+            for (status, request) in statuses.iter_mut().zip(requests) {
+                *status = status.or_else(|| state.pml.take(request));
+            }
+            statuses.iter().all(Option::is_some)
+        })?;
+        Ok(statuses.map(|status| status.expect("the wait has no deadline")))
     }
 
     /// Starts a receive.

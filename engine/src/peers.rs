@@ -29,7 +29,7 @@ impl<C: Runnable> Engine<C> {
         if address.host == self.address().host && counted.insert(address.token.identity()) {
             local_ranks.add(&cpus_of(address));
             let now = self.progress.set_ranks_per_cpu(local_ranks.ranks_per_cpu());
-            yields = (self.yields_when_idle.swap(now, Relaxed) != now).then_some(now);
+            yields = (self.local.yields_when_idle.swap(now, Relaxed) != now).then_some(now);
         }
         self.progress.with(|state| {
             let transports = state.endpoint.transport_mut();

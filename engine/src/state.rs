@@ -4,10 +4,12 @@ use std::time::Instant;
 
 use estafet_btl::{Armed, PeerId, Transport};
 use estafet_endpoint::Endpoint;
+use estafet_osc::{Messages, Osc};
 use estafet_pml::{Completion, MatchInfo, Mode, Pml, RequestId, SendBuffer, Status};
 use estafet_progress::{AsyncPollable, Pollable};
 
 use crate::registry::Transports;
+use crate::waits::{Awaited, Resume, Waits};
 
 /// A call that polls without waiting goes on for up to this many polls while a transfer advances.
 const POLLS_PER_TEST: usize = 256;
@@ -40,15 +42,23 @@ impl<C: Runnable> Requests<'_, C> {
     }
 }
 
+/// What a poll leaves to be run with no lock held.
+pub enum Ready<C> {
+    Request(C, Status),
+    Task(Resume),
+}
+
 pub struct State<C> {
     pub endpoint: Endpoint<Transports>,
     pub pml: Pml<C>,
+    pub osc: Osc,
+    pub waits: Waits,
     is_waiting: bool,
 }
 
 impl<C: Runnable> State<C> {
     pub fn new(endpoint: Endpoint<Transports>, pml: Pml<C>) -> Self {
-        Self { endpoint, pml, is_waiting: false }
+        Self { endpoint, pml, osc: Osc::default(), waits: Waits::default(), is_waiting: false }
     }
 
     pub fn send(
@@ -59,11 +69,50 @@ impl<C: Runnable> State<C> {
         mode: Mode,
         completion: Option<C>,
     ) -> RequestId {
-        if !self.pml.is_ready_to_send(to, buffer.len()) {
+        self.prepare_to_send(to, buffer.len());
+        self.pml.send(&mut self.endpoint, to, info, buffer, mode, completion)
+    }
+
+    /// See [`Pml::is_ready_to_send`].
+    #[inline(always)]
+    pub fn prepare_to_send(&mut self, to: PeerId, len: usize) {
+        if !self.pml.is_ready_to_send(to, len) {
             self.endpoint.connect(to);
             self.poll_once();
         }
-        self.pml.send(&mut self.endpoint, to, info, buffer, mode, completion)
+    }
+
+    pub fn is_over(&mut self, awaited: &Awaited) -> bool {
+        awaited.is_over(&mut self.osc, &mut Messages { pml: &mut self.pml, endpoint: &mut self.endpoint })
+    }
+
+    /// See [`Waits::end`].
+    #[inline]
+    pub fn end_wait(&mut self, key: usize) -> bool {
+        self.waits.end(key, &mut self.osc, &mut Messages { pml: &mut self.pml, endpoint: &mut self.endpoint })
+    }
+
+    /// Serves the requests to this rank's windows, and says whether there were any.
+    #[inline(never)]
+    fn serve_windows(&mut self) -> bool {
+        let is_active = self.osc.serve(&mut Messages { pml: &mut self.pml, endpoint: &mut self.endpoint });
+        is_active | self.endpoint.progress(&mut self.pml)
+    }
+
+    #[inline(never)]
+    fn resume_tasks(&mut self) {
+        self.waits.resume_ready(&mut self.osc, &mut Messages { pml: &mut self.pml, endpoint: &mut self.endpoint });
+    }
+
+    #[inline(always)]
+    fn poll_messages(&mut self) -> bool {
+        if !self.endpoint.poll(&mut self.pml) {
+            return self.pml.has_starved_senders() && self.pml.on_idle_poll(&mut self.endpoint, self.is_waiting);
+        }
+        if !self.is_waiting && self.pml.has_requests() {
+            self.poll_while_transferring();
+        }
+        true
     }
 
     /// Sends on what is staged or queued.
@@ -98,34 +147,41 @@ impl<C: Runnable> State<C> {
 }
 
 impl<C: Runnable> Pollable for State<C> {
-    type Completion = (C, Status);
+    type Completion = Ready<C>;
 
     #[inline]
     fn poll(&mut self) -> bool {
-        if !self.endpoint.poll(&mut self.pml) {
-            return self.pml.has_starved_senders() && self.pml.on_idle_poll(&mut self.endpoint, self.is_waiting);
+        let is_active = self.poll_messages() | (self.osc.is_serving() && self.serve_windows());
+        if self.waits.has_suspended() {
+            self.resume_tasks();
         }
-        if !self.is_waiting && self.pml.has_requests() {
-            self.poll_while_transferring();
-        }
-        true
+        is_active
     }
 
     #[inline(always)]
-    fn pop_completion(&mut self) -> Option<(C, Status)> {
-        self.pml.pop_completion()
+    fn pop_completion(&mut self) -> Option<Ready<C>> {
+        match self.pml.pop_completion() {
+            Some((completion, status)) => Some(Ready::Request(completion, status)),
+            None => self.waits.pop_ready().map(Ready::Task),
+        }
     }
 
     #[inline(always)]
-    fn complete((completion, status): (C, Status)) {
-        completion.run(status);
+    fn complete(ready: Ready<C>) {
+        match ready {
+            Ready::Request(completion, status) => completion.run(status),
+            Ready::Task(resume) => resume(),
+        }
     }
 
     fn arm(&mut self) -> Armed {
-        if self.pml.has_completions() || self.pml.on_blocked(&mut self.endpoint) {
+        let has_served = self.osc.is_serving() && self.serve_windows();
+        if has_served || self.pml.has_completions() || self.pml.on_blocked(&mut self.endpoint) {
             return Armed::Busy;
         }
-        self.endpoint.arm(&mut self.pml)
+        // This comes first: it discards the wake-ups that have come so far.
+        let armed = self.endpoint.arm(&mut self.pml);
+        armed.min(self.waits.arm(&mut self.osc, &mut Messages { pml: &mut self.pml, endpoint: &mut self.endpoint }))
     }
 
     fn disarm(&mut self) {
@@ -141,20 +197,27 @@ impl<C: Runnable> Pollable for State<C> {
 
     #[inline(always)]
     fn has_pending(&self) -> bool {
-        self.pml.has_pending() || self.endpoint.peers().has_work()
+        self.pml.has_pending() || self.endpoint.peers().has_work() || self.osc.is_serving()
     }
 }
 
 impl<C: Runnable> AsyncPollable for State<C> {
     fn poll_async(&mut self) -> bool {
-        self.asynchronously(Self::poll_once)
+        self.asynchronously(|state| state.poll_once() | (state.osc.is_serving() && state.serve_windows()))
     }
 
     fn arm_async(&mut self) -> Armed {
-        self.asynchronously(|state| state.endpoint.arm(&mut state.pml))
+        self.asynchronously(|state| {
+            if state.osc.is_serving() && state.serve_windows() {
+                Armed::Busy
+            } else {
+                state.endpoint.arm(&mut state.pml)
+            }
+        })
     }
 
     fn tick(&mut self, now: Instant) -> Vec<String> {
+        self.waits.awaited_peers().for_each(|peer| self.endpoint.connect_later(peer));
         self.endpoint.tick(now);
         self.pml.tick(&mut self.endpoint, now)
     }

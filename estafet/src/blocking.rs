@@ -7,6 +7,7 @@
 use std::io::IoSlice;
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use estafet_engine::api::{Result, Status};
 use estafet_engine::{
     Claim, Layout, MatchInfo, Mode, NoHost, Pack, Pattern, PeerId, ReceiveBuffer, Region, RegionMut, SendBuffer,
@@ -34,6 +35,22 @@ pub(crate) enum Target<'a> {
 
 pub(crate) const ONE_INSTANCE: &str = "one instance of a layout is no longer than memory";
 
+/// # Safety
+/// The region is not used once the borrow has ended.
+#[inline(always)]
+pub(crate) unsafe fn lend<T: Pod>(items: &[T]) -> Region {
+    // SAFETY: the caller vouches for the lifetime, and a `Pod` has no padding.
+    unsafe { Region::new(items.as_ptr().cast(), size_of_val(items)) }
+}
+
+/// # Safety
+/// As for [`lend`].
+#[inline(always)]
+pub(crate) unsafe fn lend_mut<T: Pod>(items: &mut [T]) -> RegionMut {
+    // SAFETY: the caller vouches for the lifetime, and any bytes make a `Pod`.
+    unsafe { RegionMut::new(items.as_mut_ptr().cast(), size_of_val(items)) }
+}
+
 struct Closure<F>(F);
 
 impl<F: FnMut(&mut [u8]) + Send> Pack for Closure<F> {
@@ -52,14 +69,14 @@ impl Endpoint {
     pub fn send(&self, to: PeerId, info: MatchInfo, source: Source<'_>, mode: Mode) -> Result<()> {
         let buffer = match source {
             // SAFETY: the request ends, or never begins, before the borrow does.
-            Source::Bytes(bytes) => SendBuffer::Contiguous(unsafe { Region::new(bytes.as_ptr(), bytes.len()) }),
+            Source::Bytes(bytes) => SendBuffer::Contiguous(unsafe { lend(bytes) }),
             Source::Strided(bytes, layout) => {
                 // SAFETY: the layout lies within the borrow, which outlasts the request.
                 unsafe { Strided::new(bytes.as_ptr(), 1, layout) }.expect(ONE_INSTANCE).into()
             }
             Source::Vectored(parts) => {
                 // SAFETY: the request ends, or never begins, before the borrows do.
-                let parts = parts.iter().map(|part| unsafe { Region::new(part.as_ptr(), part.len()) });
+                let parts = parts.iter().map(|part| unsafe { lend(part) });
                 Strided::from_parts(parts).expect("the parts add up to more than any message").into()
             }
             // SAFETY: only the lifetime changes, and the borrow outlasts the request.
@@ -83,6 +100,25 @@ impl Endpoint {
         })
     }
 
+    pub fn exchange(
+        &self,
+        to: PeerId,
+        info: MatchInfo,
+        data: &[u8],
+        from: Option<PeerId>,
+        pattern: Pattern,
+        into: &mut [u8],
+    ) -> Result<Status> {
+        if self.engine.inject(to, info, data) {
+            return self.receive(from, pattern, Target::Bytes(into));
+        }
+        // SAFETY: both requests end, or never begin, before the borrows do.
+        let (source, target) = unsafe { (lend(data), lend_mut(into)) };
+        let [sent, received] =
+            without_unwinding(|| self.engine.exchange(&NoHost, (to, info, source), (from, pattern, target)))?;
+        self.check(sent, 0).and(self.check(received, into.len()))
+    }
+
     /// Takes the claim, unless it refuses to start.
     pub fn receive_claimed(&self, claim: &mut Option<Claim>, target: Target<'_>) -> Result<Status> {
         let take = || claim.take().expect("a message is received once");
@@ -99,7 +135,7 @@ impl Endpoint {
         let buffer = match target {
             Target::Bytes(bytes) => {
                 // SAFETY: the request ends, or never begins, before the borrow does.
-                ReceiveBuffer::Contiguous(unsafe { RegionMut::new(bytes.as_mut_ptr(), bytes.len()) })
+                ReceiveBuffer::Contiguous(unsafe { lend_mut(bytes) })
             }
             Target::Strided(bytes, layout) => {
                 // SAFETY: the layout lies within the borrow, which outlasts the request.
@@ -107,7 +143,7 @@ impl Endpoint {
             }
             Target::Vectored(parts) => {
                 // SAFETY: the request ends, or never begins, before the borrows do.
-                let parts = parts.into_iter().map(|part| unsafe { RegionMut::new(part.as_mut_ptr(), part.len()) });
+                let parts = parts.into_iter().map(|part| unsafe { lend_mut(part) });
                 ReceiveBuffer::Strided(
                     StridedMut::from_parts(parts).expect("parts that do not overlap fit into memory"),
                 )

@@ -1,4 +1,4 @@
-//! Keeping apart the messages of the world, of each connection between jobs, and of Estafet itself.
+//! Keeping apart the messages of the world, of each part of it, of each connection between jobs, and of Estafet itself.
 
 use estafet_engine::{Heading, Pattern, Scope, Tag};
 use serde::{Deserialize, Serialize};
@@ -14,14 +14,21 @@ impl Channel {
     /// For requests to connect.
     pub const PORTS: Self = Self(2);
     pub const FIRST_FREE: Self = Self(4);
+    /// Those from here on are for the communicators that a split makes. Each rank chooses its own.
+    const FIRST_PART: u32 = 1 << 30;
+
+    /// That of this rank's part of that `number`.
+    pub fn of_part(number: u32) -> Self {
+        Self(Self::FIRST_PART + number % (Self::FIRST_PART / 2) * 2)
+    }
 
     /// Takes this one and its [`private`](Self::private) one.
     pub fn take(&mut self) -> Self {
-        std::mem::replace(self, Self(self.0.checked_add(2).unwrap_or(Self::FIRST_FREE.0)))
+        std::mem::replace(self, if self.0 + 2 < Self::FIRST_PART { Self(self.0 + 2) } else { Self::FIRST_FREE })
     }
 
     pub fn is_free(self) -> bool {
-        self.0 >= Self::FIRST_FREE.0
+        (Self::FIRST_FREE.0..Self::FIRST_PART).contains(&self.0)
     }
 
     /// For Estafet's own messages about a connection.

@@ -1,21 +1,23 @@
 //! Sends and receives.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use estafet_engine::api::{Result, Status};
-use estafet_engine::{Context, Envelope, JobId, MatchInfo, Mode, Pattern, Peer, PeerId, Rank};
+use estafet_engine::{Context, Envelope, JobId, MatchInfo, Members, Mode, Pattern, Peer, PeerId, Rank};
 
 use crate::blocking::{Source, Target};
 use crate::channel::Channel;
 use crate::endpoint::Endpoint;
-use crate::group::Group;
+use crate::group::{Group, Part};
 use crate::layout::Layout;
 use crate::request::Request;
+use crate::team::Team;
 
 /// In place of a rank: a message from any rank will do.
 ///
@@ -25,13 +27,20 @@ pub const ANY_SOURCE: Option<usize> = None;
 /// In place of a tag: any tag will do.
 pub const ANY_TAG: Option<u32> = None;
 
-/// The ranks of a job, and a context that keeps their messages apart from those of other contexts.
+/// The ranks of a job or of a [part](Self::split) of it, and a context that keeps their messages apart from those of other
+/// contexts.
+///
+/// Every rank calls a communicator's blocking collectives in the same order, one thread at a time, and likewise starts its
+/// non-blocking ones. Once a collective has failed on a rank, all later ones of that kind fail there too.
 #[derive(Clone)]
 pub struct Communicator {
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) group: Arc<Group>,
     rank: Rank,
-    context: Context,
+    size: usize,
+    pub(crate) context: Context,
+    /// Its entry of the group's teams.
+    pub(crate) team: OnceLock<Arc<Team>>,
     pub(crate) inbound: Channel,
     outbound: Channel,
 }
@@ -47,16 +56,42 @@ impl Communicator {
         let place = endpoint.job().place();
         let group = Arc::new(Group::new(&place.job, place.size, Vec::new()));
         let rank = Rank(place.rank as u32);
-        Self { endpoint, group, rank, context: Context(0), inbound: Channel::WORLD, outbound: Channel::WORLD }
+        let size = place.size;
+        let team = OnceLock::new();
+        Self {
+            endpoint,
+            group,
+            rank,
+            size,
+            context: Context(0),
+            team,
+            inbound: Channel::WORLD,
+            outbound: Channel::WORLD,
+        }
     }
 
-    /// Has the deaths of other jobs' ranks leave its receives alone.
+    /// The one of a `part` of these ranks, in which this is `rank`.
+    pub(crate) fn of_part(&self, part: Part, rank: usize) -> Self {
+        let inbound = part.inbound;
+        let size = part.members.len();
+        let all =
+            Self { rank: Rank(rank as u32), size, ..self.to(Group::of_part(&self.group.job, part), inbound, inbound) };
+        all.declare_group();
+        all
+    }
+
+    /// Has the deaths of other ranks than its own leave its receives alone.
     pub(crate) fn declare_group(&self) {
         let job = JobId::of(&self.group.job);
-        let is_member = Box::new(move |peer: &Peer| peer.member().is_some_and(|member| member.job == job));
-        self.endpoint
-            .engine
-            .declare_group(self.inbound.scope(), estafet_engine::Group { is_member, watched: Vec::new() });
+        let ranks = self
+            .group
+            .part
+            .as_ref()
+            .map(|part| HashSet::<u32>::from_iter(part.members.iter().map(|it| it.rank_in_job)));
+        let is_member = Box::new(move |peer: &Peer| {
+            peer.member().is_some_and(|it| it.job == job && ranks.as_ref().is_none_or(|ranks| ranks.contains(&it.rank)))
+        });
+        self.endpoint.engine.declare_group(self.inbound.scope(), Members { is_member, watched: Vec::new() });
     }
 
     pub(crate) fn on(&self, channel: Channel) -> Self {
@@ -64,21 +99,21 @@ impl Communicator {
     }
 
     pub(crate) fn to(&self, group: Group, inbound: Channel, outbound: Channel) -> Self {
-        Self { group: Arc::new(group), inbound, outbound, ..self.clone() }
+        Self { group: Arc::new(group), team: OnceLock::new(), inbound, outbound, ..self.clone() }
     }
 
     pub(crate) fn privately(&self) -> Self {
         Self { inbound: self.inbound.private(), outbound: self.outbound.private(), ..self.clone() }
     }
 
-    /// This process's number in its job, from zero.
+    /// This process's number in its job or its part, from zero.
     pub fn rank(&self) -> usize {
         self.rank.0 as usize
     }
 
-    /// The number of ranks in that job.
+    /// The number of ranks there.
     pub fn size(&self) -> usize {
-        self.endpoint.job().place().size
+        self.size
     }
 
     /// The number of ranks that operations can name. Those of a [`Connection`](crate::Connection) are the other job's.
@@ -88,7 +123,7 @@ impl Communicator {
 
     /// The same ranks in another context. A message is received only in the context in which it was sent.
     pub fn with_context(&self, context: u32) -> Self {
-        Self { context: Context(context), ..self.clone() }
+        Self { context: Context(context), team: OnceLock::new(), ..self.clone() }
     }
 
     /// Sends `data`, and returns when it can be reused. A long message waits for its receive.
@@ -176,6 +211,21 @@ impl Communicator {
     ) -> Result<Status> {
         let (peer, pattern) = self.pattern(from.into(), tag.into())?;
         self.endpoint.receive(peer, pattern, Target::Unpacker(capacity, &mut unpack))
+    }
+
+    /// Sends `data` and receives into `into` at the same time, so that ranks may call it on each other.
+    pub fn sendrecv<T: Pod, U: Pod>(
+        &self,
+        to: usize,
+        send_tag: u32,
+        data: &[T],
+        from: impl Into<Option<usize>>,
+        receive_tag: impl Into<Option<u32>>,
+        into: &mut [U],
+    ) -> Result<Status> {
+        let (to, info) = self.address(to, send_tag)?;
+        let (from, pattern) = self.pattern(from.into(), receive_tag.into())?;
+        self.endpoint.exchange(to, info, cast_slice(data), from, pattern, cast_slice_mut(into))
     }
 
     /// Starts a [`send`](Self::send).
@@ -268,8 +318,9 @@ impl Communicator {
 
     #[inline]
     fn address(&self, to: usize, tag: u32) -> Result<(PeerId, MatchInfo)> {
-        let envelope = Envelope::new(self.context, self.rank, self.outbound.tag(tag));
-        Ok((self.group.peer(&self.endpoint, to)?, envelope.into()))
+        let peer = self.group.peer(&self.endpoint, to)?;
+        let channel = self.group.part.as_ref().map_or(self.outbound, |part| Channel::of_part(part.members[to].number));
+        Ok((peer, Envelope::new(self.context, self.rank, channel.tag(tag)).into()))
     }
 
     #[inline]

@@ -165,7 +165,7 @@ impl Connection {
         let roots = self.across.privately();
         let endpoint = &self.own.endpoint;
         // A failure here is told to all by the next step, or is met again there.
-        let gathered = self.own.gather();
+        let gathered = self.own.fan_in();
         self.own.broadcast(|| {
             gathered?;
             roots.send::<u8>(0, TAG, &[])?;

@@ -20,7 +20,8 @@
 //! ```
 //!
 //! [`Communicator`] has the operations, and any number of threads may use them at once. Messages
-//! from one sender that a receive could match arrive in the order in which they were sent.
+//! from one sender that a receive could match arrive in the order in which they were sent. It has the collectives
+//! too, and makes a [`Window`] for one-sided calls.
 //!
 //! No safe program can free a buffer that is in flight: a blocking call returns only when its
 //! buffer is no longer in use, even with an error, and a [`Request`] owns its buffer.
@@ -29,27 +30,35 @@
 
 mod blocking;
 mod channel;
+mod collectives;
 mod communicator;
 mod connection;
 mod dropped;
 mod endpoint;
 mod group;
 mod layout;
+mod nonblocking;
 mod port;
 mod probe;
+mod reduction;
 mod request;
+mod team;
 pub mod transport;
+mod window;
 mod world;
 
 pub use bytemuck::Pod;
 pub use communicator::{ANY_SOURCE, ANY_TAG, Communicator};
 pub use connection::Connection;
-pub use estafet_engine::Counters;
 pub use estafet_engine::api::{Error, PeerError, PeerErrorKind, Result, Status};
+pub use estafet_engine::{Counters, LockKind, Op};
 pub use layout::Layout;
+pub use nonblocking::CollectiveRequest;
 pub use port::Port;
 pub use probe::Message;
+pub use reduction::{Number, Reduction};
 pub use request::{Request, wait_all, wait_any, wait_some};
+pub use window::Window;
 pub use world::{Builder, World, init, init_with};
 
 /// For a host that starts the ranks itself: implement [`Launcher`](launch::Launcher), and give it to

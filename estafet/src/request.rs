@@ -18,8 +18,8 @@ use crate::dropped::Callback;
 use crate::endpoint::Endpoint;
 use crate::layout::Layout;
 
-/// A vector that the engine may be using. It is freed only through `reclaim`, so losing it leaks it.
-struct InFlight<T> {
+/// A vector that the engine may be using. Losing it leaks it.
+pub(crate) struct InFlight<T> {
     start: *mut T,
     len: usize,
     capacity: usize,
@@ -33,15 +33,32 @@ unsafe impl<T: Send> Send for InFlight<T> {}
 unsafe impl<T: Send> Sync for InFlight<T> {}
 
 impl<T> InFlight<T> {
-    fn new(vector: Vec<T>, room: usize) -> Self {
+    pub fn new(vector: Vec<T>, room: usize) -> Self {
         let mut vector = ManuallyDrop::new(vector);
         Self { start: vector.as_mut_ptr(), len: vector.len(), capacity: vector.capacity(), room }
     }
 
     /// The status shows that the request has ended.
     fn reclaim(self, _ended: &engine::Status) -> Vec<T> {
-        // SAFETY: these are the parts of a vector, and the engine has done with it.
+        // SAFETY: the engine has done with it.
+        unsafe { self.into_vec() }
+    }
+
+    /// # Safety
+    /// The engine has done with it.
+    pub unsafe fn into_vec(self) -> Vec<T> {
+        // SAFETY: these are the parts of a vector.
         unsafe { Vec::from_raw_parts(self.start, self.len, self.capacity) }
+    }
+
+    /// # Safety
+    /// The region is not used once the vector has been taken back.
+    pub unsafe fn region(&self) -> RegionMut
+    where
+        T: Pod,
+    {
+        // SAFETY: the caller vouches for the lifetime, and any bytes make a `Pod`.
+        unsafe { RegionMut::new(self.start.cast(), self.len * size_of::<T>()) }
     }
 }
 

@@ -24,7 +24,7 @@ pub use findings::{Finding, FindingKind};
 pub use job::{Job, Survey};
 pub use listing::Detail;
 pub use report::{
-    Activity, Connection, Deferred, Direction, Heading, LinkState, MOST_LISTED, Message, Operation, Report, Stage,
-    Totals,
+    Activity, Connection, Deferred, Direction, Heading, LinkState, LockState, MOST_LISTED, Message, Operation, Report,
+    Stage, Totals, WindowState,
 };
 pub use socket::{ReportSocket, ask_all};

@@ -5,7 +5,7 @@ use std::fmt;
 
 use crate::names::{PeerName, PeerNames};
 use crate::phrases::{bytes, count, list, time};
-use crate::{Activity, Direction, Heading, Job, LinkState, Operation, Report, Stage};
+use crate::{Activity, Direction, Heading, Job, LinkState, LockState, Operation, Report, Stage};
 
 const MOST_GROUPS: usize = 6;
 /// For a group's operations, and for its messages.
@@ -134,6 +134,31 @@ impl Group<'_> {
         self.cut(lines.into_iter().map(describe), self.sum(|it| it.totals.unexpected), "other unexpected message")
     }
 
+    /// Each epoch and each lock, with the ranks that have it.
+    fn windows(&self) -> Vec<String> {
+        let mut lines = BTreeMap::<_, BTreeSet<_>>::new();
+        for (report, window) in self.members.iter().flat_map(|it| it.windows.iter().map(move |window| (it, window))) {
+            let lock = |lock: &LockState| {
+                let (verb, kind) = (
+                    if lock.is_held { "holds" } else { "awaits" },
+                    if lock.is_exclusive { "exclusive" } else { "shared" },
+                );
+                format!("{verb} the {kind} lock of target {}", lock.target)
+            };
+            for what in
+                window.locks.iter().map(lock).chain(window.epochs.iter().map(|call| format!("in an epoch of {call}")))
+            {
+                lines.entry((window.communicator, what)).or_default().insert(self.peer_names.of(report));
+            }
+        }
+        let total = lines.len() as u64;
+        let describe = |((communicator, what), ranks): (_, BTreeSet<_>)| {
+            let place = if ranks.len() < self.members.len() { format!(", at {}", list(&ranks)) } else { String::new() };
+            (1, format!("window on communicator {communicator}: {what}{place}"))
+        };
+        self.cut(lines.into_iter().map(describe), total, "other epoch")
+    }
+
     /// Links, deferred work and pinned memory, on one line.
     fn resources(&self) -> Option<String> {
         let mut links = BTreeMap::<_, BTreeSet<_>>::new();
@@ -177,7 +202,8 @@ impl fmt::Display for Group<'_> {
                 self.state()
             )?,
         }
-        let mut lines = self.operations().into_iter().chain(self.unexpected()).chain(self.resources());
+        let mut lines =
+            self.operations().into_iter().chain(self.unexpected()).chain(self.windows()).chain(self.resources());
         lines.try_for_each(|line| write!(f, "\n    {line}"))
     }
 }

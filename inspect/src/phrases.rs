@@ -72,9 +72,17 @@ impl Heading {
     }
 }
 
+impl Heading {
+    /// The `communicator` of a window's messages, which all windows have in common.
+    pub const NO_COMMUNICATOR: u64 = u32::MAX as u64;
+}
+
 impl fmt::Display for Heading {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} on communicator {}", self.tag_text(), self.communicator)
+        match self.communicator {
+            Self::NO_COMMUNICATOR => f.write_str(&self.tag_text()),
+            communicator => write!(f, "{} on communicator {communicator}", self.tag_text()),
+        }
     }
 }
 

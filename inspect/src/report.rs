@@ -40,6 +40,31 @@ pub struct Report {
     pub deferred: Deferred,
     /// The memory that it keeps pinned.
     pub pinned_bytes: u64,
+    /// Those of its windows that have an epoch open.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub windows: Vec<WindowState>,
+}
+
+/// One rank's epochs on one window.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct WindowState {
+    /// The number of its communicator's context.
+    pub communicator: u64,
+    /// The calls that have opened them, such as "MPI_Win_fence".
+    pub epochs: Vec<String>,
+    /// The locks that this rank holds or waits for.
+    pub locks: Vec<LockState>,
+}
+
+/// One rank's claim to a target's lock.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct LockState {
+    /// The target's rank in the window.
+    pub target: u32,
+    /// Otherwise it is shared.
+    pub is_exclusive: bool,
+    /// Otherwise this rank waits for it.
+    pub is_held: bool,
 }
 
 /// What a rank's threads do.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use estafet_btl::{Pack, Payload, Region, RegionMut};
-use estafet_datatype::{Strided, StridedMut};
+use estafet_datatype::{Buffer, BufferMut, Strided, StridedMut};
 
 /// Consumes a message's bytes in order.
 pub trait Unpack: Send {
@@ -37,6 +37,24 @@ impl Pack for Cursor {
 impl From<Strided> for SendBuffer {
     fn from(buffer: Strided) -> Self {
         Self::Strided(Cursor { buffer, offset: 0 })
+    }
+}
+
+impl From<Buffer> for SendBuffer {
+    fn from(buffer: Buffer) -> Self {
+        match buffer {
+            Buffer::Contiguous(region) => Self::Contiguous(region),
+            Buffer::Strided(strided) => strided.into(),
+        }
+    }
+}
+
+impl From<BufferMut> for ReceiveBuffer {
+    fn from(buffer: BufferMut) -> Self {
+        match buffer {
+            BufferMut::Contiguous(region) => Self::Contiguous(region),
+            BufferMut::Strided(strided) => Self::Strided(strided),
+        }
     }
 }
 

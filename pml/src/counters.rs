@@ -48,6 +48,10 @@ counters! {
     put_bytes,
     /// Rendezvous bytes that this rank read from a peer's buffer.
     get_bytes,
+    /// Collectives that Estafet's own algorithms have run.
+    collectives,
+    /// Puts, gets and accumulates that this rank has started.
+    one_sided_calls,
     /// Links that have come up.
     links,
     /// Buffers that were registered with the adapter already.

@@ -54,11 +54,12 @@ impl ProgressTimer {
         Self { began: HashMap::new(), digest: 0, since: now }
     }
 
-    /// Looks at `pml`, and returns for how long nothing has moved.
-    pub fn look<C: Completion>(&mut self, pml: &Pml<C>, peers: &Peers, now: Instant) -> Duration {
+    /// Looks at `pml`, and returns for how long nothing has moved. `calls` counts those that need no message.
+    pub fn look<C: Completion>(&mut self, pml: &Pml<C>, peers: &Peers, calls: u64, now: Instant) -> Duration {
         let pending = pml.pending(peers, MOST_WALKED);
         let mut digest = DefaultHasher::new();
         (pml.own_counters().values(), pml.state.matching.posted().newest_serial(), pml.fast_receives).hash(&mut digest);
+        calls.hash(&mut digest);
         // A program that keeps probing has made no progress by that.
         for it in pending.iter().filter(|it| it.id != RequestId::NONE) {
             (it.id, it.left).hash(&mut digest);

@@ -297,6 +297,14 @@ impl<C: Completion> Pml<C> {
         Some(self.state.matching.claim(slot))
     }
 
+    /// Sets aside the oldest message that `pattern` accepts, and gives its sender and its length.
+    #[inline]
+    pub fn claim_with_sender(&mut self, pattern: Pattern) -> Option<(PeerId, usize, Claim)> {
+        let slot = self.state.matching.find_message(&pattern)?;
+        let (peer, status) = self.state.matching.describe(slot);
+        Some((peer, status.len, self.state.matching.claim(slot)))
+    }
+
     /// Starts the receive of a claimed message.
     pub fn receive_claimed(
         &mut self,

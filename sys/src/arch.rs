@@ -10,7 +10,7 @@ mod native;
 #[path = "arch/x86_64.rs"]
 mod native;
 
-pub use native::{copy_to_shared, prefetch_for_read, prefetch_for_write, thread_id};
+pub use native::{copy_to_shared, prefetch_for_read, prefetch_for_write, thread_id, with_wide_vectors};
 
 /// The size of a cache line.
 pub const CACHE_LINE: usize = 64;

@@ -32,6 +32,41 @@ static void opening(void)
     BAD(estafet_report_death(endpoint, NULL, 0), "options.launcher");
 }
 
+static void teams_and_windows(void)
+{
+    estafet_team *team;
+    estafet_window *window;
+    int32_t numbers[2] = {3, 4}, old[2];
+    const estafet_block both = {numbers, sizeof numbers};
+    const estafet_reduction sum = {ESTAFET_OP_SUM, ESTAFET_NUMBER_SIGNED, .element_len = 4};
+    BAD(estafet_create_team(endpoint, &(estafet_team_options){.size = 2}, &team), "not those of the job");
+    OK(estafet_create_team(endpoint, &(estafet_team_options){.size = 1}, &team));
+    BAD(estafet_barrier(NULL), "`team` is null");
+    BAD(estafet_bcast(team, both, 1), "no rank 1");
+    BAD(estafet_bcast(team, (estafet_block){NULL, 1}, 0), "`data` is null");
+    BAD(estafet_alltoallv(team, &both, NULL), "`blocks` is null");
+    BAD(estafet_allreduce(team, &(estafet_reduction){.op = ESTAFET_OP_REPLACE}, both, both), "`reduction.op`");
+    BAD(estafet_allreduce(team, &(estafet_reduction){.element_len = 4}, both, both), "`reduction.apply` is null");
+    FAILS(estafet_allreduce(team, &sum, both, (estafet_block){old, 4}), ESTAFET_MISUSE, "as long as its input");
+    OK(estafet_allreduce(team, &sum, both, (estafet_block){old, sizeof old}));
+
+    BAD(estafet_create_window(team, &(estafet_window_options){.flavor = 9, .unit = 1}, &window), "`options.flavor`");
+    OK(estafet_create_window(team, &(estafet_window_options){.unit = 4, .memory = both}, &window));
+    estafet_free_team(team);
+    const estafet_buffer first = {old, 4, NULL}, second = {old + 1, 4, NULL};
+    const estafet_target last = {.displacement = 1, .count = 4};
+    FAILS(estafet_put(window, &last, &first), ESTAFET_WRONG_EPOCH, "no access epoch");
+    OK(estafet_lock(window, ESTAFET_ALL_TARGETS, 0));
+    FAILS(estafet_put(window, &(estafet_target){.displacement = 2, .count = 4}, &first), ESTAFET_OUT_OF_RANGE,
+          "8 bytes");
+    BAD(estafet_get(window, &(estafet_target){.rank = 1}, &first), "no rank 1");
+    OK(estafet_accumulate(window, &last, &sum, &first, &second));
+    FAILS(estafet_free_window(window), ESTAFET_WRONG_EPOCH, "an epoch open");
+    OK(estafet_unlock(window, ESTAFET_ALL_TARGETS));
+    OK(estafet_free_window(window));
+    CHECK(numbers[1] == 7 && old[1] == 4);
+}
+
 /* Every other letter goes into the first and the last of three places, of two records. */
 static void strided(uint32_t self)
 {
@@ -109,6 +144,7 @@ int main(void)
     }
 
     strided(self);
+    teams_and_windows();
     OK(estafet_irecv(endpoint, self, from(0, 2), &buffer, &callback));
     OK(estafet_close(endpoint));
     CHECK(has_run(&callback) && status.code == ESTAFET_CANCELLED);

@@ -110,6 +110,22 @@ static void collectives(void)
     for (int i = 0; i < MANY; i++) CHECK(numbers[i] == size * i + size * (size - 1) / 2);
 }
 
+/* The window is in host memory. */
+static void one_sided(void)
+{
+    enum { LEN = 70000 };
+    MPI_Win window;
+    char *exposed = filled(rank, LEN), *gpu = on_gpu(9, LEN);
+    MPI_Win_create(exposed, LEN, 1, MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_fence(0, window);
+    MPI_Get(gpu, LEN, MPI_BYTE, OTHER, 0, LEN, MPI_BYTE, window);
+    MPI_Win_fence(0, window);
+    MPI_Accumulate(gpu, LEN, MPI_BYTE, rank, 0, LEN, MPI_BYTE, MPI_REPLACE, window);
+    MPI_Win_fence(0, window);
+    CHECK(gpu_holds(gpu, OTHER, LEN) && holds(exposed, OTHER, LEN));
+    MPI_Win_free(&window);
+}
+
 /* Each buffer in host memory is looked up once. */
 static void host_memory(void)
 {
@@ -129,7 +145,7 @@ static void host_memory(void)
 
 static void everything(void)
 {
-    messages(), collectives(), host_memory();
+    messages(), collectives(), one_sided(), host_memory();
 }
 
 int main(int argc, char **argv)

@@ -49,9 +49,20 @@ static void wrong_collective(void)
     else MPI_Barrier(WORLD);
 }
 
+/* Rank 0 keeps a lock while it waits for rank 1, which wants that lock first. */
+static void kept_lock(void)
+{
+    MPI_Win window;
+    MPI_Win_create(in, LONG, 1, MPI_INFO_NULL, WORLD, &window);
+    if (rank == 0) MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, window);
+    announce();
+    if (rank == 1) MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, window);
+    MPI_Barrier(WORLD);
+}
+
 int main(int argc, char **argv)
 {
-    const case_t cases[] = {CASE(wrong_tag), CASE(wrong_communicator), CASE(head_to_head), CASE(absentee),
-                            CASE(wrong_collective)};
+    const case_t cases[] = {CASE(wrong_tag), CASE(wrong_communicator), CASE(head_to_head),
+                            CASE(absentee),  CASE(wrong_collective),   CASE(kept_lock)};
     return run_case(argc, argv, cases, COUNT(cases));
 }

@@ -15,7 +15,9 @@ use std::process::Command;
 
 pub use hosts::{TWO_HOSTS, hosts_command, on_hosts};
 pub use job::{Job, as_rank, case};
-pub use mpi::{compile, compile_component, compile_with, mpirun, mpirun_across, mpirun_in};
+pub use mpi::{
+    HIDE_EXIT, compile, compile_component, compile_with, mpirun, mpirun_across, mpirun_in, mpirun_on_each_network,
+};
 pub use process::{Ended, Running, Sandbox, finish, start, start_with};
 
 /// The workspace.

@@ -5,6 +5,9 @@ use std::process::Command;
 
 use crate::{estafet_in, finish, hosts, prefix, program, root};
 
+/// A shell around each rank, which hides the exit status 77 from mpirun so that the other ranks go on.
+pub const HIDE_EXIT: [&str; 4] = ["sh", "-c", "\"$@\"; s=$?; [ $s = 77 ] && exec sleep 600; exit $s", "sh"];
+
 fn build(name: &str, into: &Path, flags: &[&str]) {
     let mut compiler = program("mpicc.openmpi");
     compiler
@@ -42,10 +45,14 @@ fn launcher(prefix: &Path) -> Command {
 
 /// That many ranks on each of the hosts `a` and `b` that `setup` makes, with no interface named.
 pub fn mpirun_across(setup: &str, ranks_each: usize) -> Command {
+    mpirun_on_two(setup, ranks_each, ranks_each)
+}
+
+fn mpirun_on_two(setup: &str, on_a: usize, on_b: usize) -> Command {
     let mut command = launcher(&prefix());
     command.args(["--mca", "plm_rsh_agent", &format!("sh {} shell", hosts::script())]);
     command.args(["--mca", "if_base_do_not_resolve", "1", "--leave-session-attached"]);
-    command.args(["--host", &format!("a:{ranks_each},b:{ranks_each}"), "-n", &(2 * ranks_each).to_string()]);
+    command.args(["--host", &format!("a:{on_a},b:{on_b}"), "-n", &(on_a + on_b).to_string()]);
     hosts::on_hosts(setup, &command)
 }
 
@@ -60,4 +67,11 @@ pub fn mpirun_in(prefix: &Path, ranks: usize) -> Command {
 /// The same from the tests' installation.
 pub fn mpirun(ranks: usize) -> Command {
     mpirun_in(&prefix(), ranks)
+}
+
+/// That many ranks over shared memory, over TCP, and on two hosts of which the second has a third of them.
+pub fn mpirun_on_each_network(ranks: usize) -> [Command; 3] {
+    let mut over_tcp = mpirun(ranks);
+    over_tcp.args(["--mca", "pml_estafet_btl", "tcp"]);
+    [mpirun(ranks), over_tcp, mpirun_on_two(hosts::TWO_HOSTS, ranks - ranks.div_ceil(3), ranks.div_ceil(3))]
 }

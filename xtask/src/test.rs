@@ -122,7 +122,8 @@ pub fn valgrind() -> Result<()> {
 }
 
 pub fn simulate(seeds: &str) -> Result<()> {
-    let arguments = "test --locked --release -p estafet-pml --test simulation every_message -- --nocapture";
+    let tests = "-p estafet-pml -p estafet-coll -p estafet-osc --test simulation";
+    let arguments = &format!("test --locked --release {tests} -- --nocapture");
     run(cargo(arguments).env("SIMULATION_SEEDS", seeds))
 }
 

@@ -26,6 +26,9 @@ fn columns(benchmark: Benchmark, ranks: usize, row: &Row) -> Vec<(&'static str, 
     let mut columns = Vec::from_iter((benchmark != Barrier).then_some(size));
     columns.push(("#repetitions", row.repetitions.to_string()));
     match benchmark {
+        _ if benchmark.is_one_sided() && benchmark.is_for_a_pair() => {
+            columns.extend([("t[usec]", format!("{time:.3}")), bandwidth(1)])
+        }
         PingPong | PingPing => columns.extend([("t[usec]", fixed(time)), bandwidth(1)]),
         Sendrecv => columns.extend(spread.into_iter().chain([bandwidth(2)])),
         Exchange => columns.extend(spread.into_iter().chain([bandwidth(4)])),
@@ -54,7 +57,7 @@ pub fn heading(benchmark: Benchmark, ranks: usize, all: usize, options: &Options
     } else {
         String::new()
     };
-    format!("\n{rule}# Benchmarking {benchmark:?} \n# #processes = {ranks} \n{waiting}{rule}{titles}\n")
+    format!("\n{rule}# Benchmarking {benchmark} \n# #processes = {ranks} \n{waiting}{rule}{titles}\n")
 }
 
 pub fn line(benchmark: Benchmark, ranks: usize, row: &Row) -> String {

@@ -7,7 +7,9 @@ use clap::ValueEnum;
 use estafet::Communicator;
 use indicatif::ProgressBar;
 
-use super::patterns::{Benchmark, barrier};
+use super::collectives::Collectives;
+use super::one_sided::OneSided;
+use super::patterns::Benchmark;
 use super::results::{Percentiles, Results, Row, Run, Table, median};
 use super::traffic::Traffic;
 use super::{Options, imb, progress_bar};
@@ -17,8 +19,6 @@ use crate::{Setup, print};
 const SAMPLES: usize = 3;
 /// A repetition of many short messages counts against the volume as if each had this many bytes.
 const SHORTEST_FOR_VOLUME: usize = 512;
-/// The context of the messages that keep the ranks in step.
-const CONTROL: u32 = 1;
 
 /// Returns the results at rank 0.
 pub fn job(setup: &Setup, options: &Options) -> Result<Option<Results>> {
@@ -37,16 +37,23 @@ pub fn job(setup: &Setup, options: &Options) -> Result<Option<Results>> {
     let mut run = Run::here(&setup.settings);
     show(imb::preamble(&run))?;
     for (benchmark, ranks) in plan {
-        bar.set_message(format!("{benchmark:?} on {ranks} ranks"));
+        bar.set_message(format!("{benchmark} on {ranks} ranks"));
         show(imb::heading(benchmark, ranks, world.size(), options))?;
-        let mut table = Table { benchmark: format!("{benchmark:?}"), processes: ranks, rows: Vec::new() };
-        for size in benchmark.sizes(&lengths).into_iter().filter(|_| world.rank() < ranks) {
-            let row = Measurement::new(&world, benchmark, ranks, size, options).row(options)?;
+        let mut table = Table { benchmark: benchmark.to_string(), processes: ranks, rows: Vec::new() };
+        let active = if ranks == world.size() {
+            Some(world.clone())
+        } else {
+            world.split((world.rank() < ranks).then_some(0), 0)?
+        };
+        for (active, size) in
+            active.iter().flat_map(|active| benchmark.sizes(&lengths).into_iter().map(move |size| (active, size)))
+        {
+            let row = Measurement::new(active, benchmark, size, options)?.row(options)?;
             show(imb::line(benchmark, ranks, &row))?;
             table.rows.push(row);
             bar.inc(1);
         }
-        share(&world, world.size(), 0.0)?;
+        world.barrier()?;
         run.tables.push(table);
     }
     bar.finish_and_clear();
@@ -60,8 +67,10 @@ pub fn job(setup: &Setup, options: &Options) -> Result<Option<Results>> {
 
 /// Each benchmark with each number of ranks. A first message must come before any other.
 fn plan(options: &Options, all: usize) -> Vec<(Benchmark, usize)> {
-    let mut chosen =
-        if options.benchmarks.is_empty() { Benchmark::value_variants() } else { &options.benchmarks }.to_vec();
+    let mut chosen = options.benchmarks.clone();
+    if chosen.is_empty() {
+        chosen.extend(Benchmark::value_variants().iter().filter(|benchmark| benchmark.is_one_sided() == options.rma));
+    }
     chosen.sort_by_key(|&benchmark| benchmark != Benchmark::FirstMessage);
     chosen.dedup();
     let doubled = std::iter::successors(Some(usize::from(options.npmin.max(2))), |ranks| Some(2 * ranks));
@@ -74,34 +83,36 @@ fn plan(options: &Options, all: usize) -> Vec<(Benchmark, usize)> {
     chosen.into_iter().flat_map(|it| counts_of(it).into_iter().map(move |ranks| (it, ranks))).collect()
 }
 
-/// Gives each of the first `ranks` the values of them all, so it is a barrier too.
-fn share(world: &Communicator, ranks: usize, value: f64) -> Result<Vec<f64>> {
-    let control = world.with_context(CONTROL);
-    let mut all = vec![value; ranks];
-    if world.rank() == 0 {
-        (1..ranks).try_for_each(|from| control.recv(from, ranks as u32, &mut all[from..=from]).map(drop))?;
-        (1..ranks).try_for_each(|to| control.send(to, ranks as u32, &all))?;
-    } else {
-        control.send(0, ranks as u32, &[value])?;
-        control.recv(0, ranks as u32, &mut all)?;
-    }
-    Ok(all)
+enum Load<'a> {
+    Messages(Traffic<'a>),
+    Collectives(Collectives<'a>),
+    OneSided(Box<OneSided<'a>>),
 }
 
 struct Measurement<'a> {
+    world: &'a Communicator,
     benchmark: Benchmark,
     size: usize,
-    traffic: Traffic<'a>,
+    load: Load<'a>,
 }
 
 impl<'a> Measurement<'a> {
-    fn new(world: &'a Communicator, benchmark: Benchmark, ranks: usize, size: usize, options: &Options) -> Self {
-        let len = if benchmark.has_depths() { size_of::<u64>() } else { size };
-        Self { benchmark, size, traffic: Traffic::new(world, ranks, len, options) }
+    fn new(world: &'a Communicator, benchmark: Benchmark, size: usize, options: &Options) -> Result<Self> {
+        let load = if benchmark.is_one_sided() {
+            Load::OneSided(OneSided::new(world, benchmark, size, options)?.into())
+        } else if benchmark.is_collective() {
+            Load::Collectives(Collectives::new(world, benchmark, size, options))
+        } else {
+            Load::Messages(Traffic::new(world, if benchmark.has_depths() { size_of::<u64>() } else { size }, options))
+        };
+        Ok(Self { world, benchmark, size, load })
     }
 
+    /// Gives each rank the values of them all, so it is a barrier too.
     fn share(&self, value: f64) -> Result<Vec<f64>> {
-        share(self.traffic.world, self.traffic.size, value)
+        let mut all = vec![0.0; self.world.size()];
+        self.world.allgather(&[value], &mut all)?;
+        Ok(all)
     }
 
     /// This rank's microseconds for one message of the repetitions with those `numbers`.
@@ -111,10 +122,14 @@ impl<'a> Measurement<'a> {
         let mut began = Instant::now();
         let mut took = Duration::ZERO;
         for number in numbers {
-            benchmark.repeat(&mut self.traffic, self.size, number)?;
+            match &mut self.load {
+                Load::Messages(traffic) => benchmark.repeat(traffic, self.size, number),
+                Load::Collectives(collectives) => collectives.repeat(benchmark),
+                Load::OneSided(one_sided) => one_sided.repeat(benchmark),
+            }?;
             if benchmark.is_collective() {
                 took += began.elapsed();
-                barrier(&self.traffic)?;
+                self.world.barrier()?;
                 began = Instant::now();
             }
         }
@@ -153,13 +168,22 @@ impl<'a> Measurement<'a> {
     fn row(mut self, options: &Options) -> Result<Row> {
         let (repetitions, samples, singles);
         if self.benchmark == Benchmark::FirstMessage {
-            repetitions = self.traffic.size - 1;
+            repetitions = self.world.size() - 1;
             singles = self.singles(repetitions)?;
             samples = singles.iter().map(|&time| vec![time]).collect();
         } else {
             repetitions = self.count_repetitions(options)?;
             samples = (0..SAMPLES).map(|_| self.sample(repetitions)).collect::<Result<Vec<_>>>()?;
             singles = if options.percentiles { self.singles(repetitions)? } else { Vec::new() };
+        }
+        let defects = match &self.load {
+            Load::Messages(traffic) => traffic.defects(),
+            Load::Collectives(collectives) => collectives.defects,
+            Load::OneSided(one_sided) => one_sided.defects,
+        };
+        let defects = defects.map(|own| self.share(own as f64)).transpose()?.map(|all| all.iter().sum::<f64>() as u64);
+        if let Load::OneSided(one_sided) = self.load {
+            one_sided.finish()?;
         }
         let middle = |of: fn(&[f64]) -> f64| median(samples.iter().map(|times| of(times)).collect());
         Ok(Row {
@@ -169,12 +193,7 @@ impl<'a> Measurement<'a> {
             t_avg: middle(|times| times.iter().sum::<f64>() / times.len() as f64),
             t_max: samples.iter().map(|times| slowest(times)).collect(),
             percentiles: options.percentiles.then(|| Percentiles::of(singles)),
-            defects: self
-                .traffic
-                .defects()
-                .map(|own| self.share(own as f64))
-                .transpose()?
-                .map(|all| all.iter().sum::<f64>() as u64),
+            defects,
         })
     }
 }

@@ -19,9 +19,12 @@ const MOST_LENGTHS: usize = 10_000;
 /// The flags that IMB has may start with one dash, as they do there.
 #[derive(Args)]
 pub struct Options {
-    /// Which to run [default: all]
+    /// Which to run [default: all but the one-sided ones]
     #[arg(ignore_case = true)]
     pub benchmarks: Vec<Benchmark>,
+    /// Run all the one-sided ones instead
+    #[arg(long, conflicts_with = "benchmarks")]
+    pub rma: bool,
     /// The number of ranks
     #[arg(short = 'n', long = "np", value_name = "N", default_value_t = 2, value_parser = value_parser!(u16).range(2..=crate::run::MOST_RANKS))]
     pub ranks: u16,

@@ -1,4 +1,6 @@
-//! The benchmarks: what one repetition of each sends. Collectives are patterns of point-to-point messages.
+//! The benchmarks: their sizes, and what one repetition of those with point-to-point messages sends.
+
+use std::fmt;
 
 use clap::ValueEnum;
 use estafet::Result;
@@ -35,6 +37,31 @@ pub enum Benchmark {
     MessageRate,
     PostedDepth,
     UnexpectedDepth,
+    #[value(name = "Unidir_put")]
+    UnidirPut,
+    #[value(name = "Unidir_get")]
+    UnidirGet,
+    #[value(name = "Bidir_put")]
+    BidirPut,
+    #[value(name = "Bidir_get")]
+    BidirGet,
+    #[value(name = "All_put_all")]
+    AllPutAll,
+    #[value(name = "All_get_all")]
+    AllGetAll,
+    Accumulate,
+    #[value(name = "Get_accumulate")]
+    GetAccumulate,
+    #[value(name = "Fetch_and_op")]
+    FetchAndOp,
+    #[value(name = "Compare_and_swap")]
+    CompareAndSwap,
+}
+
+impl fmt::Display for Benchmark {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.to_possible_value().expect("none is hidden").get_name())
+    }
 }
 
 use Benchmark::*;
@@ -42,6 +69,12 @@ use Benchmark::*;
 impl Benchmark {
     pub fn is_for_a_pair(self) -> bool {
         matches!(self, PingPong | PingPing | MessageRate | PostedDepth | UnexpectedDepth)
+            || (self.is_one_sided() && !matches!(self, AllPutAll | AllGetAll))
+    }
+
+    /// Whether it is one of IMB-RMA's.
+    pub fn is_one_sided(self) -> bool {
+        self as usize >= UnidirPut as usize
     }
 
     /// Whether its sizes are the depths of a queue, and not lengths.
@@ -54,7 +87,8 @@ impl Benchmark {
         match self {
             FirstMessage | Barrier => vec![0],
             PostedDepth | UnexpectedDepth => DEPTHS.into(),
-            Reduce | Allreduce => {
+            FetchAndOp | CompareAndSwap => vec![size_of::<u32>()],
+            Reduce | Allreduce | Accumulate | GetAccumulate => {
                 let whole = lengths.iter().filter(|len| !(1..size_of::<f32>()).contains(len));
                 whole.map(|len| len - len % size_of::<f32>()).collect()
             }
@@ -83,9 +117,8 @@ impl Benchmark {
     pub fn repeat(self, traffic: &mut Traffic, size: usize, number: usize) -> Result<()> {
         let rank = traffic.rank;
         let ranks = traffic.size;
-        let around = |step: usize| ((rank + step) % ranks, (rank + ranks - step) % ranks);
-        let (right, left) = around(1);
-        let mut others = (1..ranks).map(around);
+        let right = (rank + 1) % ranks;
+        let left = (rank + ranks - 1) % ranks;
         match self {
             FirstMessage => bounce(traffic, number + 1),
             PingPong => bounce(traffic, 1),
@@ -96,35 +129,15 @@ impl Benchmark {
                 traffic.finish()
             }
             Uniband | Biband => window(traffic, self.messages(size), self == Biband),
-            Barrier => barrier(traffic),
-            Bcast => spread(traffic),
-            Gather if rank == 0 => {
-                others.try_for_each(|(from, _)| traffic.irecv(from, 0)).and_then(|()| traffic.finish())
-            }
-            Gather => traffic.send(0),
-            Scatter if rank == 0 => others.try_for_each(|(to, _)| traffic.isend(to, 0)).and_then(|()| traffic.finish()),
-            Scatter => traffic.recv(0),
-            Allgather => others.try_for_each(|_| traffic.sendrecv(right, left)),
-            Alltoall => {
-                others.try_for_each(|(to, from)| traffic.irecv(from, 0).and_then(|()| traffic.isend(to, 0)))?;
-                traffic.finish()
-            }
-            Reduce => reduce(traffic),
-            Allreduce if ranks.is_power_of_two() => {
-                doublings(ranks).try_for_each(|bit| traffic.sendrecv(rank ^ bit, rank ^ bit).map(|()| traffic.add()))
-            }
-            Allreduce => reduce(traffic).and_then(|()| spread(traffic)),
+            Barrier => traffic.world.barrier(),
             MessageRate => {
                 (0..BURST).try_for_each(|_| if rank == 0 { traffic.send(1) } else { traffic.recv(0) })?;
                 signal(traffic, 1, 0)
             }
             PostedDepth | UnexpectedDepth => match_in_reverse(traffic, size as u32, usize::from(self == PostedDepth)),
+            _ => unreachable!("{self} sends no messages of its own"),
         }
     }
-}
-
-fn doublings(below: usize) -> impl DoubleEndedIterator<Item = usize> {
-    (0..below.next_power_of_two().ilog2()).map(|log2| 1 << log2)
 }
 
 /// An empty message, if this rank is one of its ends.
@@ -134,15 +147,6 @@ fn signal(traffic: &Traffic, from: usize, to: usize) -> Result<()> {
         rank if rank == to => traffic.world.recv::<u8>(from, SIGNAL, &mut []).map(drop),
         _ => Ok(()),
     }
-}
-
-pub fn barrier(traffic: &Traffic) -> Result<()> {
-    let rank = traffic.rank;
-    let ranks = traffic.size;
-    let round = |step| {
-        signal(traffic, rank, (rank + step) % ranks).and_then(|()| signal(traffic, (rank + ranks - step) % ranks, rank))
-    };
-    doublings(ranks).try_for_each(round)
 }
 
 /// From rank 0 to `other`, and back.
@@ -167,24 +171,6 @@ fn window(traffic: &mut Traffic, messages: usize, both_ways: bool) -> Result<()>
     (0..messages).filter(|_| both_ways || sends).try_for_each(|_| traffic.isend(other, 0))?;
     traffic.finish()?;
     signal(traffic, rank.max(other), rank.min(other))
-}
-
-/// A rank's parent and children in the binomial tree under rank 0, the child with the smallest subtree first.
-fn tree(rank: usize, ranks: usize) -> (Option<usize>, impl DoubleEndedIterator<Item = usize>) {
-    let bits = doublings(ranks).filter(move |bit| rank.is_multiple_of(2 * bit) && rank + bit < ranks);
-    ((rank > 0).then(|| rank & (rank - 1)), bits.map(move |bit| rank + bit))
-}
-
-fn spread(traffic: &mut Traffic) -> Result<()> {
-    let (parent, children) = tree(traffic.rank, traffic.size);
-    parent.into_iter().try_for_each(|parent| traffic.recv(parent))?;
-    children.rev().try_for_each(|child| if parent.is_some() { traffic.relay(child) } else { traffic.send(child) })
-}
-
-fn reduce(traffic: &mut Traffic) -> Result<()> {
-    let (parent, mut children) = tree(traffic.rank, traffic.size);
-    children.try_for_each(|child| traffic.recv(child).map(|()| traffic.add()))?;
-    parent.into_iter().try_for_each(|parent| traffic.send(parent))
 }
 
 /// Rank 0 sends `depth` tags upwards and rank 1 receives them downwards. The rank `first` starts all of its own first.

@@ -1,52 +1,11 @@
 //! One rank's messages of one length: where their buffers come from, and the check of their bytes.
 
-use std::collections::VecDeque;
-
 use estafet::{Communicator, Request, Result};
 
 use super::Options;
+use super::pool::Pool;
 
 const TAG: u32 = 0;
-/// As four of them, it is a plain `f32`.
-const FILLER: u8 = 0x3f;
-const MOST_BUFFERS: usize = 1 << 18;
-
-/// Buffers that are not in use, the latest last.
-struct Pool {
-    buffers: VecDeque<Vec<u8>>,
-    len: usize,
-    /// Whether to take the least recently used buffer.
-    rotates: bool,
-}
-
-impl Pool {
-    fn new(len: usize, off_cache: Option<(usize, usize)>) -> Self {
-        let (cache, padded) = off_cache.map_or((0, len), |(cache, line)| (cache, len + 2 * line));
-        let buffer = |_| {
-            let mut buffer = vec![FILLER; padded];
-            buffer.truncate(len);
-            buffer
-        };
-        let count = (2 * cache / padded.max(1)).min(MOST_BUFFERS) + 1;
-        Self { buffers: (0..count).map(buffer).collect(), len, rotates: off_cache.is_some() }
-    }
-
-    fn take(&mut self) -> Vec<u8> {
-        let buffer = if self.rotates { self.buffers.pop_front() } else { self.buffers.pop_back() };
-        buffer.unwrap_or_else(|| vec![FILLER; self.len])
-    }
-
-    fn next(&mut self) -> &mut [u8] {
-        if self.rotates {
-            self.buffers.rotate_left(1);
-        }
-        self.latest()
-    }
-
-    fn latest(&mut self) -> &mut [u8] {
-        self.buffers.back_mut().expect("blocking calls come while no request has a buffer")
-    }
-}
 
 /// Gives each message bytes of its own, by its sender, its receiver and its number between them.
 struct Checker {
@@ -74,20 +33,21 @@ impl Checker {
     }
 }
 
-/// Messages among the first `size` ranks. Between two of them, receives must end in the order of their starts.
+/// Between two ranks, receives must end in the order of their starts.
 pub struct Traffic<'a> {
     pub world: &'a Communicator,
     pub rank: usize,
     pub size: usize,
-    send_buffers: Pool,
-    receive_buffers: Pool,
+    send_buffers: Pool<u8>,
+    receive_buffers: Pool<u8>,
     sends: Vec<Request<u8>>,
     receives: Vec<(usize, Request<u8>)>,
     checker: Option<Checker>,
 }
 
 impl<'a> Traffic<'a> {
-    pub fn new(world: &'a Communicator, size: usize, len: usize, options: &Options) -> Self {
+    pub fn new(world: &'a Communicator, len: usize, options: &Options) -> Self {
+        let size = world.size();
         let rank = world.rank();
         let [send_buffers, receive_buffers] = [(); 2].map(|()| Pool::new(len, options.off_cache));
         let checker = options.check.then(|| Checker { rank, sent: vec![0; size], received: vec![0; size], defects: 0 });
@@ -100,12 +60,11 @@ impl<'a> Traffic<'a> {
     }
 
     pub fn send(&mut self, to: usize) -> Result<()> {
-        send(self.world, &mut self.checker, to, self.send_buffers.next())
-    }
-
-    /// Sends on the buffer that was received last.
-    pub fn relay(&mut self, to: usize) -> Result<()> {
-        send(self.world, &mut self.checker, to, self.receive_buffers.latest())
+        let bytes = self.send_buffers.next();
+        if let Some(checker) = &mut self.checker {
+            checker.stamp(to, bytes);
+        }
+        self.world.send(to, TAG, bytes)
     }
 
     pub fn recv(&mut self, from: usize) -> Result<()> {
@@ -115,15 +74,6 @@ impl<'a> Traffic<'a> {
             checker.verify(from, bytes);
         }
         Ok(())
-    }
-
-    /// Adds the numbers that were received last to those that were sent last.
-    pub fn add(&mut self) {
-        for (sum, term) in
-            self.send_buffers.latest().as_chunks_mut().0.iter_mut().zip(self.receive_buffers.latest().as_chunks().0)
-        {
-            *sum = (f32::from_ne_bytes(*sum) + f32::from_ne_bytes(*term)).to_ne_bytes();
-        }
     }
 
     pub fn isend(&mut self, to: usize, tag: u32) -> Result<()> {
@@ -150,11 +100,9 @@ impl<'a> Traffic<'a> {
             if let Some(checker) = &mut self.checker {
                 checker.verify(from, &bytes);
             }
-            self.receive_buffers.buffers.push_back(bytes);
+            self.receive_buffers.give_back(bytes);
         }
-        self.sends
-            .drain(..)
-            .try_for_each(|request| request.wait().map(|(bytes, _)| self.send_buffers.buffers.push_back(bytes)))
+        self.sends.drain(..).try_for_each(|request| request.wait().map(|(bytes, _)| self.send_buffers.give_back(bytes)))
     }
 
     pub fn sendrecv(&mut self, to: usize, from: usize) -> Result<()> {
@@ -162,13 +110,6 @@ impl<'a> Traffic<'a> {
         self.recv(from)?;
         self.finish()
     }
-}
-
-fn send(world: &Communicator, checker: &mut Option<Checker>, to: usize, bytes: &mut [u8]) -> Result<()> {
-    if let Some(checker) = checker {
-        checker.stamp(to, bytes);
-    }
-    world.send(to, TAG, bytes)
 }
 
 #[cfg(test)]

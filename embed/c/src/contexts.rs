@@ -2,10 +2,10 @@
 
 use std::ffi::c_char;
 
-use estafet_engine::{Context, Group, JobId, Member, Peer, PeerId, Scope};
+use estafet_engine::{Context, JobId, Member, Members, Peer, PeerId, Scope};
 
 use crate::endpoint::estafet_endpoint;
-use crate::error::{bad_argument, code, estafet_code, non_null, text};
+use crate::error::{array, bad_argument, code, estafet_code, non_null, text};
 
 /// The ranks `first`, `first + 1` and so on of one job.
 #[repr(C)]
@@ -14,16 +14,6 @@ pub struct estafet_ranks {
     pub job: *const c_char,
     pub first: u32,
     pub count: u32,
-}
-
-/// # Safety
-/// `start` is null, or leads to `len` elements.
-unsafe fn array<'a, T>(start: *const T, len: usize, name: &str) -> Result<&'a [T], estafet_code> {
-    if len == 0 {
-        return Ok(&[]);
-    }
-    // SAFETY: it is not null, so it leads to `len` elements.
-    non_null((!start.is_null()).then(|| unsafe { std::slice::from_raw_parts(start, len) }), name)
 }
 
 /// Says which ranks can send in `context`. A death fails the receives from `ESTAFET_ANY_SOURCE` there only if it is of
@@ -60,7 +50,7 @@ pub unsafe extern "C" fn estafet_declare_context(
             move |peer: &Peer| peer.member().is_some_and(|it| ranges.iter().any(|range| range.contains(&it)));
         endpoint
             .engine
-            .declare_group(Scope::Context(Context(context)), Group { is_member: Box::new(is_member), watched });
+            .declare_group(Scope::Context(Context(context)), Members { is_member: Box::new(is_member), watched });
         Ok(())
     })
 }

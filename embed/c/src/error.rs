@@ -30,6 +30,14 @@ pub enum estafet_code {
     ESTAFET_LAUNCHER_FAILED,
     /// The system has refused what an endpoint needs.
     ESTAFET_SYSTEM_FAILED,
+    /// The arguments of a collective or a one-sided call do not fit each other, or those of another rank.
+    ESTAFET_MISUSE,
+    /// A one-sided call reaches outside its target's window.
+    ESTAFET_OUT_OF_RANGE,
+    /// A call on a window does not fit the epochs that are open.
+    ESTAFET_WRONG_EPOCH,
+    /// A rank has no memory for its part of a window.
+    ESTAFET_NO_MEMORY,
 }
 
 pub use estafet_code::*;
@@ -60,6 +68,11 @@ impl From<Error> for estafet_code {
             Error::Peer(_) => ESTAFET_PEER_LOST,
             Error::TimedOut => ESTAFET_TIMED_OUT,
             Error::NestedWait(_) => ESTAFET_TOO_DEEP,
+            Error::NoSuchRank { .. } => ESTAFET_BAD_ARGUMENT,
+            Error::Misuse(_) => ESTAFET_MISUSE,
+            Error::OutOfRange(_) => ESTAFET_OUT_OF_RANGE,
+            Error::Epoch(_) => ESTAFET_WRONG_EPOCH,
+            Error::NoMemory(_) => ESTAFET_NO_MEMORY,
             _ => ESTAFET_SYSTEM_FAILED,
         };
         fail(code, error)
@@ -86,6 +99,16 @@ pub fn non_null<T>(argument: Option<T>, name: &str) -> Result<T, estafet_code> {
 #[inline(always)]
 pub fn is_set(flags: u32, flag: u32) -> Result<bool, estafet_code> {
     if flags & !flag == 0 { Ok(flags != 0) } else { Err(bad_argument("`flags` has one that is unknown")) }
+}
+
+/// # Safety
+/// `start` is null, or leads to `len` elements.
+pub unsafe fn array<'a, T>(start: *const T, len: usize, name: &str) -> Result<&'a [T], estafet_code> {
+    if len == 0 {
+        return Ok(&[]);
+    }
+    // SAFETY: it is not null, so it leads to `len` elements.
+    non_null((!start.is_null()).then(|| unsafe { std::slice::from_raw_parts(start, len) }), name)
 }
 
 /// `None` for null.

@@ -18,7 +18,7 @@ pub unsafe extern "C" fn estafet_explain(
 ) -> *const c_char {
     // SAFETY: `status` is null or valid. Its code is read as a number until it is known to be a valid one.
     code(|| unsafe {
-        if *non_null(status.cast::<u32>().as_ref(), "status")? > ESTAFET_SYSTEM_FAILED as u32 {
+        if *non_null(status.cast::<u32>().as_ref(), "status")? > ESTAFET_NO_MEMORY as u32 {
             return Err(bad_argument("`status.code` is no code"));
         }
         Err(non_null(endpoint, "endpoint")?.explain(&*status))

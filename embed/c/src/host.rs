@@ -19,6 +19,25 @@ impl Closure {
     }
 }
 
+/// An argument for a function of the caller's.
+#[derive(Clone, Copy)]
+pub struct UserData(*mut c_void);
+
+// SAFETY: wherever one is taken, the caller is told that its function runs on any thread.
+unsafe impl Send for UserData {}
+// SAFETY: wherever one is taken, the caller is told that its function runs on any thread.
+unsafe impl Sync for UserData {}
+
+impl UserData {
+    pub fn new(pointer: *mut c_void) -> Self {
+        Self(pointer)
+    }
+
+    pub fn get(self) -> *mut c_void {
+        self.0
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct HostProgress {
     progress: Option<Closure>,

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use estafet_engine::{Layout, LayoutBuilder, LayoutError, Strided, StridedMut};
 
-use crate::error::{bad_argument, code, estafet_code, non_null};
+use crate::error::{array, bad_argument, code, estafet_code, non_null};
 
 /// Where the bytes of one instance of a datatype lie. It never changes, and any number of threads may use it.
-pub struct estafet_layout(Arc<Layout>);
+pub struct estafet_layout(pub(crate) Arc<Layout>);
 
 /// A part of a layout: `count` items, of which the first lies at `offset` and each further one `stride` bytes on.
 #[repr(C)]
@@ -130,6 +130,25 @@ pub unsafe extern "C" fn estafet_pack(
             let into = non_null(std::ptr::NonNull::new(into), "into")?;
             from.pack(offset, std::slice::from_raw_parts_mut(into.as_ptr().cast(), len));
         }
+        Ok(())
+    })
+}
+
+/// The reverse of `estafet_pack`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn estafet_unpack(
+    strided: *const estafet_strided,
+    offset: usize,
+    from: *const c_void,
+    len: usize,
+) -> estafet_code {
+    // SAFETY: `strided` is null or valid, and `from` is null or has `len` bytes.
+    code(|| unsafe {
+        let into = estafet_strided::writable(strided)?;
+        if offset > into.capacity() || len > into.capacity() - offset {
+            return Err(bad_argument("`offset` and `len` reach past the end of `strided`"));
+        }
+        into.unpack(offset, array(from.cast(), len, "from")?);
         Ok(())
     })
 }

@@ -7,9 +7,11 @@
 //! ended, and an endpoint is not used once it is being closed. A panic aborts; it never unwinds into C.
 #![expect(unsafe_code, non_camel_case_types)]
 
+mod collectives;
 mod contexts;
 mod counters;
 mod endpoint;
+mod epochs;
 mod error;
 mod explain;
 mod host;
@@ -17,5 +19,8 @@ mod launcher;
 mod layout;
 mod messages;
 mod params;
+mod reduction;
+mod team;
 mod types;
 mod waiting;
+mod window;

@@ -204,6 +204,22 @@ impl Callback {
         // SAFETY: it lives until it has run, and it cannot run while the lock is held.
         unsafe { (*self.0.as_ptr()).request = request.to_bits() };
     }
+
+    /// Tells of the end of an operation that is no message. The text of a failure becomes this thread's last error.
+    pub fn run_with(self, outcome: estafet_engine::api::Result<()>) {
+        let code = outcome.map_or_else(estafet_code::from, |()| estafet_code::ESTAFET_OK);
+        self.run_with_status(&estafet_status { code, peer: 0, source: 0, tag: 0, len: 0 });
+    }
+
+    #[inline(always)]
+    fn run_with_status(self, status: &estafet_status) {
+        // SAFETY: the callback has not run yet, so it is still valid.
+        unsafe {
+            if let Some(run) = (*self.0.as_ptr()).run {
+                run(self.0.as_ptr(), status);
+            }
+        }
+    }
 }
 
 // SAFETY: callers are told that callbacks run on any thread that uses the endpoint.
@@ -224,11 +240,6 @@ impl Completion for Callback {
 impl Runnable for Callback {
     #[inline(always)]
     fn run(self, status: Status) {
-        // SAFETY: the callback has not run yet, so it is still valid.
-        unsafe {
-            if let Some(run) = (*self.0.as_ptr()).run {
-                run(self.0.as_ptr(), &status.into());
-            }
-        }
+        self.run_with_status(&status.into());
     }
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use estafet_engine::{
-    BTL, Claim, CompactAddress, Engine, Group, Identity, NoHost, Options, Peer, PeerId, Scope, WaitError,
+    BTL, Claim, CompactAddress, Engine, Identity, Members, NoHost, Options, Peer, PeerId, Scope, WaitError,
     load_settings, lock,
 };
 use estafet_mca::{Assignment, Level, Settings, Sources};
@@ -91,7 +91,7 @@ impl Endpoint {
         for kind in [FI_MSG, FI_TAGGED].into_iter().filter(|_| size.is_some()) {
             let job = Arc::clone(&job);
             let is_member = Box::new(move |peer: &Peer| lock(&job).contains(&peer.identity()));
-            engine.declare_group(Scope::Context(context_of(kind)), Group { is_member, watched: Vec::new() });
+            engine.declare_group(Scope::Context(context_of(kind)), Members { is_member, watched: Vec::new() });
         }
         Ok(Self {
             reporter: Reporter::new(engine),

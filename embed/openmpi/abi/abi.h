@@ -28,10 +28,10 @@
 /* Types of which only addresses are used. */
 typedef struct mca_base_module_t mca_base_module_t;
 typedef struct mca_base_var_enum_t mca_base_var_enum_t;
-typedef struct mca_coll_base_module_t mca_coll_base_module_t;
 typedef struct opal_cmd_line_t opal_cmd_line_t;
 typedef struct opal_convertor_t opal_convertor_t;
 typedef struct opal_hash_table_t opal_hash_table_t;
+typedef struct opal_info_t opal_info_t;
 typedef struct opal_list_t opal_list_t;
 struct mca_pml_comm_t;
 
@@ -52,6 +52,7 @@ typedef opal_proc_t ompi_proc_t;
 #define CLASS(type)                                                                                                    \
     HOST opal_class_t type##_class;                                                                                    \
     STRUCT(type)
+#define PREFIX(type) union type {
 #define END                                                                                                            \
     }                                                                                                                  \
     ;
@@ -72,6 +73,7 @@ typedef opal_proc_t ompi_proc_t;
 #endif
 
 #define MPI_COMM_WORLD (&ompi_mpi_comm_world)
+#define MPI_IN_PLACE ((void *)1)
 #define MPI_MESSAGE_NULL (&ompi_message_null)
 #define MPI_REQUEST_NULL (&ompi_request_null)
 #define MPI_STATUS_IGNORE ((ompi_status_public_t *)NULL)

@@ -37,6 +37,7 @@ static const char *check_datatypes(void)
     EXPECT(number->lb == 0 && number->ub == sizeof(double) && number->desc_used == 1);
     EXPECT(number->flags & OPAL_DATATYPE_FLAG_PREDEFINED && number->flags & OPAL_DATATYPE_FLAG_NO_GAPS);
     EXPECT(strncmp(number->name, "MPI_DOUBLE", sizeof number->name) == 0 && number->pml_data == 0);
+    EXPECT(number->id > 0 && number->id < ompi_mpi_unavailable.id);
     EXPECT(pair->size == sizeof(double) + sizeof(int) && pair->ub - pair->lb == 2 * sizeof(double));
     return NULL;
 }

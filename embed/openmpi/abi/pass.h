@@ -5,6 +5,9 @@
 #ifndef CLASS
 #define CLASS STRUCT
 #endif
+#ifndef PREFIX
+#define PREFIX STRUCT
+#endif
 #ifndef END
 #define END
 #endif
@@ -29,6 +32,7 @@
 #undef CONSTANT
 #undef STRUCT
 #undef CLASS
+#undef PREFIX
 #undef END
 #undef FIELD
 #undef NESTED

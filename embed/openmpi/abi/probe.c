@@ -4,6 +4,7 @@
 
 #include "ompi/communicator/communicator.h"
 #include "ompi/datatype/ompi_datatype.h"
+#include "ompi/datatype/ompi_datatype_internal.h"
 #include "ompi/errhandler/errcode.h"
 #include "ompi/mca/bml/base/base.h"
 #include "ompi/mca/coll/base/coll_base_functions.h"
@@ -32,6 +33,7 @@
 #endif
 
 extern const char ompi_version_string[];
+extern struct ompi_predefined_datatype_t ompi_mpi_unavailable;
 
 #define PRINT(name, value) __asm__("\n@@ " name " %c0" : : "i"((long)(value)));
 #define MEMBER(structure, path) (((structure *)0)->path)
@@ -43,6 +45,7 @@ extern const char ompi_version_string[];
 #define CONSTANT(name) PRINT(#name, name)
 #define STRUCT(type) PRINT("SIZE_" #type, sizeof(type))
 #define CLASS(type) STRUCT(type) PRINT("CLASS_" #type, sizeof(type))
+#define PREFIX(type)
 #define END
 #define NESTED(structure, type, name, path)                                                                            \
     _Static_assert(FITS(MEMBER(structure, path), type), #structure "." #path " has another type");                     \

@@ -58,3 +58,29 @@ const estafet_layout *make_layout(ompi_datatype_t *type)
     if (!(type->flags & OMPI_DATATYPE_FLAG_PREDEFINED)) ((opal_object_t *)type)->obj_class = &type_with_layout;
     return layout;
 }
+
+int pack(data_t data, void *into)
+{
+    const size_t len = data.count * data.type->size;
+    buffer_t source;
+    const int error = describe(data, is_on_gpu(data) ? FROM_GPU : IN_HOST, &source);
+    if (error != OMPI_SUCCESS || len == 0) return error;
+    if (source.staging) source.buffer.convert(source.buffer.data, into, len);
+    else if (source.buffer.convert) estafet_pack(&source.strided, 0, into, len);
+    else memcpy(into, source.buffer.data, len);
+    end_staging(source.staging);
+    return OMPI_SUCCESS;
+}
+
+int unpack(data_t data, const void *from)
+{
+    const size_t len = data.count * data.type->size;
+    buffer_t target;
+    const int error = describe(data, is_on_gpu(data) ? TO_GPU : IN_HOST, &target);
+    if (error != OMPI_SUCCESS || len == 0) return error;
+    if (target.staging) target.buffer.convert(target.buffer.data, (void *)from, len);
+    else if (target.buffer.convert) estafet_unpack(&target.strided, 0, from, len);
+    else memcpy(target.buffer.data, from, len);
+    end_staging(target.staging);
+    return OMPI_SUCCESS;
+}

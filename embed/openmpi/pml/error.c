@@ -6,7 +6,7 @@
 #define LONGEST_LINE 8192
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-/* By code and peer. */
+/* By the digests of their messages. */
 static opal_hash_table_t *codes;
 
 bool errors_init(void)
@@ -30,15 +30,30 @@ void print_error(const char *format, ...)
 }
 
 /* It is printed too: Open MPI's collectives replace codes with their own, and MPI's strings are short. */
-static int new_code(const estafet_status *status)
+static int new_code(const char *message)
 {
     char text[MPI_MAX_ERROR_STRING];
-    const char *message = estafet_explain(endpoint, status);
     snprintf(text, sizeof text, "%s", message);
     print_error("%s", message);
     int code = ompi_mpi_errcode_add(MPI_ERR_OTHER);
     ompi_mpi_errnum_add_string(code, text, (int)strlen(text) + 1);
     return code;
+}
+
+/* The same message has the same code. */
+static int code_of_message(const char *message)
+{
+    /* FNV-1a. */
+    uint64_t key = 0xcbf29ce484222325;
+    for (const char *at = message; *at; at++) key = (key ^ (unsigned char)*at) * 0x100000001b3;
+    void *code;
+    pthread_mutex_lock(&lock);
+    if (opal_hash_table_get_value_uint64(codes, key, &code) != OMPI_SUCCESS) {
+        code = (void *)(intptr_t)new_code(message);
+        opal_hash_table_set_value_uint64(codes, key, code);
+    }
+    pthread_mutex_unlock(&lock);
+    return (int)(intptr_t)code;
 }
 
 int error_code_of(const estafet_status *status)
@@ -47,13 +62,10 @@ int error_code_of(const estafet_status *status)
     if (status->code == ESTAFET_TRUNCATED) return MPI_ERR_TRUNCATE;
     /* The buffer is the only argument that comes from the program unchecked. */
     if (status->code == ESTAFET_BAD_ARGUMENT) return MPI_ERR_BUFFER;
-    uint64_t key = (uint64_t)status->code << 32 | status->peer;
-    void *code;
-    pthread_mutex_lock(&lock);
-    if (opal_hash_table_get_value_uint64(codes, key, &code) != OMPI_SUCCESS) {
-        code = (void *)(intptr_t)new_code(status);
-        opal_hash_table_set_value_uint64(codes, key, code);
-    }
-    pthread_mutex_unlock(&lock);
-    return (int)(intptr_t)code;
+    return code_of_message(estafet_explain(endpoint, status));
+}
+
+int error_code_of_call(estafet_code code)
+{
+    return code == ESTAFET_BAD_ARGUMENT ? MPI_ERR_BUFFER : code_of_message(estafet_last_error());
 }

@@ -124,6 +124,24 @@ int add_comm(ompi_communicator_t *comm)
     return OMPI_SUCCESS;
 }
 
+static bool find_member(void *comm, uint32_t rank, uint32_t *peer)
+{
+    return find_peer(comm, (int)rank, peer) == OMPI_SUCCESS;
+}
+
+estafet_team *make_team(ompi_communicator_t *comm)
+{
+    const estafet_team_options options = {comm->c_pml_comm->context, (uint32_t)comm->c_my_rank,
+                                          (uint32_t)comm->c_local_group->grp_proc_count, find_member, comm};
+    estafet_team *team = NULL, *known = NULL;
+    estafet_create_team(endpoint, &options, &team);
+    /* Release and acquire, with `team_of` and with another thread that is here for the same communicator. */
+    if (__atomic_compare_exchange_n(&comm->c_pml_comm->team, &known, team, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+        return team;
+    estafet_free_team(team);
+    return known;
+}
+
 int del_comm(ompi_communicator_t *comm)
 {
     /* Requests hold their communicators, so this one goes only when the library is being taken apart. */
@@ -134,6 +152,7 @@ int del_comm(ompi_communicator_t *comm)
         opal_hash_table_remove_value_uint64(digests, comm->c_pml_comm->context);
         pthread_mutex_unlock(&lock);
     }
+    if (comm->c_pml_comm != NULL) estafet_free_team(comm->c_pml_comm->team);
     free(comm->c_pml_comm);
     comm->c_pml_comm = NULL;
     return OMPI_SUCCESS;

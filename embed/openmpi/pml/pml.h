@@ -9,6 +9,7 @@
  *   datatype.c   datatypes as layouts
  *   gpu.c        buffers in GPU memory
  *   request.c    requests, persistent ones too
+ *   pending.c    the requests of collectives and one-sided calls
  *   send.c, receive.c
  *   wait.c       the four waits, on the engine's wait-sync
  *   progress.c   driving the host's own components
@@ -53,6 +54,8 @@ bool errors_init(void);
 void errors_fini(void);
 COLD void print_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
 COLD int error_code_of(const estafet_status *status);
+/* For a call on a team or a window that has just failed on this thread. */
+COLD int error_code_of_call(estafet_code code);
 
 ALWAYS_INLINE void copy_status(const estafet_status *status, ompi_status_public_t *into)
 {
@@ -101,6 +104,7 @@ int del_procs(ompi_proc_t **procs, size_t count);
 int add_comm(ompi_communicator_t *comm);
 int del_comm(ompi_communicator_t *comm);
 COLD int resolve_rank(ompi_communicator_t *comm, int rank);
+COLD estafet_team *make_team(ompi_communicator_t *comm);
 
 /* members.c */
 
@@ -117,9 +121,19 @@ struct mca_pml_comm_t {
     uint32_t context;
     /* The engine knows its members, which only a receive from MPI_ANY_SOURCE needs. */
     bool is_declared;
+    /* Null until its first collective or window. */
+    estafet_team *team;
     /* Each remote rank's peer plus one, or zero until it is first used. */
     uint32_t peers[];
 };
+
+/* For an intracommunicator. */
+ALWAYS_INLINE estafet_team *team_of(ompi_communicator_t *comm)
+{
+    /* Acquire, with the release in make_team. */
+    estafet_team *team = __atomic_load_n(&comm->c_pml_comm->team, __ATOMIC_ACQUIRE);
+    return LIKELY(team) ? team : make_team(comm);
+}
 
 ALWAYS_INLINE bool cached_peer(ompi_communicator_t *comm, int rank, uint32_t *peer)
 {
@@ -191,6 +205,9 @@ void end_staging(staging_t *staging);
 
 void datatypes_init(void);
 COLD const estafet_layout *make_layout(ompi_datatype_t *type);
+/* These copy between a buffer, which may be in GPU memory, and its packed bytes. */
+int pack(data_t data, void *into);
+int unpack(data_t data, const void *from);
 
 /* Null without memory. */
 ALWAYS_INLINE const estafet_layout *layout_of(ompi_datatype_t *type)
@@ -243,6 +260,20 @@ ALWAYS_INLINE int describe(data_t data, place_t place, buffer_t *into)
     return into->strided.layout ? OMPI_SUCCESS : OMPI_ERR_OUT_OF_RESOURCE;
 }
 
+/* pending.c */
+
+/* A request that is not a message's. It may begin a larger structure. */
+typedef struct pending_t {
+    estafet_callback callback;
+    ompi_request_t *request;
+    /* Returns the request's error. It runs before the request completes. */
+    int (*finish)(struct pending_t *pending, estafet_code code);
+} pending_t;
+
+/* Zeroed, with `size` bytes, or null without memory. The error handler of `object` applies to its request. */
+void *new_pending(size_t size, unsigned type, void *object, ompi_request_t **out);
+int free_pending_request(ompi_request_t **handle);
+
 /* send.c */
 
 /* Each sets its functions in the module. The short cuts look no buffer up, so a host with GPUs gets other ones. */
@@ -259,9 +290,13 @@ void unhook_waits(void);
 
 /* progress.c */
 
+/* Our own, which all communicators share, or null. */
+extern mca_coll_base_module_t *collective_module;
 extern int32_t calls_until_progress;
 /* The pending requests of the host's non-blocking collectives. */
 extern int32_t collective_requests;
+/* The windows that the host does not have to drive: ours, and MPI_WIN_NULL. */
+extern int32_t quiet_windows;
 /* The waits under way for requests whose events would not wake us. */
 extern int32_t foreign_waits;
 
@@ -280,10 +315,9 @@ ALWAYS_INLINE bool is_collective_tag(int64_t tag)
     return UNLIKELY(tag < MCA_COLL_BASE_TAG_SCATTERV && tag >= MCA_COLL_BASE_TAG_NONBLOCKING_END);
 }
 
-ALWAYS_INLINE bool has_windows(void)
+ALWAYS_INLINE bool has_host_windows(void)
 {
-    /* The first entry is MPI_WIN_NULL. */
-    return ompi_mpi_windows.size - ompi_mpi_windows.number_free > 1;
+    return ompi_mpi_windows.size - ompi_mpi_windows.number_free > __atomic_load_n(&quiet_windows, __ATOMIC_RELAXED);
 }
 
 /* For a call that waits for something, or asks about it. Relaxed: a count that threads lose does no harm. */
@@ -291,14 +325,14 @@ ALWAYS_INLINE void drive_host_if_due(void)
 {
     const int32_t calls = __atomic_load_n(&calls_until_progress, __ATOMIC_RELAXED) - 1;
     __atomic_store_n(&calls_until_progress, calls, __ATOMIC_RELAXED);
-    if (UNLIKELY(calls < 0 || has_windows())) drive_host(NULL);
+    if (UNLIKELY(calls < 0 || has_host_windows())) drive_host(NULL);
 }
 
 /* Whether a send, or the start of a receive, has to call `note_start`. Without need they poll nothing, since that would
  * make messages unexpected. */
 ALWAYS_INLINE bool concerns_host(int tag)
 {
-    return UNLIKELY(__atomic_load_n(&calls_until_progress, __ATOMIC_RELAXED) <= 0 || has_windows() ||
+    return UNLIKELY(__atomic_load_n(&calls_until_progress, __ATOMIC_RELAXED) <= 0 || has_host_windows() ||
                     is_collective_tag(tag));
 }
 

@@ -1,5 +1,5 @@
-/* Driving the host. One-sided calls, non-blocking collectives and other components' requests advance only in
- * opal_progress, and a call of ours that finds its message ready would never get there by waiting. */
+/* Driving the host. Its own one-sided calls and non-blocking collectives, and other components' requests, advance
+ * only in opal_progress, and a call of ours that finds its message ready would never get there by waiting. */
 #include "request.h"
 
 /* While the host has nothing open that we know of. */
@@ -8,8 +8,10 @@
  * MPI_Comm_idup, and each takes a pass of opal_progress. */
 #define PASSES_PER_ROUND 8
 
+mca_coll_base_module_t *collective_module;
+
 /* All of these are read and written with relaxed atomics: an update that threads lose costs only time. */
-int32_t calls_until_progress, collective_requests, foreign_waits;
+int32_t calls_until_progress, collective_requests, foreign_waits, quiet_windows = 1;
 static int32_t passes_due;
 static enum { UNKNOWN, BY_MESSAGES, OFFLOADED } collectives;
 
@@ -21,13 +23,19 @@ bool is_libnbc(const void *object)
     return strstr(((const opal_object_t *)object)->obj_class->cls_name, "_libnbc_") != NULL;
 }
 
+static bool uses_our_messages(const mca_coll_base_module_t *module)
+{
+    return is_libnbc(module) || module == collective_module;
+}
+
 /* hcoll and UCC have transports of their own, so we cannot see when one of their collectives is open. */
 static void examine_collectives(void)
 {
     const mca_coll_base_comm_coll_t *table = MPI_COMM_WORLD->c_coll;
-    const bool by_messages = is_libnbc(table->coll_ibarrier_module) && is_libnbc(table->coll_ibcast_module) &&
-                             is_libnbc(table->coll_iallreduce_module) && is_libnbc(table->coll_iallgather_module) &&
-                             is_libnbc(table->coll_ialltoall_module);
+    const bool by_messages =
+        uses_our_messages(table->coll_ibarrier_module) && uses_our_messages(table->coll_ibcast_module) &&
+        uses_our_messages(table->coll_iallreduce_module) && uses_our_messages(table->coll_iallgather_module) &&
+        uses_our_messages(table->coll_ialltoall_module);
     STORE(collectives, by_messages ? BY_MESSAGES : OFFLOADED);
 }
 
@@ -52,7 +60,7 @@ bool drive_host(void *unused)
     if (LOAD(passes_due) > 0) STORE(passes_due, LOAD(passes_due) - 1);
     opal_progress();
     const bool must_spin =
-        has_windows() || LOAD(passes_due) > 0 || LOAD(foreign_waits) > 0 || LOAD(collectives) == OFFLOADED;
+        has_host_windows() || LOAD(passes_due) > 0 || LOAD(foreign_waits) > 0 || LOAD(collectives) == OFFLOADED;
     const bool is_due_again =
         must_spin || LOAD(collective_requests) > 0 || ompi_mpi_state == OMPI_MPI_STATE_INIT_STARTED;
     STORE(calls_until_progress, is_due_again ? 0 : CALLS_PER_PROGRESS);

@@ -56,24 +56,12 @@ static void *allocate_buffered(size_t len)
     return copy;
 }
 
-static int pack(data_t data, place_t place, void *into, size_t len)
-{
-    buffer_t source;
-    const int error = describe(data, place, &source);
-    if (error != OMPI_SUCCESS) return error;
-    if (source.staging) source.buffer.convert(source.buffer.data, into, len);
-    else if (source.buffer.convert) estafet_pack(&source.strided, 0, into, len);
-    else memcpy(into, source.buffer.data, len);
-    end_staging(source.staging);
-    return OMPI_SUCCESS;
-}
-
-static int send_buffered(data_t data, place_t place, route_t route)
+static int send_buffered(data_t data, route_t route)
 {
     const size_t len = data.count * data.type->size;
     buffered_t *buffered = malloc(sizeof *buffered);
     void *copy = buffered && len > 0 ? allocate_buffered(len) : NULL;
-    if (buffered == NULL || (len > 0 && (copy == NULL || pack(data, place, copy, len) != OMPI_SUCCESS))) {
+    if (buffered == NULL || (len > 0 && (copy == NULL || pack(data, copy) != OMPI_SUCCESS))) {
         if (copy) mca_pml_base_bsend_request_free(copy);
         free(buffered);
         return MPI_ERR_BUFFER;
@@ -99,7 +87,7 @@ static place_t place_of(data_t data)
 
 static int send_and_wait(data_t data, place_t place, route_t route, send_mode_t mode)
 {
-    if (mode == MCA_PML_BASE_SEND_BUFFERED) return send_buffered(data, place, route);
+    if (mode == MCA_PML_BASE_SEND_BUFFERED) return send_buffered(data, route);
     buffer_t source;
     const int error = describe(data, place, &source);
     if (error != OMPI_SUCCESS) return error;
@@ -143,7 +131,7 @@ static int launch(request_t *request, data_t data, place_t place, route_t route,
 {
     const bool buffered = mode == MCA_PML_BASE_SEND_BUFFERED;
     buffer_t source;
-    int error = buffered ? send_buffered(data, place, route) : describe(data, place, &source);
+    int error = buffered ? send_buffered(data, route) : describe(data, place, &source);
     if (error != OMPI_SUCCESS) return error;
     if (buffered) finish_request(request, MPI_SUCCESS);
     else

@@ -10,14 +10,15 @@ typedef struct {
 
 typedef enum { OURS, OVER_OUR_MESSAGES, FOREIGN } origin_t;
 
-/* The least that can be said of all pending requests. Files, windows, generalised requests and offloaded collectives
- * advance by events that we cannot see. */
+/* The least that can be said of all pending requests. Files, the host's windows, generalised requests and offloaded
+ * collectives advance by events that we cannot see. */
 static origin_t origin_of(span_t span)
 {
     origin_t origin = OURS;
     for (; span.at < span.end; span.at++) {
         const ompi_request_t *request = *span.at;
-        if (request->req_type == OMPI_REQUEST_PML || is_complete(request)) continue;
+        if (request->req_type == OMPI_REQUEST_PML || request->req_free == free_pending_request || is_complete(request))
+            continue;
         if (request->req_type != OMPI_REQUEST_COLL || !is_libnbc(request)) return FOREIGN;
         origin = OVER_OUR_MESSAGES;
     }

@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
 use estafet_btl::{
-    Address, Armed, Exposed, Failure, Frame, Full, Payload, PeerId, Pinning, Rdma, RemoteKey, SelfBtl, Sink, Split,
-    Started, Transport,
+    Address, Armed, Exposed, Failure, Frame, Full, Identity, Payload, PeerId, Pinning, Rdma, RemoteKey, SelfBtl, Sink,
+    Split, Started, Transport,
 };
 use estafet_btl_sm::{Location, SmBtl};
 use estafet_btl_tcp::TcpBtl;
@@ -142,6 +142,16 @@ impl Transports {
         if let Some(sm) = &mut self.sm {
             sm.set_oversubscribed(is_oversubscribed);
         }
+    }
+
+    /// Whether this endpoint may share memory with those on its host.
+    pub fn has_shared_memory(&self) -> bool {
+        self.sm.is_some()
+    }
+
+    /// Ends the sleep of one of those.
+    pub fn wake_local(&self, identity: Identity) {
+        self.sm.iter().for_each(|sm| sm.wake_poller(identity));
     }
 
     /// Makes this the endpoint that warns of a fallback. Returns whether it should then note every peer, to see one.

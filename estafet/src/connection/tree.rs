@@ -26,7 +26,7 @@ impl Communicator {
     }
 
     /// Returns at rank 0 when every rank has called it.
-    pub(super) fn gather(&self) -> Result<()> {
+    pub(super) fn fan_in(&self) -> Result<()> {
         let received = self.children().try_for_each(|child| self.recv::<u8>(child, TAG, &mut []).map(drop));
         self.parent().map_or(Ok(()), |parent| self.send::<u8>(parent, TAG, &[])).and(received)
     }

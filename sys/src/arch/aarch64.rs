@@ -34,6 +34,12 @@ pub fn copy_to_shared(from: &[u8], into: &mut [u8]) {
     into.copy_from_slice(from);
 }
 
+/// Runs `work`. The compiler uses this processor's vectors anyway.
+#[inline(always)]
+pub fn with_wide_vectors(work: impl FnOnce()) {
+    work();
+}
+
 /// Pairs of NEON registers, stored with the non-temporal hint.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Streaming;

@@ -49,6 +49,17 @@ pub fn copy_to_shared(from: &[u8], into: &mut [u8]) {
     }
 }
 
+/// Runs `work` compiled for AVX2, if the processor has that. `work` must be `#[inline(always)]`.
+#[inline(always)]
+pub fn with_wide_vectors(work: impl FnOnce()) {
+    #[target_feature(enable = "avx2")]
+    fn with_avx2(work: impl FnOnce()) {
+        work();
+    }
+    // SAFETY: the processor has those instructions.
+    if is_x86_feature_detected!("avx2") { unsafe { with_avx2(work) } } else { work() }
+}
+
 /// A value exists only if the processor has those instructions.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Streaming {

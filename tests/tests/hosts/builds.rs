@@ -5,7 +5,11 @@ use estafet_tests::{compile_component, finish, program, root};
 
 const THREADS: &str = "with-threads";
 /// Between them, these use everything that the host has inline. Each is the ranks, a program and its arguments.
-const RUNS: [(usize, &str, &[&str]); 13] = [
+const RUNS: [(usize, &str, &[&str]); 17] = [
+    (3, "collectives", &["random_calls"]),
+    (3, "collectives", &["outstanding", THREADS]),
+    (3, "windows", &["everything", THREADS]),
+    (2, "windows", &["mistakes"]),
     (2, "entry_points", &["modes", THREADS]),
     (2, "entry_points", &["probes"]),
     (2, "entry_points", &["cancels"]),

@@ -38,6 +38,11 @@ fn a_hang_is_explained_in_mpis_own_terms_under_each() {
             if case == "wrong_collective" && hangs.ends_with("hangs-Intel") {
                 continue;
             }
+            // Our own collectives would report it at once.
+            let launcher = match case == "wrong_collective" && launcher.contains("mpirun") {
+                true => &format!("{launcher} --mca coll ^estafet"),
+                false => &launcher,
+            };
             let ask = format!(
                 "for _ in $(seq 200); do {stuck} 2>&1 | grep -q '{finding}' && break; sleep 0.3; done; {stuck}"
             );
@@ -48,6 +53,24 @@ fn a_hang_is_explained_in_mpis_own_terms_under_each() {
                 "{launcher}, {case}:\n{text}"
             );
         }
+    }
+}
+
+#[test]
+fn the_collective_and_the_lock_that_ranks_wait_for_are_named() {
+    let scratch = tempfile::tempdir().unwrap();
+    let stuck = format!("{} stuck", prefix().join("bin/estafet").display());
+    let (launcher, hangs) = hosts("hangs", &[], scratch.path()).remove(0);
+    for (case, ranks, parts) in [
+        ("absentee", 3, ["Not calling", "MPI_Barrier", "rank 1"]),
+        ("kept_lock", 2, ["Wait cycle", "holds", "MPI_Win_lock"]),
+    ] {
+        let ask =
+            format!("for _ in $(seq 60); do {stuck} 2>&1 | grep -q '{}' && break; sleep 0.3; done; {stuck}", parts[0]);
+        let lines = format!("{launcher} -n {ranks} \"$@\" > /dev/null 2>&1 & {ask}");
+        let text = finish(&mut script(&lines, program(&hangs).arg(case))).ok().stdout;
+        println!("{text}");
+        assert!(parts.iter().all(|part| text.contains(part)), "{text}");
     }
 }
 

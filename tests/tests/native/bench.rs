@@ -63,6 +63,16 @@ fn every_pattern_passes_the_check_on_any_number_of_ranks_with_imbs_flags() {
 }
 
 #[test]
+fn the_one_sided_benchmarks_pass_the_check() {
+    for btl in ["sm", "tcp"] {
+        let text = bench(root(), &format!("--rma -n 3 -msglog 15:16 -iter 5 --check --mca btl {btl}")).quiet().stdout;
+        let tables = tables(&text);
+        assert_eq!((tables.len(), &tables[0].0[..], &tables[11].0[..]), (12, "Unidir_put 2", "Compare_and_swap 2"));
+        assert!(tables.iter().all(|(_, rows)| rows.len() > 1 && rows[1..].iter().all(|row| row.ends_with(&["0.00"]))));
+    }
+}
+
+#[test]
 fn a_sweep_gives_each_value_its_own_jobs_and_its_results_open_again() {
     let scratch = tempfile::tempdir().unwrap();
     let words =

@@ -1,6 +1,7 @@
 //! The Rust API and the command, with real processes.
 
 mod bench;
+mod collectives;
 mod command;
 mod connecting;
 mod containers;
@@ -21,6 +22,7 @@ mod soak;
 mod sockets;
 mod stuck;
 mod waiting;
+mod windows;
 
 use estafet_tests::ranks::*;
 use estafet_tests::{finish, program};

@@ -126,9 +126,11 @@ fn a_rank_whose_messages_are_always_there_still_drives_the_host() {
 }
 
 #[test]
-fn every_call_drives_the_host_while_a_window_or_a_collective_is_open() {
+fn every_call_drives_the_host_while_a_window_or_a_collective_of_its_own_is_open() {
     for case in ["open_window", "open_collective"] {
-        run(2, &[], &["host_progress", case]).quiet().carried_by_estafet(2);
+        run(2, &["--mca", "coll", "^estafet", "--mca", "osc", "^estafet,ucx"], &["host_progress", case])
+            .quiet()
+            .carried_by_estafet(2);
     }
 }
 

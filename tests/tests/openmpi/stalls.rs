@@ -1,10 +1,8 @@
 //! The cases of `tests/mpi/stalls.c`, and the random programs.
 
-use estafet_tests::{Ended, compile, finish, mpirun};
+use estafet_tests::{Ended, HIDE_EXIT, compile, finish, mpirun};
 
 const TCP: [&str; 3] = ["--mca", "pml_estafet_btl", "tcp"];
-/// A shell around each rank, which hides the exit status 77 from mpirun so that the other ranks go on.
-const HIDE_EXIT: [&str; 4] = ["sh", "-c", "\"$@\"; s=$?; [ $s = 77 ] && exec sleep 600; exit $s", "sh"];
 
 fn run(ranks: usize, options: &[&str], case: &str) -> Ended {
     let scratch = tempfile::tempdir().unwrap();

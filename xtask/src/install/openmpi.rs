@@ -11,9 +11,9 @@ use super::{c_compiler, link, place};
 use crate::shell::{root, run};
 
 /// They share one engine and much state, so all are in one library, under each one's name.
-const FRAMEWORKS: [&str; 1] = ["pml"];
+const FRAMEWORKS: [&str; 3] = ["pml", "coll", "osc"];
 const FLAGS: &str = "-std=gnu11 -D_GNU_SOURCE -O2 -g -Wall -Wextra -Werror -shared -fPIC -fno-plt -fno-strict-aliasing \
-    -fvisibility=hidden -flto -include layout.h -Wl,-z,defs";
+    -fvisibility=hidden -flto -flto-partition=one -include layout.h -Wl,-z,defs";
 
 fn sources(directory: &str) -> Result<Vec<PathBuf>> {
     let files = fs::read_dir(root().join("embed/openmpi").join(directory))?.flatten().map(|entry| entry.path());
@@ -36,7 +36,7 @@ pub fn install(prefix: &Path, table: &Table) -> Result<()> {
         .current_dir(&scratch)
         .args("-shared -xc /dev/null -Wl,-soname,libmpi.so.40 -o mpi.so".split(' ')))?;
     let mut components = compiler("mca_pml_estafet.so");
-    for directory in ["abi"].iter().chain(&FRAMEWORKS) {
+    for directory in ["abi", "common"].iter().chain(&FRAMEWORKS) {
         components.args(sources(directory)?);
     }
     components.arg("-I").arg(prefix.join("include")).arg(prefix.join("lib/libestafet.so"));

@@ -11,7 +11,7 @@ use super::{Extent, Network, directory};
 use crate::packages::{apt_in, require};
 use crate::shell::output;
 
-const LISTS: [&str; 5] = ["pt2pt", "threads/pt2pt", "comm", "coll", "spawn"];
+const LISTS: [&str; 8] = ["pt2pt", "threads/pt2pt", "comm", "coll", "threads/coll", "rma", "threads/rma", "spawn"];
 const SECONDS: u32 = 20;
 /// It starts Open MPI 129 times, one after another.
 const SLOW: &str = "taskmanager";
