@@ -14,6 +14,10 @@
 //! | `trees`, `reductions`, `exchanges` | The algorithms on messages |
 //! | `call`, `runtime` | One collective's messages and its fault; what lies below |
 //! | `reduction` | How elements are combined |
+#![expect(
+    clippy::manual_async_fn,
+    reason = "`inline` on an `async fn` does not reach its body, which costs a short collective a third of its time"
+)]
 
 mod call;
 mod exchanges;

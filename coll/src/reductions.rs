@@ -10,8 +10,8 @@ use crate::runtime::Runtime;
 use crate::trees::{Binomial, doublings};
 use crate::within_host::pieces;
 
-/// From this length on, ranks exchange halves, which takes twice the rounds and spares most of the bytes.
-const SHORTEST_HALVED: usize = 64 << 10;
+/// A round of messages costs about as much as sending this many bytes.
+const ROUND_COST: usize = 32 << 10;
 /// Long data goes in segments that give each rank about this share, within these bounds. So it stays in the caches, and
 /// scratch memory is bounded.
 const SHARE_LEN: usize = 256 << 10;
@@ -20,6 +20,13 @@ const SEGMENT_LENS: std::ops::RangeInclusive<usize> = 512 << 10..=64 << 20;
 fn segments(ranks: Ranks<'_>, reduction: &Reduction, len: usize) -> impl Iterator<Item = Range<usize>> + use<> {
     let most = (ranks.len * SHARE_LEN).clamp(*SEGMENT_LENS.start(), *SEGMENT_LENS.end());
     pieces(len, most.next_multiple_of(reduction.element_len()))
+}
+
+/// Whether exchanging halves of `len` bytes spares enough of them to pay for its second series of rounds.
+fn halving_pays(ranks: Ranks<'_>, len: usize) -> bool {
+    let rounds = ranks.len.ilog2() as usize;
+    let sent_by_halving = 2 * (len - (len >> rounds));
+    rounds * len > sent_by_halving + rounds * ROUND_COST
 }
 
 /// `output` is `input`, or does not overlap it.
@@ -68,7 +75,7 @@ async fn allreduce_segment(
     let partner = |bit| ranks.at(if actor ^ bit < pairs { 2 * (actor ^ bit) + 1 } else { (actor ^ bit) + pairs });
 
     let element = reduction.element_len();
-    let halves = own.len() >= SHORTEST_HALVED;
+    let halves = halving_pays(ranks, own.len());
     // What this rank keeps in the round of `bit`, and what it gives away.
     let split = |part: Range<usize>, bit: usize| {
         let middle = part.start + part.len() / element / 2 * element;
@@ -113,7 +120,7 @@ pub async fn reduce(
         let result = if is_root { output.part(segment.clone()) } else { partial };
         let mut own = input.part(segment);
         // At the top of a tree, a rank would receive long data once for each level.
-        if len >= SHORTEST_HALVED && ranks.len > 4 {
+        if halving_pays(ranks, len) {
             allreduce_segment(call, ranks, reduction, own, result, room).await;
             continue;
         }

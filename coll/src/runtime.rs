@@ -87,8 +87,6 @@ pub struct Host {
     pub id: u64,
     /// Its blocks.
     pub arena: Arc<Arena>,
-    /// The ranks there outnumber their CPUs.
-    pub is_oversubscribed: bool,
 }
 
 /// Messages among the ranks of one team, and the means to wait. Messages of one kind between two ranks keep their order.

@@ -94,8 +94,6 @@ impl StepWait {
 pub struct Steps {
     members: Arc<Members>,
     arena: Arc<Arena>,
-    /// Some member has found that the ranks outnumber the CPUs.
-    pub is_oversubscribed: bool,
     /// The last that this rank has published, and the last that all are known to have.
     step: u64,
     acknowledged: u64,
@@ -107,11 +105,10 @@ pub struct Steps {
 
 impl Steps {
     /// `blocks` are those of `ranks`, and this rank's is the one at `own`.
-    pub fn new(arena: Arc<Arena>, ranks: Vec<u32>, blocks: Vec<Block>, own: usize, is_oversubscribed: bool) -> Self {
+    pub fn new(arena: Arc<Arena>, ranks: Vec<u32>, blocks: Vec<Block>, own: usize) -> Self {
         Self {
             members: Arc::new(Members { ranks, blocks, own }),
             arena,
-            is_oversubscribed,
             step: 0,
             acknowledged: 0,
             cell_free_at: [0; CELLS],
@@ -157,20 +154,29 @@ impl Steps {
         }
     }
 
-    /// Returns the step in that cell, or `None` with a fault.
+    /// The step in that cell, if `member` publishes `step` within a moment.
     #[inline(always)]
-    async fn reach(&self, call: &mut Call<'_, impl Runtime>, member: usize, step: u64) -> Option<u64> {
-        let mut found = self.members.published(member, step);
-        for _ in 0..if found < step { call.runtime.spins() } else { 0 } {
-            found = self.members.published(member, step);
+    fn reach_soon(&self, runtime: &impl Runtime, member: usize, step: u64) -> Option<u64> {
+        let word = self.members.blocks[member].word(cell(step));
+        // Acquire, with the Release in `commit`.
+        let mut found = word.load(Acquire);
+        for _ in 0..if found < step { runtime.spins() } else { 0 } {
+            // Reading without a pause would take the line from its owner between two of its stores.
+            std::hint::spin_loop();
+            found = word.load(Acquire);
             if found >= step {
                 break;
             }
         }
-        if found < step {
+        (step..FAILED).contains(&found).then_some(found)
+    }
+
+    /// Returns the step in that cell, or `None` with a fault.
+    async fn reach(&self, call: &mut Call<'_, impl Runtime>, member: usize, step: u64) -> Option<u64> {
+        if self.members.published(member, step) < step {
             call.runtime.wait(StepWait { members: Arc::clone(&self.members), member, step }, call.kind).await;
-            found = self.members.published(member, step);
         }
+        let found = self.members.published(member, step);
         if found < step || found == FAILED {
             // Relaxed: it has been stored before `FAILED`.
             let bits = self.members.blocks[member].word(FAULT).load(Relaxed);
@@ -183,20 +189,29 @@ impl Steps {
 
     /// Room for the `len` bytes of the next step. `None` means that there is a fault, here and in the other methods.
     #[inline(always)]
-    pub async fn reserve(&mut self, call: &mut Call<'_, impl Runtime>, len: usize) -> Option<RegionMut> {
-        call.is_sound().then_some(())?;
-        let step = self.step + 1;
-        let buffer_free_at = if len > INLINE_LEN { self.buffer_free_at[self.next_buffer] } else { 0 };
-        let needed = self.cell_free_at[step as usize % CELLS].max(buffer_free_at);
-        if needed > self.acknowledged {
-            // Asking for more than is needed spares the next steps this round.
-            let wanted = needed.max(step.saturating_sub(CELLS as u64 / 2));
-            for member in self.others() {
-                self.reach(call, member, wanted).await?;
+    pub fn reserve(
+        &mut self,
+        call: &mut Call<'_, impl Runtime>,
+        len: usize,
+    ) -> impl Future<Output = Option<RegionMut>> {
+        #[inline(always)]
+        async move {
+            call.is_sound().then_some(())?;
+            let step = self.step + 1;
+            let buffer_free_at = if len > INLINE_LEN { self.buffer_free_at[self.next_buffer] } else { 0 };
+            let needed = self.cell_free_at[step as usize % CELLS].max(buffer_free_at);
+            if needed > self.acknowledged {
+                // Asking for more than is needed spares the next steps this round.
+                let wanted = needed.max(step.saturating_sub(CELLS as u64 / 2));
+                for member in self.others() {
+                    if self.reach_soon(call.runtime, member, wanted).is_none() {
+                        self.reach(call, member, wanted).await?;
+                    }
+                }
+                self.acknowledged = wanted;
             }
-            self.acknowledged = wanted;
+            Some(self.place(self.own(), step, self.next_buffer, len))
         }
-        Some(self.place(self.own(), step, self.next_buffer, len))
     }
 
     /// Publishes the step that has been reserved. Unless it `is_read`, only its number is of use to others.
@@ -222,42 +237,68 @@ impl Steps {
 
     /// Publishes `data` as the next step, and returns the copy. Without data, nobody reads this rank's step.
     #[inline(always)]
-    pub async fn publish(&mut self, call: &mut Call<'_, impl Runtime>, data: Option<Region>) -> Option<Region> {
-        let bytes = data.unwrap_or(Region::EMPTY);
-        let room = self.reserve(call, bytes.len()).await?;
-        fill(room, bytes);
-        self.commit(call, bytes.len(), data.is_some());
-        Some(room.readable())
+    pub fn publish(
+        &mut self,
+        call: &mut Call<'_, impl Runtime>,
+        data: Option<Region>,
+    ) -> impl Future<Output = Option<Region>> {
+        #[inline(always)]
+        async move {
+            let bytes = data.unwrap_or(Region::EMPTY);
+            let room = self.reserve(call, bytes.len()).await?;
+            fill(room, bytes);
+            self.commit(call, bytes.len(), data.is_some());
+            Some(room.readable())
+        }
     }
 
     /// What `member` has published in the current step, which may be up to `most` bytes. It lasts until the next step.
     #[inline(always)]
-    pub async fn read(&self, call: &mut Call<'_, impl Runtime>, member: usize, most: usize) -> Option<Region> {
-        let found = self.reach(call, member, self.step).await?;
-        // Relaxed: it has been stored before the step.
-        let header = self.members.blocks[member].word(cell(self.step) + 8).load(Relaxed);
-        let (rank, len) = (self.ranks()[member], header as usize & 0xff_ffff);
-        if header >> 32 != signature(call) || found != self.step {
-            let kind = Kind::from_number(header >> (32 + RANK_BITS)).unwrap_or(Kind::Setup);
-            call.fail(Fault::Mismatch(rank, kind, (header >> 32) as u32 % (1 << RANK_BITS)));
-            return None;
+    pub fn read(
+        &self,
+        call: &mut Call<'_, impl Runtime>,
+        member: usize,
+        most: usize,
+    ) -> impl Future<Output = Option<Region>> {
+        #[inline(always)]
+        async move {
+            let found = match self.reach_soon(call.runtime, member, self.step) {
+                Some(found) => found,
+                None => self.reach(call, member, self.step).await?,
+            };
+            // Relaxed: it has been stored before the step.
+            let header = self.members.blocks[member].word(cell(self.step) + 8).load(Relaxed);
+            let (rank, len) = (self.ranks()[member], header as usize & 0xff_ffff);
+            if header >> 32 != signature(call) || found != self.step {
+                let kind = Kind::from_number(header >> (32 + RANK_BITS)).unwrap_or(Kind::Setup);
+                call.fail(Fault::Mismatch(rank, kind, (header >> 32) as u32 % (1 << RANK_BITS)));
+                return None;
+            }
+            if len > most.min(BUFFER_LEN) {
+                call.fail(Fault::Length(rank));
+                return None;
+            }
+            Some(self.place(member, self.step, (header >> 24) as usize % BUFFERS, len).readable())
         }
-        if len > most.min(BUFFER_LEN) {
-            call.fail(Fault::Length(rank));
-            return None;
-        }
-        Some(self.place(member, self.step, (header >> 24) as usize % BUFFERS, len).readable())
     }
 
     /// The same for exactly `len` bytes.
     #[inline(always)]
-    pub async fn read_exact(&self, call: &mut Call<'_, impl Runtime>, member: usize, len: usize) -> Option<Region> {
-        let data = self.read(call, member, len).await?;
-        if data.len() != len {
-            call.fail(Fault::Length(self.ranks()[member]));
-            return None;
+    pub fn read_exact(
+        &self,
+        call: &mut Call<'_, impl Runtime>,
+        member: usize,
+        len: usize,
+    ) -> impl Future<Output = Option<Region>> {
+        #[inline(always)]
+        async move {
+            let data = self.read(call, member, len).await?;
+            if data.len() != len {
+                call.fail(Fault::Length(self.ranks()[member]));
+                return None;
+            }
+            Some(data)
         }
-        Some(data)
     }
 
     /// Says that this rank has read the current step of every other.

@@ -57,26 +57,35 @@ impl Team {
     }
 
     #[inline(always)]
-    async fn begin<'a, R: Runtime>(&mut self, runtime: &'a R, kind: Kind, root: usize) -> Result<Call<'a, R>, Fault> {
-        let mut call = Call::new(runtime, kind, root as u32, self.size, self.fault);
-        if self.topology.is_none() && call.is_sound() {
-            let topology = Box::pin(discover(&mut call, self.all())).await;
+    fn call<'a, R: Runtime>(&self, runtime: &'a R, kind: Kind, root: usize) -> Call<'a, R> {
+        Call::new(runtime, kind, root as u32, self.size, self.fault)
+    }
+
+    /// Finds the topology, if this is the first collective.
+    #[inline(always)]
+    fn begin(&mut self, call: &mut Call<'_, impl Runtime>) -> impl Future<Output = Outcome> {
+        #[inline(always)]
+        async move {
+            if self.topology.is_some() { Ok(()) } else { Box::pin(self.set_up(call)).await }
+        }
+    }
+
+    /// Without a topology, this rank cannot know whom the others expect a message from. So a fault ends the collective.
+    async fn set_up(&mut self, call: &mut Call<'_, impl Runtime>) -> Outcome {
+        if call.is_sound() {
+            let topology = discover(call, self.all()).await;
             match (call.fault, &topology.steps) {
                 (None, _) => self.topology = Some(topology),
-                (Some(fault), Some(steps)) => steps.abandon(runtime, fault),
+                (Some(fault), Some(steps)) => steps.abandon(call.runtime, fault),
                 _ => {}
             }
             self.fault = call.fault;
         }
-        // Without a topology, this rank cannot know whom the others expect a message from.
-        match self.fault {
-            Some(fault) if self.topology.is_none() => Err(fault),
-            _ => Ok(call),
-        }
+        self.fault.map_or(Ok(()), Err)
     }
 
     #[inline(always)]
-    fn end(&mut self, call: Call<'_, impl Runtime>) -> Outcome {
+    fn end(&mut self, call: &Call<'_, impl Runtime>) -> Outcome {
         let Some(fault) = call.fault else { return Ok(()) };
         self.fault = Some(fault);
         if let Some(Topology { steps: Some(steps), .. }) = &self.topology {
@@ -111,60 +120,75 @@ impl Team {
     }
 
     /// Returns when every rank has called it.
-    #[inline]
-    pub async fn barrier(&mut self, runtime: &impl Runtime) -> Outcome {
-        let mut call = self.begin(runtime, Kind::Barrier, 0).await?;
-        if let Some(steps) = self.only_host() {
-            within_host::barrier(steps, &mut call).await;
-            return self.end(call);
+    #[inline(always)]
+    pub fn barrier(&mut self, runtime: &impl Runtime) -> impl Future<Output = Outcome> {
+        #[inline(always)]
+        async move {
+            let mut call = self.call(runtime, Kind::Barrier, 0);
+            self.begin(&mut call).await?;
+            match self.only_host() {
+                Some(steps) => _ = within_host::barrier(steps, &mut call).await,
+                None => Box::pin(self.barrier_in_levels(&mut call)).await,
+            }
+            self.end(&call)
         }
+    }
+
+    async fn barrier_in_levels(&mut self, call: &mut Call<'_, impl Runtime>) {
         let Levels { mut local, leaders, .. } = self.levels(0, None);
         if let Some((steps, leader)) = &mut local {
-            within_host::arrive(steps, &mut call, Some(*leader)).await;
+            within_host::arrive(steps, call, Some(*leader)).await;
         }
         if let Some(leaders) = leaders {
-            trees::barrier(&mut call, leaders).await;
+            trees::barrier(call, leaders).await;
         }
         if let Some((steps, leader)) = local {
-            within_host::bcast(steps, &mut call, RegionMut::EMPTY, leader).await;
+            within_host::bcast(steps, call, RegionMut::EMPTY, leader).await;
         }
-        self.end(call)
     }
 
     /// Gives every rank the `data` of `root`.
-    #[inline]
-    pub async fn bcast(&mut self, runtime: &impl Runtime, data: RegionMut, root: usize) -> Outcome {
-        let mut call = self.begin(runtime, Kind::Bcast, root).await?;
-        let local = match self.only_host() {
-            Some(steps) => Some((steps, root)),
-            None => {
-                let Levels { local, leaders, root } = self.levels(root, None);
-                if let Some(leaders) = leaders {
-                    trees::bcast(&mut call, leaders, data, root).await;
-                }
-                local
+    #[inline(always)]
+    pub fn bcast(&mut self, runtime: &impl Runtime, data: RegionMut, root: usize) -> impl Future<Output = Outcome> {
+        #[inline(always)]
+        async move {
+            let mut call = self.call(runtime, Kind::Bcast, root);
+            self.begin(&mut call).await?;
+            match self.only_host() {
+                Some(steps) => _ = within_host::bcast(steps, &mut call, data, root).await,
+                None => Box::pin(self.bcast_in_levels(&mut call, data, root)).await,
             }
-        };
-        if let Some((steps, leader)) = local {
-            within_host::bcast(steps, &mut call, data, leader).await;
+            self.end(&call)
         }
-        self.end(call)
+    }
+
+    async fn bcast_in_levels(&mut self, call: &mut Call<'_, impl Runtime>, data: RegionMut, root: usize) {
+        let Levels { local, leaders, root } = self.levels(root, None);
+        if let Some(leaders) = leaders {
+            trees::bcast(call, leaders, data, root).await;
+        }
+        if let Some((steps, leader)) = local {
+            within_host::bcast(steps, call, data, leader).await;
+        }
     }
 
     /// The result goes to `root`, or with `None` to every rank.
     #[inline(always)]
-    async fn combine(
+    fn combine(
         &mut self,
         call: &mut Call<'_, impl Runtime>,
         reduction: &Reduction,
         input: Region,
         output: RegionMut,
         root: Option<usize>,
-    ) {
-        if let Some(steps) = self.only_host().filter(|_| reduction.element_len() <= BUFFER_LEN) {
-            within_host::reduce(steps, call, reduction, input, output, root).await;
-        } else {
-            Box::pin(self.combine_in_levels(call, reduction, input, output, root)).await;
+    ) -> impl Future<Output = ()> {
+        #[inline(always)]
+        async move {
+            if let Some(steps) = self.only_host().filter(|_| reduction.element_len() <= BUFFER_LEN) {
+                within_host::reduce(steps, call, reduction, input, output, root).await;
+            } else {
+                Box::pin(self.combine_in_levels(call, reduction, input, output, root)).await;
+            }
         }
     }
 
@@ -195,19 +219,23 @@ impl Team {
 
     /// Combines the ranks' `input` into `output` at `root`, or with `None` at every rank. There the two have one length, and
     /// are the same bytes or do not overlap.
-    #[inline]
-    pub async fn reduce(
+    #[inline(always)]
+    pub fn reduce(
         &mut self,
         runtime: &impl Runtime,
         reduction: &Reduction,
         input: Region,
         output: RegionMut,
         root: Option<usize>,
-    ) -> Outcome {
-        let kind = if root.is_some() { Kind::Reduce } else { Kind::Allreduce };
-        let mut call = self.begin(runtime, kind, root.unwrap_or(0)).await?;
-        self.combine(&mut call, reduction, input, output, root).await;
-        self.end(call)
+    ) -> impl Future<Output = Outcome> {
+        #[inline(always)]
+        async move {
+            let kind = if root.is_some() { Kind::Reduce } else { Kind::Allreduce };
+            let mut call = self.call(runtime, kind, root.unwrap_or(0));
+            self.begin(&mut call).await?;
+            self.combine(&mut call, reduction, input, output, root).await;
+            self.end(&call)
+        }
     }
 
     /// `input` has a block for each rank, which gets their combination in `output`. That may be the first block.
@@ -218,7 +246,8 @@ impl Team {
         input: Region,
         output: RegionMut,
     ) -> Outcome {
-        let mut call = self.begin(runtime, Kind::ReduceScatterBlock, 0).await?;
+        let mut call = self.call(runtime, Kind::ReduceScatterBlock, 0);
+        self.begin(&mut call).await?;
         let len = output.capacity();
         if len >= SHORTEST_SCATTERED && reduction.is_commutative() && self.size > 1 {
             self.announce(&mut call, true, None).await;
@@ -230,7 +259,7 @@ impl Team {
             self.combine(&mut call, reduction, input, all, None).await;
             call.copy(output, all.readable().part(block(self.rank, len)));
         }
-        self.end(call)
+        self.end(&call)
     }
 
     async fn announce(&mut self, call: &mut Call<'_, impl Runtime>, receives: bool, root: Option<usize>) {
@@ -247,7 +276,8 @@ impl Team {
 
     /// Each rank's block goes to its place in `all` at `root`. The root's may be there already.
     pub async fn gather(&mut self, runtime: &impl Runtime, own: Region, all: RegionMut, root: usize) -> Outcome {
-        let mut call = self.begin(runtime, Kind::Gather, root).await?;
+        let mut call = self.call(runtime, Kind::Gather, root);
+        self.begin(&mut call).await?;
         let len = if self.rank == root { all.capacity() / self.size } else { own.len() };
         if self.rank == root {
             self.keep_own(&mut call, all.part(block(root, len)), own);
@@ -258,23 +288,25 @@ impl Team {
             }
             None => trees::gather(&mut call, self.all(), own, all, len, root).await,
         }
-        self.end(call)
+        self.end(&call)
     }
 
     /// The same for blocks of any lengths.
     pub async fn gatherv(&mut self, runtime: &impl Runtime, own: Region, all: &[RegionMut], root: usize) -> Outcome {
-        let mut call = self.begin(runtime, Kind::Gatherv, root).await?;
+        let mut call = self.call(runtime, Kind::Gatherv, root);
+        self.begin(&mut call).await?;
         self.announce(&mut call, self.rank == root, None).await;
         if self.rank == root {
             self.keep_own(&mut call, all[root], own);
         }
         trees::gather_directly(&mut call, self.all(), own, root, |place| all[place]).await;
-        self.end(call)
+        self.end(&call)
     }
 
     /// Each rank gets its block of `all` at `root`. The root's `own` may be that very block.
     pub async fn scatter(&mut self, runtime: &impl Runtime, all: Region, own: RegionMut, root: usize) -> Outcome {
-        let mut call = self.begin(runtime, Kind::Scatter, root).await?;
+        let mut call = self.call(runtime, Kind::Scatter, root);
+        self.begin(&mut call).await?;
         let len = if self.rank == root { all.len() / self.size } else { own.capacity() };
         if self.rank == root {
             self.keep_own(&mut call, own, all.part(block(root, len)));
@@ -285,43 +317,51 @@ impl Team {
             self.announce(&mut call, true, Some(root)).await;
             trees::scatter(&mut call, self.all(), all, own, len, root).await;
         }
-        self.end(call)
+        self.end(&call)
     }
 
     /// The same for blocks of any lengths.
     pub async fn scatterv(&mut self, runtime: &impl Runtime, all: &[Region], own: RegionMut, root: usize) -> Outcome {
-        let mut call = self.begin(runtime, Kind::Scatterv, root).await?;
+        let mut call = self.call(runtime, Kind::Scatterv, root);
+        self.begin(&mut call).await?;
         self.announce(&mut call, true, Some(root)).await;
         if self.rank == root {
             self.keep_own(&mut call, own, all[root]);
         }
         trees::scatter_directly(&mut call, self.all(), own, root, |place| all[place]).await;
-        self.end(call)
+        self.end(&call)
     }
 
     #[inline(always)]
-    async fn share(
+    fn share(
         &mut self,
         runtime: &impl Runtime,
         kind: Kind,
         own: Region,
         longest: usize,
         room_for: impl Fn(usize) -> RegionMut,
-    ) -> Outcome {
-        let mut call = self.begin(runtime, kind, 0).await?;
-        self.keep_own(&mut call, room_for(self.rank), own);
-        match self.only_host() {
-            Some(steps) => _ = within_host::gather(steps, &mut call, own, longest, None, room_for).await,
-            None => exchanges::allgather(&mut call, self.all(), room_for).await,
+    ) -> impl Future<Output = Outcome> {
+        #[inline(always)]
+        async move {
+            let mut call = self.call(runtime, kind, 0);
+            self.begin(&mut call).await?;
+            self.keep_own(&mut call, room_for(self.rank), own);
+            match self.only_host() {
+                Some(steps) => _ = within_host::gather(steps, &mut call, own, longest, None, room_for).await,
+                None => exchanges::allgather(&mut call, self.all(), room_for).await,
+            }
+            self.end(&call)
         }
-        self.end(call)
     }
 
     /// Each rank's block goes to its place in `all` at every rank. This rank's may be there already.
-    #[inline]
-    pub async fn allgather(&mut self, runtime: &impl Runtime, own: Region, all: RegionMut) -> Outcome {
-        let len = all.capacity() / self.size;
-        self.share(runtime, Kind::Allgather, own, len, |place| all.part(block(place, len))).await
+    #[inline(always)]
+    pub fn allgather(&mut self, runtime: &impl Runtime, own: Region, all: RegionMut) -> impl Future<Output = Outcome> {
+        #[inline(always)]
+        async move {
+            let len = all.capacity() / self.size;
+            self.share(runtime, Kind::Allgather, own, len, |place| all.part(block(place, len))).await
+        }
     }
 
     /// The same for blocks of any lengths.
@@ -331,32 +371,43 @@ impl Team {
     }
 
     /// Each rank gets its block of every rank's `input`. That does not overlap `output`.
-    #[inline]
-    pub async fn alltoall(&mut self, runtime: &impl Runtime, input: Region, output: RegionMut) -> Outcome {
-        let mut call = self.begin(runtime, Kind::Alltoall, 0).await?;
-        let (len, room) = (input.len() / self.size, output.capacity() / self.size);
-        let room_for = |place| output.part(block(place, room));
-        self.keep_own(&mut call, room_for(self.rank), input.part(block(self.rank, len)));
-        if let Some(steps) = self.only_host().filter(|steps| within_host::suits_scatter(steps, len)) {
-            within_host::scatter(steps, &mut call, input, len, None, room_for).await;
-        } else {
-            self.announce(&mut call, true, None).await;
-            match len == room {
-                true => exchanges::alltoall(&mut call, self.all(), input, output, len).await,
-                false => {
-                    exchanges::alltoall_directly(&mut call, self.all(), |at| input.part(block(at, len)), room_for).await
+    #[inline(always)]
+    pub fn alltoall(
+        &mut self,
+        runtime: &impl Runtime,
+        input: Region,
+        output: RegionMut,
+    ) -> impl Future<Output = Outcome> {
+        #[inline(always)]
+        async move {
+            let mut call = self.call(runtime, Kind::Alltoall, 0);
+            self.begin(&mut call).await?;
+            let (len, room) = (input.len() / self.size, output.capacity() / self.size);
+            let room_for = |place| output.part(block(place, room));
+            self.keep_own(&mut call, room_for(self.rank), input.part(block(self.rank, len)));
+            if let Some(steps) = self.only_host().filter(|steps| within_host::suits_scatter(steps, len)) {
+                within_host::scatter(steps, &mut call, input, len, None, room_for).await;
+            } else {
+                self.announce(&mut call, true, None).await;
+                match len == room {
+                    true => exchanges::alltoall(&mut call, self.all(), input, output, len).await,
+                    false => {
+                        exchanges::alltoall_directly(&mut call, self.all(), |at| input.part(block(at, len)), room_for)
+                            .await
+                    }
                 }
             }
+            self.end(&call)
         }
-        self.end(call)
     }
 
     /// The same for blocks of any lengths.
     pub async fn alltoallv(&mut self, runtime: &impl Runtime, input: &[Region], output: &[RegionMut]) -> Outcome {
-        let mut call = self.begin(runtime, Kind::Alltoallv, 0).await?;
+        let mut call = self.call(runtime, Kind::Alltoallv, 0);
+        self.begin(&mut call).await?;
         self.announce(&mut call, true, None).await;
         self.keep_own(&mut call, output[self.rank], input[self.rank]);
         exchanges::alltoall_directly(&mut call, self.all(), |place| input[place], |place| output[place]).await;
-        self.end(call)
+        self.end(&call)
     }
 }

@@ -22,16 +22,12 @@ impl Record {
     const LEN: usize = size_of::<Self>();
 
     fn new(host: &Host, block: &Block, Locator(locator): Locator) -> Self {
-        let first = (host.id | 1) << 17 | u64::from(host.is_oversubscribed) << 16 | u64::from(block.number());
+        let first = (host.id | 1) << 16 | u64::from(block.number());
         Self(u128::from(locator) << 64 | u128::from(first))
     }
 
     fn host(self) -> Option<u64> {
-        Some(self.0 as u64 >> 17).filter(|&host| host != 0)
-    }
-
-    fn is_oversubscribed(self) -> bool {
-        self.0 >> 16 & 1 == 1
+        Some(self.0 as u64 >> 16).filter(|&host| host != 0)
     }
 
     fn block(self) -> (Locator, u16) {
@@ -105,8 +101,7 @@ pub async fn discover(call: &mut Call<'_, impl Runtime>, all: Ranks<'_>) -> Topo
             host.arena.give_back(&own_block, Vec::new());
             return None;
         };
-        let is_oversubscribed = local.iter().any(|&rank| records[rank as usize].is_oversubscribed());
-        Some(Steps::new(host.arena, local, blocks, own, is_oversubscribed))
+        Some(Steps::new(host.arena, local, blocks, own))
     });
     Topology { steps, hosts: hosts_of(&records).filter(|_| shares) }
 }

@@ -33,7 +33,6 @@ struct Rank<'a> {
     network: &'a Network,
     rank: u32,
     host: Option<(u64, Arc<Arena>)>,
-    is_oversubscribed: bool,
     rounds: Cell<u32>,
     bytes_sent: Cell<usize>,
 }
@@ -92,7 +91,7 @@ impl Runtime for Rank<'_> {
     }
 
     fn host(&self) -> Option<Host> {
-        self.host.clone().map(|(id, arena)| Host { id, arena, is_oversubscribed: self.is_oversubscribed })
+        self.host.clone().map(|(id, arena)| Host { id, arena })
     }
 
     fn owner_of(&self, rank: u32) -> Option<u64> {
@@ -117,7 +116,6 @@ fn run<T>(hosts: &[Option<u64>], seed: u64, program: impl AsyncFn(&Rank<'_>) -> 
         network: &network,
         rank: rank as u32,
         host: host.map(|id| (2 * id, Arc::new(Arena::new(rank as u64)))),
-        is_oversubscribed: seed.is_multiple_of(3),
         rounds: Cell::new(0),
         bytes_sent: Cell::new(0),
     };

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::region::{Region, RegionMut};
 
-/// A loop takes this many elements at a time, which are one or more vectors of any processor.
-const LANES: usize = 16;
+/// A loop takes this many bytes at a time, which are one or more vectors of any processor.
+const STEP_LEN: usize = 64;
 
 /// How two numbers are combined. Integers wrap round, and the bitwise operations take any type's bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,7 +52,13 @@ impl Element {
 /// # Safety
 /// All three have `len` bytes, and `into` is each of the others or does not overlap it.
 #[inline(always)]
-unsafe fn zip<T: Copy>(into: *mut u8, left: *const u8, right: *const u8, len: usize, apply: impl Fn(T, T) -> T) {
+unsafe fn zip<T: Copy, const LANES: usize>(
+    into: *mut u8,
+    left: *const u8,
+    right: *const u8,
+    len: usize,
+    apply: impl Fn(T, T) -> T,
+) {
     let (into, left, right) = (into.cast::<T>(), left.cast::<T>(), right.cast::<T>());
     let count = len / size_of::<T>();
     let whole = count - count % LANES;
@@ -89,9 +95,18 @@ impl Op {
         macro_rules! zip {
             ($type:ty, $apply:expr) => {
                 with_wide_vectors(
+                    len >= STEP_LEN,
                     #[inline(always)]
                     // SAFETY: the regions are valid for that length, and any bytes are a number.
-                    || unsafe { zip::<$type>(into.start(), left.start(), right.start(), len, $apply) },
+                    || unsafe {
+                        zip::<$type, { STEP_LEN / size_of::<$type>() }>(
+                            into.start(),
+                            left.start(),
+                            right.start(),
+                            len,
+                            $apply,
+                        )
+                    },
                 )
             };
         }

@@ -25,7 +25,7 @@ use crate::waits::Awaited;
 const FIRST_TAG: i64 = -(1 << 62);
 const SERIES_BITS: u32 = 53;
 /// How often a thread looks at a peer's shared memory before it polls the engine too: about two microseconds.
-const SPINS: u32 = 2048;
+const SPINS: u32 = 64;
 
 /// The collective whose messages have this tag, if any.
 pub(crate) fn kind_of(Tag(tag): Tag) -> Option<Kind> {
@@ -121,8 +121,7 @@ impl<C: Runnable, W: Waiter<C>> Runtime for Series<'_, C, W> {
 
     fn host(&self) -> Option<estafet_coll::Host> {
         let local = &self.group.local;
-        let is_oversubscribed = local.yields_when_idle.load(Relaxed);
-        local.host.map(|id| estafet_coll::Host { id, arena: Arc::clone(&local.arena), is_oversubscribed })
+        local.host.map(|id| estafet_coll::Host { id, arena: Arc::clone(&local.arena) })
     }
 
     fn owner_of(&self, rank: u32) -> Option<u64> {

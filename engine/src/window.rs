@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use estafet_btl::Transport;
-use estafet_datatype::RegionMut;
+use estafet_datatype::{Element, Op, Region, RegionMut};
 use estafet_osc::{
     Access, CustomUpdate, Epoch, Epochs, Fault, LockKind, Messages, Operation, Origin, Place, Remote, Shape,
     SharedWindow,
@@ -40,6 +40,8 @@ struct Target {
     unit: isize,
     /// Its length, or `usize::MAX` for a dynamic window.
     len: usize,
+    /// No link through shared memory leads to it, so neither rank can wake the other's service thread.
+    is_remote: bool,
     /// Its memory, if this rank reaches that by loads and stores.
     shared: Option<Arc<SharedWindow>>,
 }
@@ -126,6 +128,56 @@ impl<C: Runnable> Window<C> {
         })
     }
 
+    /// The `len` bytes at that place, if this rank may load and store them now.
+    #[inline(always)]
+    fn reachable(&self, rank: u32, displacement: isize, len: usize) -> Option<(&SharedWindow, RegionMut)> {
+        let target = self.targets.get(rank as usize)?;
+        let shared = target.shared.as_deref()?;
+        self.epochs.allows(rank).then_some(())?;
+        let start = usize::try_from(displacement.checked_mul(target.unit)?).ok()?;
+        let end = start.checked_add(len).filter(|&end| end <= shared.bytes().capacity())?;
+        self.group.local.one_sided_calls.add();
+        Some((shared, shared.bytes().part(start..end)))
+    }
+
+    /// A fast path of [`start`](Self::start) for contiguous bytes: it does the put here and now, or does nothing and returns
+    /// false.
+    #[inline(always)]
+    pub fn try_put(&self, rank: u32, displacement: isize, from: Region) -> bool {
+        self.reachable(rank, displacement, from.len()).map(|(_, target)| target.copy_from(from)).is_some()
+    }
+
+    /// The same for a get.
+    #[inline(always)]
+    pub fn try_get(&self, rank: u32, displacement: isize, into: RegionMut) -> bool {
+        self.reachable(rank, displacement, into.capacity())
+            .map(|(_, target)| into.copy_from(target.readable()))
+            .is_some()
+    }
+
+    /// The same for an accumulate of one element.
+    #[inline(always)]
+    pub fn try_update(
+        &self,
+        rank: u32,
+        displacement: isize,
+        op: Op,
+        element: Element,
+        from: Region,
+        old: Option<RegionMut>,
+    ) -> bool {
+        let fits = from.len() == element.size() && old.is_none_or(|old| old.capacity() == from.len());
+        let Some((shared, target)) = fits.then(|| self.reachable(rank, displacement, from.len())).flatten() else {
+            return false;
+        };
+        let _lock = shared.lock_updates();
+        if let Some(old) = old {
+            old.copy_from(target.readable());
+        }
+        op.combine(element, target, from, target.readable());
+        true
+    }
+
     /// Starts `operation`. Its buffers are in use until a flush, or the end of the epoch.
     #[inline(always)]
     pub fn start(
@@ -135,7 +187,7 @@ impl<C: Runnable> Window<C> {
         operation: &Operation,
     ) -> Result<()> {
         let target = self.target(rank)?;
-        if !matches!(self.epochs.access(rank), Access::Holding(_) | Access::Unchecked | Access::Started) {
+        if !self.epochs.allows(rank) {
             self.enter(host, rank)?;
         }
         self.group.local.one_sided_calls.add();
@@ -153,22 +205,12 @@ impl<C: Runnable> Window<C> {
         }
     }
 
-    /// For a target with which there is no standing of its own.
-    #[inline]
+    /// Takes the lock that [`Epoch::LockAll`] has put off, or else fails.
+    #[cold]
     fn enter(&self, host: &impl Host, rank: u32) -> Result<()> {
-        match self.epochs.epoch() {
-            Epoch::LockAllUnchecked => Ok(()),
-            Epoch::Fence if self.epochs.is_free() => Ok(()),
-            Epoch::LockAll => {
-                let _alone = estafet_sys::lock(&self.locking);
-                if self.epochs.access(rank) == Access::None {
-                    self.acquire(host, rank, LockKind::Shared)
-                } else {
-                    Ok(())
-                }
-            }
-            _ => Err(self.error(Fault::Sync("no access epoch is open on that target"))),
-        }
+        self.require(self.epochs.epoch() == Epoch::LockAll, Fault::Sync("no access epoch is open on that target"))?;
+        let _alone = estafet_sys::lock(&self.locking);
+        if self.epochs.access(rank) == Access::None { self.acquire(host, rank, LockKind::Shared) } else { Ok(()) }
     }
 
     #[inline(never)]
@@ -211,6 +253,7 @@ impl<C: Runnable> Window<C> {
     }
 
     /// Waits until the requests so far to `rank`, or to all, have ended, after those that `add` starts.
+    #[inline(never)]
     fn complete(
         &self,
         host: &impl Host,
@@ -307,6 +350,7 @@ impl<C: Runnable> Window<C> {
         self.finish(host, None, true).and(self.barrier(host))?;
         self.group.progress.with(|state| state.osc.remove(self.number));
         self.group.local.served_windows.fetch_sub((!self.is_all_shared).into(), Relaxed);
+        self.group.progress.add_urgency(-isize::from(self.targets.iter().any(|target| target.is_remote)));
         Ok(())
     }
 

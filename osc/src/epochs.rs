@@ -30,7 +30,7 @@ pub enum Epoch {
     LockAllUnchecked,
 }
 
-/// This origin's standing with one target.
+/// This origin's access epoch on one target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     /// That of the window as a whole holds.
@@ -83,7 +83,7 @@ impl Epochs {
         self.epoch.store(epoch as u8, Relaxed);
     }
 
-    /// The standing with `rank`.
+    /// That on `rank`.
     #[inline(always)]
     pub fn access(&self, rank: u32) -> Access {
         ACCESSES[usize::from(self.targets[rank as usize].load(Relaxed))]
@@ -101,13 +101,23 @@ impl Epochs {
         self.targets[rank as usize].store(index as u8, Relaxed);
     }
 
-    /// The ranks with which there is some standing.
+    /// Whether an operation on `rank` may start now.
+    #[inline(always)]
+    pub fn allows(&self, rank: u32) -> bool {
+        match self.access(rank) {
+            Access::None => self.epoch() == Epoch::LockAllUnchecked || (self.epoch() == Epoch::Fence && self.is_free()),
+            access => !matches!(access, Access::Awaiting(_)),
+        }
+    }
+
+    /// The ranks that have one of their own.
     pub fn open_targets(&self) -> impl Iterator<Item = (u32, Access)> {
         let all = (0..self.targets.len() as u32).map(|rank| (rank, self.access(rank)));
         all.filter(|(_, access)| *access != Access::None).take(self.open.load(Relaxed) as usize)
     }
 
     /// Whether no access epoch is open but a fence's.
+    #[inline(always)]
     pub fn is_free(&self) -> bool {
         matches!(self.epoch(), Epoch::None | Epoch::Fence) && self.open.load(Relaxed) == 0
     }

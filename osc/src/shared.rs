@@ -41,12 +41,14 @@ impl SharedWindow {
     }
 
     /// They last as long as this does.
+    #[inline(always)]
     pub fn bytes(&self) -> RegionMut {
         self.bytes
     }
 
+    /// Keeps all other accumulates out until the result is dropped.
     #[inline(always)]
-    pub(crate) fn lock_updates(&self) -> SpinLock<'_> {
+    pub fn lock_updates(&self) -> SpinLock<'_> {
         SpinLock::take(self.mapping.word(UPDATE_LOCK), self.pid)
     }
 

@@ -77,7 +77,8 @@ impl<S: AsyncPollable> AsyncProgress<S> {
 
     fn watch(&self, since: Instant, now: Instant) -> Mode {
         let shortest = self.progress.first_async_delay(self.period);
-        Mode::Watching { since, next_check: now + ((now - since) / BACKOFF_DIVISOR).clamp(shortest, self.period) }
+        let longest = self.progress.longest_async_delay(self.period);
+        Mode::Watching { since, next_check: now + ((now - since) / BACKOFF_DIVISOR).min(longest).max(shortest) }
     }
 
     /// Polls. Then, if `takes_over` and no other thread polls, arms the engine for the service thread.

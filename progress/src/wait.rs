@@ -17,8 +17,8 @@
 //! for itself.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicIsize};
 use std::time::{Duration, Instant};
 
 use crate::followers::{Followers, Woken};
@@ -140,6 +140,8 @@ pub struct Progress<S, Z = Sleeper> {
     pub(crate) timer: Option<Timer>,
     /// The program has polled since the last check. Relaxed: a wrong reading costs only time.
     pub(crate) was_polled: AtomicBool,
+    /// See [`add_urgency`](Self::add_urgency). Relaxed, likewise.
+    urgencies: AtomicIsize,
 }
 
 impl<S: Pollable, Z: Sleep> Progress<S, Z> {
@@ -158,7 +160,14 @@ impl<S: Pollable, Z: Sleep> Progress<S, Z> {
             is_watched: false,
             async_delay: ASYNC_DELAY,
         };
-        Self { state: BiasedLock::new(state), sleeper, policy, timer: None, was_polled: AtomicBool::new(false) }
+        Self {
+            state: BiasedLock::new(state),
+            sleeper,
+            policy,
+            timer: None,
+            was_polled: AtomicBool::new(false),
+            urgencies: AtomicIsize::new(0),
+        }
     }
 
     /// Says how many local ranks share each CPU. Returns whether an idle poller now yields at once.
@@ -363,6 +372,12 @@ impl<S: Pollable, Z: Sleep> Progress<S, Z> {
             // The host may yield too, but it polls us first. So every yield is followed by a poll.
             if (step == Step::Yield && !hands_over) || (step == Step::Sleep && host_busy) {
                 yield_now();
+                // A condition on shared memory makes no poll active, and the host would yield once more.
+                state = self.state.lock_idle();
+                if done(&mut state.engine) {
+                    return (state, Some(Ok(())));
+                }
+                self.unlock(state);
             }
             let due = host.is_awaited() || backoff.polls.is_multiple_of(POLLS_PER_HOST_CALL);
             if due || active || host_busy || step != Step::Spin {
@@ -464,9 +479,20 @@ impl<S: Pollable, Z: Sleep> Progress<S, Z> {
         }
     }
 
-    /// The time from the start of an operation to the service thread's first check.
+    /// Counts the reasons for which peers may wait for this rank without being able to wake its service thread. While
+    /// there are any, that thread takes over sooner.
+    pub fn add_urgency(&self, change: isize) {
+        self.urgencies.fetch_add(change, Relaxed);
+    }
+
+    /// The longest time between two of the service thread's checks.
+    pub(crate) fn longest_async_delay(&self, usual: Duration) -> Duration {
+        if self.urgencies.load(Relaxed) > 0 { usual / 4 } else { usual }
+    }
+
+    /// The time from the start of an operation to its first check.
     pub(crate) fn first_async_delay(&self, usual: Duration) -> Duration {
-        if self.policy.background { BACKGROUND_DELAY } else { usual }
+        if self.policy.background { BACKGROUND_DELAY } else { self.longest_async_delay(usual) }
     }
 
     #[inline(always)]

@@ -5,11 +5,11 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use estafet_engine::{
-    Buffer, BufferMut, CustomUpdate, Destination, Flavor, Operation, Region, RegionMut, Shape, Window,
+    Buffer, BufferMut, CustomUpdate, Destination, Flavor, Operation, Region, RegionMut, Shape, Update, Window,
 };
 
 use crate::collectives::estafet_block;
-use crate::error::{bad_argument, code, estafet_code, non_null};
+use crate::error::{ESTAFET_OK, bad_argument, code, estafet_code, non_null};
 use crate::host::{HostProgress, UserData};
 use crate::layout::{STRIDED, estafet_layout, estafet_strided};
 use crate::reduction::estafet_reduction;
@@ -161,7 +161,7 @@ unsafe fn input(buffer: *const estafet_buffer) -> Result<Buffer, estafet_code> {
 
 /// # Safety
 /// The layout of `target` is null or valid.
-#[inline(always)]
+#[inline(never)]
 unsafe fn start(
     window: Option<&estafet_window>,
     target: Option<&estafet_target>,
@@ -177,6 +177,28 @@ unsafe fn start(
     Ok(window.start(host, Destination { rank, displacement, offset, shape }, &operation)?)
 }
 
+/// The window, the place and the bytes of an operation that may take a fast path.
+///
+/// # Safety
+/// As for [`output`].
+#[inline(always)]
+unsafe fn plain<'a>(
+    window: Option<&'a estafet_window>,
+    target: Option<&estafet_target>,
+    buffer: *const estafet_buffer,
+) -> Option<(&'a Window<Callback>, u32, isize, RegionMut)> {
+    // SAFETY: that is this function's condition.
+    let region = unsafe { buffer.as_ref()?.region() }?;
+    let target = target.filter(|it| it.layout.is_null() && it.offset == 0 && it.count == region.capacity())?;
+    Some((&window?.window, target.rank, target.displacement, region))
+}
+
+/// Keeps the rest of a function out of its fast path.
+#[inline(never)]
+fn otherwise(body: impl FnOnce() -> Result<(), estafet_code>) -> estafet_code {
+    code(body)
+}
+
 /// Starts a write of `from` to `target`. Like the other operations it needs an access epoch, and its buffers are in use
 /// until a flush, a notification or the end of the epoch. A failure at the target is reported then.
 #[unsafe(no_mangle)]
@@ -186,7 +208,12 @@ pub unsafe extern "C" fn estafet_put(
     from: *const estafet_buffer,
 ) -> estafet_code {
     // SAFETY: the buffer and the layout are null or valid, and the bytes are left alone until the operation has ended.
-    code(|| unsafe { start(window, target, Operation::Put(input(from)?)) })
+    unsafe {
+        match plain(window, target, from) {
+            Some((window, rank, at, from)) if window.try_put(rank, at, from.readable()) => ESTAFET_OK,
+            _ => otherwise(move || start(window, target, Operation::Put(input(from)?))),
+        }
+    }
 }
 
 /// Starts a read of `target`.
@@ -197,7 +224,12 @@ pub unsafe extern "C" fn estafet_get(
     into: *const estafet_buffer,
 ) -> estafet_code {
     // SAFETY: the buffer and the layout are null or valid, and the bytes are left alone until the operation has ended.
-    code(|| unsafe { start(window, target, Operation::Get(output(into)?)) })
+    unsafe {
+        match plain(window, target, into) {
+            Some((window, rank, at, into)) if window.try_get(rank, at, into) => ESTAFET_OK,
+            _ => otherwise(move || start(window, target, Operation::Get(output(into)?))),
+        }
+    }
 }
 
 /// Starts combining `from` into `target`. Each element is updated atomically, and one origin's updates keep their order.
@@ -214,6 +246,13 @@ pub unsafe extern "C" fn estafet_accumulate(
     code(|| unsafe {
         let reduction = non_null(reduction, "reduction")?;
         let update = reduction.for_accumulate()?;
+        let old = result.as_ref().and_then(|result| result.region());
+        if let (Update::Builtin(op, element), Some((window, rank, at, from))) = (update, plain(window, target, from))
+            && old.is_some() != result.is_null()
+            && window.try_update(rank, at, op, element, from.readable(), old)
+        {
+            return Ok(());
+        }
         let result = if result.is_null() { None } else { Some(output(result)?) };
         let element_len = reduction.element_len;
         start(window, target, Operation::Accumulate { update, element_len, from: input(from)?, result })

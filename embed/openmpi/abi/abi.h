@@ -87,6 +87,8 @@ typedef opal_proc_t ompi_proc_t;
 /* Makes `class` a subclass of `parent`, whose objects have `size` bytes. */
 void define_class(opal_class_t *class, const char *name, opal_class_t *parent, size_t size,
                   void (*destruct)(opal_object_t *));
+/* Null without memory. */
+void *allocate_zeroed(size_t size);
 /* Zeroed before its constructors run, with room for `size` bytes if its class has fewer. Null without memory. */
 void *new_object(opal_class_t *class, size_t size);
 void delete_object(void *object);

@@ -13,9 +13,17 @@ void define_class(opal_class_t *class, const char *name, opal_class_t *parent, s
     opal_class_initialize(class);
 }
 
+void *allocate_zeroed(size_t size)
+{
+    void *memory = malloc(size);
+    /* This keeps the compiler from calling calloc, which does not use glibc's per-thread cache. */
+    __asm__("" : "+r"(memory));
+    return memory ? memset(memory, 0, size) : NULL;
+}
+
 void *new_object(opal_class_t *class, size_t size)
 {
-    opal_object_t *object = calloc(1, size > class->cls_sizeof ? size : class->cls_sizeof);
+    opal_object_t *object = allocate_zeroed(size > class->cls_sizeof ? size : class->cls_sizeof);
     if (object == NULL) return NULL;
     if (class->cls_initialized != opal_class_init_epoch) opal_class_initialize(class);
 #if OPAL_ENABLE_DEBUG

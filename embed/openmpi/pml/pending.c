@@ -34,7 +34,7 @@ static void pending_ended(estafet_callback *callback, const estafet_status *stat
 
 void *new_pending(size_t size, unsigned type, void *object, ompi_request_t **out)
 {
-    pending_t *pending = calloc(1, size);
+    pending_t *pending = allocate_zeroed(size);
     /* The host's bindings of collectives write to the fields of this subclass. */
     ompi_request_t *request = pending ? new_object(&ompi_coll_base_nbc_request_t_class, 0) : NULL;
     if (request == NULL) {

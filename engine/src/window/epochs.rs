@@ -78,7 +78,7 @@ impl<C: Runnable> Window<C> {
         Err(self.error(Fault::Lost(lost.map_or(rank, |at| others[at]))))
     }
 
-    /// Ends the standing with `rank`. Returns it if a request has to give its lock back.
+    /// Ends the access epoch on `rank`. Returns it if a request has to give its lock back.
     fn release(&self, rank: u32) -> Option<Remote> {
         let access = self.epochs.access(rank);
         self.epochs.set_access(rank, Access::None);

@@ -35,8 +35,9 @@ pub enum Flavor {
 #[repr(C)]
 struct Record {
     len: u64,
-    /// Zero unless it has shared memory at `locator`.
+    /// Zero unless it may share memory.
     host: u64,
+    /// Zero unless its window is in shared memory.
     locator: u64,
     number: u32,
     unit: u32,
@@ -99,9 +100,8 @@ impl<C: Runnable> Window<C> {
         );
         let number = group.progress.with(|it| it.osc.add(state));
 
-        let (host_id, Locator(locator)) =
-            segment.as_ref().and_then(|it| Some((group.local.host? | 1, it.locator()))).unwrap_or_default();
-        let record = Record { len, host: host_id, locator, number, unit };
+        let Locator(locator) = segment.as_ref().map(Segment::locator).unwrap_or_default();
+        let record = Record { len, host: group.local.host.map_or(0, |host| host | 1), locator, number, unit };
         let mut collectives = Blocking::new(Arc::clone(&group), series);
         let targets = Self::exchange(host, &group, &mut collectives, record, own_shared);
         let targets = targets.inspect_err(|_| group.progress.with(|state| state.osc.remove(number)))?;
@@ -112,6 +112,7 @@ impl<C: Runnable> Window<C> {
         } else {
             group.local.served_windows.fetch_add(1, Relaxed);
         }
+        group.progress.add_urgency(targets.iter().any(|target| target.is_remote).into());
         Ok(Self {
             group,
             collectives: Mutex::new(collectives),
@@ -143,7 +144,7 @@ impl<C: Runnable> Window<C> {
             return Err(Error::NoMemory(format!("{name} has no memory for its part of a window; make it smaller")));
         }
 
-        let is_local = |record: &Record| own.host != 0 && record.host == own.host;
+        let is_local = |record: &Record| own.host != 0 && record.host == own.host && record.locator != 0;
         let map = |rank: usize, record: &Record| {
             let segment = Segment::open(Locator(record.locator), group.owner_of(rank as u32)?).ok()?;
             let mapping = segment.map(0..SharedWindow::HEADER_LEN.checked_add(record.len as usize)?).ok()?;
@@ -153,7 +154,8 @@ impl<C: Runnable> Window<C> {
             let is_own = rank == group.ranks.own();
             let shared =
                 if is_own { own_shared.clone() } else { is_local(record).then(|| map(rank, record)).flatten() };
-            Target { number: record.number, unit: record.unit as isize, len: record.len as usize, shared }
+            let is_remote = !is_own && (own.host == 0 || record.host != own.host);
+            Target { number: record.number, unit: record.unit as isize, len: record.len as usize, is_remote, shared }
         };
         let mut targets = Box::from_iter(records.iter().enumerate().map(target));
 

@@ -36,7 +36,7 @@ pub fn copy_to_shared(from: &[u8], into: &mut [u8]) {
 
 /// Runs `work`. The compiler uses this processor's vectors anyway.
 #[inline(always)]
-pub fn with_wide_vectors(work: impl FnOnce()) {
+pub fn with_wide_vectors(_is_long: bool, work: impl FnOnce()) {
     work();
 }
 

@@ -49,15 +49,28 @@ pub fn copy_to_shared(from: &[u8], into: &mut [u8]) {
     }
 }
 
-/// Runs `work` compiled for AVX2, if the processor has that. `work` must be `#[inline(always)]`.
+/// Runs `work`, which must be `#[inline(always)]`. If it `is_long`, it is compiled for the widest vectors that pay here.
 #[inline(always)]
-pub fn with_wide_vectors(work: impl FnOnce()) {
+pub fn with_wide_vectors(is_long: bool, work: impl FnOnce()) {
     #[target_feature(enable = "avx2")]
     fn with_avx2(work: impl FnOnce()) {
         work();
     }
-    // SAFETY: the processor has those instructions.
-    if is_x86_feature_detected!("avx2") { unsafe { with_avx2(work) } } else { work() }
+    #[target_feature(enable = "avx512f,avx512bw,avx512dq")]
+    fn with_avx512(work: impl FnOnce()) {
+        work();
+    }
+    // The processors that have AVX-512 without VBMI2 lower their clocks for it.
+    let has_avx512 = || is_x86_feature_detected!("avx512vbmi2") && is_x86_feature_detected!("avx512dq");
+    if is_long && has_avx512() {
+        // SAFETY: the processor has those instructions, since VBMI2 builds on the other two sets.
+        unsafe { with_avx512(work) }
+    } else if is_long && is_x86_feature_detected!("avx2") {
+        // SAFETY: the processor has those instructions.
+        unsafe { with_avx2(work) }
+    } else {
+        work();
+    }
 }
 
 /// A value exists only if the processor has those instructions.
