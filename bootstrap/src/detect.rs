@@ -16,6 +16,14 @@ pub(crate) const PLACE_VARIABLES: [[&str; 2]; 4] = [
     ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
 ];
 
+/// The same among the ranks on one host. Slurm's second is a plain number only in a job on one host.
+const LOCAL_PLACE_VARIABLES: [[&str; 2]; 4] = [
+    [run::RANK_VARIABLE, run::SIZE_VARIABLE],
+    ["OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"],
+    ["MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
+    ["SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"],
+];
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
     Run,
@@ -56,6 +64,12 @@ pub fn is_launched(settings: &Settings) -> bool {
 /// This process's rank and the size of its job, for the messages of one that cannot ask its launcher.
 pub fn apparent_place() -> Option<(usize, usize)> {
     PLACE_VARIABLES.into_iter().find_map(|[rank, size]| inherited::number(rank).zip(inherited::number(size)))
+}
+
+/// This process's number among the ranks on its host, and how many those are, as far as its launcher's variables tell.
+pub fn local_place() -> (Option<usize>, Option<usize>) {
+    let of_launcher = |[rank, size]: [&str; 2]| Some((Some(inherited::number(rank)?), inherited::number(size)));
+    LOCAL_PLACE_VARIABLES.into_iter().find_map(of_launcher).unwrap_or_default()
 }
 
 pub fn launcher(settings: &Settings) -> Result<Box<dyn Launcher>, Error> {

@@ -26,7 +26,7 @@ mod yama;
 
 use std::time::Duration;
 
-pub use detect::{apparent_place, is_launched};
+pub use detect::{apparent_place, is_launched, local_place};
 pub use error::Error;
 use estafet_mca::{Param, Spec};
 pub use events::{Event, Events};

@@ -5,28 +5,31 @@
 //! ```
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::net::IpAddr;
 
-use estafet_btl::Address;
 use ipnet::IpNet;
 
 use crate::interfaces::Attachment;
-use crate::paths::{Entry, NAME};
+use crate::paths::Entry;
 
 /// What is added to the length of a prefix, for each family.
 const IPV4: u8 = 1;
 const IPV6: u8 = 64;
 
-/// Writes what `own` says of TCP into `room`, which holds zeros.
-pub fn shrink(own: &Address, room: &mut [u8]) {
-    let Some(Entry { mut listeners, .. }) = own.entry(NAME).and_then(|entry| postcard::from_bytes(entry).ok()) else {
-        return;
-    };
+/// Writes `entry` into `room`, which holds zeros.
+pub fn shrink(entry: &[u8], room: &mut [u8]) {
+    let Ok(Entry { listeners, .. }) = postcard::from_bytes(entry) else { return };
     let Some((ports, mut room)) = room.split_first_chunk_mut::<4>() else { return };
-    listeners.sort_by_key(|(listener, _)| {
-        (listener.subnet.addr().is_loopback(), listener.subnet.addr().is_ipv6(), Reverse(listener.speed))
-    });
-    for (Attachment { subnet, .. }, port) in listeners {
+    // An interface's further addresses reach little that its first does not.
+    let mut seen = HashSet::new();
+    let with_order = |(Attachment { interface, subnet, speed }, port)| {
+        let ip = subnet.addr();
+        ((ip.is_loopback(), ip.is_ipv6(), !seen.insert((interface, ip.is_ipv6())), Reverse(speed)), subnet, port)
+    };
+    let mut listeners = Vec::from_iter(listeners.into_iter().map(with_order));
+    listeners.sort_by_key(|&(order, ..)| order);
+    for (_, subnet, port) in listeners {
         let (family, bytes) = match subnet.addr() {
             IpAddr::V4(ip) => (0, [&[IPV4 + subnet.prefix_len()], &ip.octets()[..]].concat()),
             IpAddr::V6(ip) => (1, [&[IPV6 + subnet.prefix_len()], &ip.octets()[..]].concat()),
@@ -38,8 +41,8 @@ pub fn shrink(own: &Address, room: &mut [u8]) {
     }
 }
 
-/// Adds the entry to `address`, if there is one, and returns its first place.
-pub fn expand(bytes: &[u8], address: &mut Address) -> Option<IpAddr> {
+/// The entry and its first place, if it has any.
+pub fn expand(bytes: &[u8]) -> Option<(Vec<u8>, IpAddr)> {
     let (&[a, b, c, d], mut rest) = bytes.split_first_chunk()?;
     let listener = || {
         let (prefix, ip, port) = match *rest.split_off_first()? {
@@ -51,15 +54,11 @@ pub fn expand(bytes: &[u8], address: &mut Address) -> Option<IpAddr> {
     };
     let listeners: Vec<_> = std::iter::from_fn(listener).collect();
     let first = listeners.first()?.0.subnet.addr();
-    address
-        .add_entry(NAME, postcard::to_stdvec(&Entry { listeners, problem: None }).expect("a vector takes any entry"));
-    Some(first)
+    Some((postcard::to_stdvec(&Entry { listeners, problem: None }).expect("a vector takes any entry"), first))
 }
 
 #[cfg(test)]
 mod tests {
-    use estafet_btl::Token;
-
     use super::*;
 
     fn survivors(subnets: &[&str]) -> Vec<String> {
@@ -67,16 +66,10 @@ mod tests {
             let subnet: IpNet = subnet.parse().unwrap();
             (Attachment { interface: "e".into(), subnet, speed: 0 }, if subnet.addr().is_ipv4() { 4 } else { 6 })
         };
-        let mut own = Address::new(Token([0; 16]), "");
         let mut room = [0; 27];
-        let mut back = own.clone();
-        own.add_entry(
-            NAME,
-            postcard::to_stdvec(&Entry { listeners: subnets.iter().map(listener).collect(), problem: None }).unwrap(),
-        );
-        shrink(&own, &mut room);
-        expand(&room, &mut back);
-        let entry: Entry = postcard::from_bytes(back.entry(NAME).unwrap()).unwrap();
+        let entry = Entry { listeners: subnets.iter().map(listener).collect(), problem: None };
+        shrink(&postcard::to_stdvec(&entry).unwrap(), &mut room);
+        let entry: Entry = postcard::from_bytes(&expand(&room).unwrap().0).unwrap();
         entry.listeners.iter().map(|(listener, port)| format!("{} {port}", listener.subnet)).collect()
     }
 

@@ -1,16 +1,16 @@
-//! The port in use, with what the transport and the service thread share: queues, settings and the cache.
+//! One open port, as the transport and the service thread share it: its queues and its settings.
 
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use estafet_mca::Settings;
-use estafet_rcache::{Budget, Cache, Watcher};
 use estafet_sys::verbs::*;
 
-use crate::address::Path;
-use crate::ibv::{Cq, Device, Qp, Registrar, Srq};
+use crate::address::{Path, PortAddress};
+use crate::ibv::{Cq, Device, Qp, Srq};
 use crate::params;
 use crate::port_selection::ActivePort;
+use crate::wire::LONGEST_GREETING;
 
 /// Room for a frame's prefix and header, and a multiple of the cache line.
 pub const SLOT_OVERHEAD: usize = 64;
@@ -26,6 +26,10 @@ const RNR_RETRY_FOR_EVER: u8 = 7;
 /// Soft-RoCE takes one more to mean for ever.
 const MOST_RETRIES: u8 = 6;
 const HOP_LIMIT: u8 = 255;
+/// DSCP 26 with ECN, which is the lossless class in the usual set-up of a RoCE fabric, and UCX's default.
+const ROCE_V2_TRAFFIC_CLASS: u8 = 106;
+/// The bit of a partition key for a full member. Two limited members cannot talk to each other.
+const FULL_MEMBER: u16 = 0x8000;
 
 /// How large everything is, within what may be pinned.
 #[derive(Clone, Copy)]
@@ -47,12 +51,13 @@ impl Sizes {
     fn new(settings: &Settings, ActivePort { device, port, .. }: &ActivePort, budget: usize) -> io::Result<Self> {
         let limits = &device.limits;
         let page = rustix::param::page_size();
-        let slot = settings.get(&params::EAGER_LIMIT).next_multiple_of(SLOT_OVERHEAD) + SLOT_OVERHEAD;
+        let slot =
+            settings.get(&params::EAGER_LIMIT).max(LONGEST_GREETING).next_multiple_of(SLOT_OVERHEAD) + SLOT_OVERHEAD;
         let mut receives =
             settings.get(&params::SRQ_SIZE).min(limits.max_srq_wr as usize).min(limits.max_cqe as usize / 2);
         let mut sends = settings.get(&params::SEND_BUFFERS);
         let pinned = |receives: usize, sends: usize| {
-            let areas = [receives * slot, (sends + 1) * slot, 2 * receives.max(16) * DATAGRAM_SLOT];
+            let areas = [receives * slot, sends * slot, 2 * receives.max(16) * DATAGRAM_SLOT];
             areas.into_iter().map(|len| len.next_multiple_of(page)).sum::<usize>()
         };
         while pinned(receives, sends) > budget / 4 && receives.max(sends) > FEWEST_SLOTS {
@@ -83,7 +88,6 @@ pub struct Adapter {
     pub queue: Arc<Cq>,
     pub receives: Arc<Srq>,
     pub sizes: Sizes,
-    pub is_caching: bool,
     pub mtu: ibv_mtu,
     pub reads: u8,
     pub pkey_index: u16,
@@ -92,58 +96,71 @@ pub struct Adapter {
     /// The timeout, the retry count and the pause after "receiver not ready".
     retry_settings: [u8; 3],
     most_inline: usize,
-    cache: Mutex<Cache<Registrar, Watcher>>,
+    /// The indices of its GIDs for RoCE v2.
+    v2_gids: Vec<u8>,
+}
+
+/// The index of the partition that is `wanted`, or of any if that is zero. Full membership goes first.
+fn partition_index(table: impl Iterator<Item = u16>, wanted: u16) -> Option<u16> {
+    let fits = |key: u16| key != 0 && (wanted == 0 || key == wanted);
+    let entries = (0..).zip(table).filter(|&(_, key)| fits(key & !FULL_MEMBER));
+    entries.min_by_key(|&(_, key)| key & FULL_MEMBER == 0).map(|(index, _)| index)
+}
+
+/// Makes a reliable queue pair, and returns how much it sends inline. The only way to learn that is to ask for less
+/// until it works, and a refusal need not say why.
+fn find_inline_size(queue: &Arc<Cq>, receives: &Arc<Srq>, depth: usize, mut wanted: usize) -> io::Result<usize> {
+    loop {
+        match Qp::reliable(queue, receives, depth, wanted) {
+            Ok(qp) => return Ok(qp.most_inline),
+            Err(error) if wanted == 0 => return Err(error),
+            Err(_) => wanted /= 2,
+        }
+    }
 }
 
 impl Adapter {
-    pub fn open(settings: &Settings, choice: &ActivePort) -> io::Result<Self> {
-        let ActivePort { device, number: port, port: state } = choice;
-        let Budget { bytes, regions } = Budget::new(settings);
-        let sizes = Sizes::new(settings, choice, bytes)?;
-        let watcher = Watcher::new(settings)
-            .map_err(|error| io::Error::other(format!("mpi_leave_pinned needs userfaultfd, which fails: {error}")))?;
-        // The adapter's table of regions is every rank's.
-        let budget =
-            Budget { bytes: bytes - sizes.pinned, regions: regions.min((device.limits.max_mr as usize / 16).max(1)) };
-        let wanted_key = settings.get(&params::PKEY) as u16 & 0x7fff;
-        let has_key = |&index: &u16| device.partition_key(*port, index).is_some_and(|key| key & 0x7fff == wanted_key);
-        let pkey_index = if wanted_key == 0 { Some(0) } else { (0..state.pkey_tbl_len).find(has_key) };
+    /// `own` is that port's address. Its queues and its registrations may pin `budget` bytes.
+    pub fn open(settings: &Settings, choice: &ActivePort, own: &PortAddress, budget: usize) -> io::Result<Self> {
+        let ActivePort { device, number: port, port: state, .. } = choice;
+        let sizes = Sizes::new(settings, choice, budget)?;
+        let wanted_key = settings.get(&params::PKEY) as u16 & !FULL_MEMBER;
+        let keys = (0..state.pkey_tbl_len).map(|index| device.partition_key(*port, index).unwrap_or(0));
+        let pkey_index = partition_index(keys, wanted_key)
+            .or((wanted_key == 0).then_some(0))
+            .ok_or_else(|| io::Error::other(format!("it is not in the partition {wanted_key:#x} (btl_verbs_pkey)")))?;
         let mtu: u32 = settings.get(&params::MTU).parse().expect("the choices are numbers");
+        let queue = Cq::new(device, sizes.completions + sizes.receives)?;
+        let receives = Srq::new(device, sizes.receives)?;
+        let most_inline = find_inline_size(&queue, &receives, sizes.depth + 1, settings.get(&params::MAX_INLINE))
+            .map_err(|error| io::Error::new(error.kind(), format!("{error} (max_qp is {})", device.limits.max_qp)))?;
         Ok(Self {
             device: Arc::clone(device),
             port: *port,
-            name: format!("{}:{port}", device.name),
-            queue: Cq::new(device, sizes.completions + sizes.receives)?,
-            receives: Srq::new(device, sizes.receives)?,
+            name: choice.name(),
+            queue,
+            receives,
             sizes,
-            is_caching: watcher.is_watching(),
             mtu: state.active_mtu.min(IBV_MTU_256 + (mtu / 256).ilog2()),
             reads: MOST_READS.min(device.limits.max_qp_rd_atom).min(device.limits.max_qp_init_rd_atom) as u8,
-            pkey_index: pkey_index.ok_or_else(|| {
-                io::Error::other(format!("it is not in the partition {wanted_key:#x} (btl_verbs_pkey)"))
-            })?,
+            pkey_index,
             service_level: settings.get(&params::SERVICE_LEVEL).map(|level| level as u8),
             traffic_class: settings.get(&params::TRAFFIC_CLASS).map(|class| class as u8),
             retry_settings: [&params::TIMEOUT, &params::RETRY_COUNT, &params::MIN_RNR_TIMER]
                 .map(|param| settings.get(param) as u8),
-            most_inline: settings.get(&params::MAX_INLINE),
-            cache: Mutex::new(Cache::new(Registrar(Arc::clone(device)), watcher, budget)),
+            most_inline,
+            v2_gids: own.gids.iter().filter(|gid| gid.is_v2).map(|gid| gid.index).collect(),
         })
     }
 
-    /// The service thread takes it only to make room for a queue pair.
-    pub fn cache(&self) -> MutexGuard<'_, Cache<Registrar, Watcher>> {
-        estafet_sys::lock(&self.cache)
+    /// The longest frame that its queue pairs send inline.
+    pub fn most_inline(&self) -> usize {
+        self.most_inline
     }
 
     /// A queue pair that is not connected. It has one entry to spare, for the request that drains it.
-    pub fn new_qp(&self) -> io::Result<Arc<Qp>> {
-        let make = || Qp::reliable(&self.queue, &self.receives, self.sizes.depth + 1, self.most_inline);
-        let made = make().or_else(|_| {
-            self.cache().evict_all();
-            make()
-        });
-        made.map(Arc::new)
+    pub fn new_qp(&self) -> io::Result<Qp> {
+        Qp::reliable(&self.queue, &self.receives, self.sizes.depth + 1, self.most_inline)
     }
 
     pub fn address(&self, path: &Path) -> ibv_ah_attr {
@@ -156,7 +173,11 @@ impl Adapter {
 
     fn with_traffic_class(&self, mut address: ibv_ah_attr) -> ibv_ah_attr {
         address.sl = self.service_level.unwrap_or(address.sl);
-        address.grh.traffic_class = self.traffic_class.unwrap_or(address.grh.traffic_class);
+        let found = match address.grh.traffic_class {
+            0 if self.v2_gids.contains(&address.grh.sgid_index) => ROCE_V2_TRAFFIC_CLASS,
+            found => found,
+        };
+        address.grh.traffic_class = self.traffic_class.unwrap_or(found);
         address
     }
 
@@ -175,5 +196,16 @@ impl Adapter {
         let rnr_retry = RNR_RETRY_FOR_EVER;
         let ready = ibv_qp_attr { timeout, retry_cnt, rnr_retry, ..attributes(IBV_QPS_RTS)? };
         qp.modify(ready, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_partition_with_full_membership_goes_before_a_limited_one() {
+        let index = |wanted| partition_index([0x7fff, 0x0005, 0x8000, 0x8007, 0x8005].into_iter(), wanted);
+        assert_eq!([0, 5, 0x7fff, 9].map(index), [Some(3), Some(4), Some(0), None]);
     }
 }

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
+use estafet_btl::Address;
 use serde::{Deserialize, Serialize};
 
 use crate::port_selection::ActivePort;
@@ -12,6 +13,9 @@ use crate::port_selection::ActivePort;
 pub const NAME: &str = "verbs";
 /// Of a port with more, only the best are tried.
 const MOST_GIDS: usize = 16;
+const SUBNET_PREFIX_BITS: u32 = 64;
+/// An endpoint opens no more than this. A remote key has room for as many of the adapters' keys.
+pub const MOST_PORTS: usize = 2;
 /// Among a port's flags.
 const IBV_QPF_GRH_REQUIRED: u8 = 1;
 
@@ -24,11 +28,13 @@ pub struct Gid {
     pub is_v2: bool,
 }
 
-/// This transport's entry in an address.
+/// One port of an endpoint. This transport's entry in an address lists them, best first.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PortAddress {
     /// Such as `mlx5_0:1`.
     pub name: String,
+    /// No port of its endpoint is faster, or as fast and nearer.
+    pub is_preferred: bool,
     /// On InfiniBand.
     pub lid: Option<u16>,
     /// Whether a LID alone does not reach it, as with a virtual function.
@@ -77,7 +83,7 @@ pub fn closeness(one: Ipv6Addr, other: Ipv6Addr) -> u32 {
 impl PortAddress {
     /// Its listener is still to be opened.
     pub fn new(choice: &ActivePort, forced: Option<u8>) -> Self {
-        let ActivePort { device, number, port } = choice;
+        let ActivePort { device, number, port, .. } = choice;
         let types = device.directory.join(format!("ports/{number}/gid_attrs/types"));
         let gid = |index: u8| {
             let address = device.gid(*number, index)?.into();
@@ -89,28 +95,45 @@ impl PortAddress {
         let mut gids: Vec<_> = forced.map_or(0..=last, |index| index..=index).filter_map(gid).collect();
         gids.sort_by_key(Gid::class);
         gids.truncate(MOST_GIDS);
-        let name = format!("{}:{number}", device.name);
+        let name = choice.name();
         let lid = choice.is_infiniband().then_some(port.lid);
         let needs_gids = lid.is_none() || port.flags & IBV_QPF_GRH_REQUIRED != 0;
-        Self { name, lid, needs_gids, gids, forced, listener: Listener::Listeners(Vec::new()) }
+        Self { name, is_preferred: true, lid, needs_gids, gids, forced, listener: Listener::Listeners(Vec::new()) }
     }
 
     /// The paths to `other`, best first.
     pub fn paths(&self, other: &Self) -> Vec<Path> {
-        let path = |from: Gid, to: Gid| {
-            let is_global = self.needs_gids || other.needs_gids || closeness(from.address, to.address) < 64;
-            Path { from, to, lid: other.lid, is_global }
-        };
+        let path =
+            |from: Gid, to: Gid| Path { from, to, lid: other.lid, is_global: self.needs_gids || other.needs_gids };
         let pairs = self.gids.iter().flat_map(|&from| other.gids.iter().map(move |&to| path(from, to)));
         let fits = |path: &Path| match (self.lid, other.lid) {
             (None, None) => path.from.class() == path.to.class(),
-            (ours, theirs) => ours.is_some() && theirs.is_some(),
+            // Only the subnet manager knows a way through a router, and only rdmacm asks it.
+            (Some(_), Some(_)) => closeness(path.from.address, path.to.address) >= SUBNET_PREFIX_BITS,
+            _ => false,
         };
         let mut paths: Vec<_> = pairs.filter(fits).collect();
         paths.sort_by_key(|path| (path.from.class(), Reverse(closeness(path.from.address, path.to.address))));
         paths.truncate(MOST_GIDS);
         paths
     }
+}
+
+/// The ports in `address`, unless its entry is damaged.
+pub fn ports_of(address: &Address) -> Option<Vec<PortAddress>> {
+    let ports: Vec<PortAddress> = postcard::from_bytes(address.entry(NAME)?).ok()?;
+    (1..=MOST_PORTS).contains(&ports.len()).then_some(ports)
+}
+
+/// The pairs of one of our ports and one of a peer's, in the order in which to try them. Among equals, ports of one
+/// name come first, since a site cables those to the same fabric.
+pub fn port_pairs(ours: &[PortAddress], theirs: &[PortAddress]) -> Vec<[usize; 2]> {
+    let mut pairs = Vec::from_iter((0..ours.len()).flat_map(|from| (0..theirs.len()).map(move |to| [from, to])));
+    pairs.sort_by_key(|&[from, to]| {
+        let (from, to) = (&ours[from], &theirs[to]);
+        (Reverse(u8::from(from.is_preferred) + u8::from(to.is_preferred)), from.name != to.name)
+    });
+    pairs
 }
 
 impl fmt::Display for PortAddress {
@@ -142,6 +165,7 @@ mod tests {
         let gids = gids.iter().enumerate().map(gid).collect();
         PortAddress {
             name: String::new(),
+            is_preferred: true,
             lid,
             needs_gids: lid.is_none(),
             gids,
@@ -169,11 +193,20 @@ mod tests {
     }
 
     #[test]
+    fn preferred_ports_are_paired_first_and_then_those_of_one_name() {
+        let port = |name: &str, is_preferred| PortAddress { name: name.into(), is_preferred, ..address(None, &[]) };
+        let [ours, theirs] = [["a", "b"], ["b", "a"]].map(|names| names.map(|name| port(name, true)));
+        assert_eq!(port_pairs(&ours, &theirs), [[0, 1], [1, 0], [0, 0], [1, 1]]);
+        let [ours, theirs] = [["a", "b"], ["b", "a"]].map(|[near, far]| [port(near, true), port(far, false)]);
+        assert_eq!(port_pairs(&ours, &theirs), [[0, 0], [0, 1], [1, 0], [1, 1]]);
+    }
+
+    #[test]
     fn infiniband_uses_lids_within_a_subnet_and_never_meets_roce() {
         let [ours, near, far] =
             [(1, "fe80::1"), (2, "fe80::2"), (3, "fec0::3")].map(|(lid, gid)| address(Some(lid), &[(gid, false)]));
         let path = |other| ours.paths(other).first().map(|path| (path.lid, path.is_global));
-        assert_eq!([path(&near), path(&far)], [Some((Some(2), false)), Some((Some(3), true))]);
+        assert_eq!([path(&near), path(&far)], [Some((Some(2), false)), None]);
         assert_eq!(path(&address(None, &[("fe80::2", false)])), None);
         let virtual_function = PortAddress { needs_gids: true, ..near.clone() };
         assert!(ours.paths(&virtual_function)[0].is_global && virtual_function.paths(&ours)[0].is_global);

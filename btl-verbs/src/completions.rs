@@ -1,73 +1,81 @@
 //! Completions. They are polled without a sink, and what the sink must be told waits in one queue, in order.
 
-use estafet_btl::{Failure, Flow, Frame, KINDS, Limits, Sink};
+use estafet_btl::{Failure, Flow, Frame, KINDS, Sink};
 use estafet_sys::verbs::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
 
-use crate::adapter::SLOT_OVERHEAD;
 use crate::ibv::{Batch, Completion};
-use crate::link::{Phase, SEND};
+use crate::link::{Phase, QpId, SEND};
 use crate::state::{Report, VerbsBtl};
-use crate::wire::{self, GOODBYE};
+use crate::wire::{self, DISCONNECT, GOODBYE, Greeting};
 
 /// Receive buffers are posted again this many at a time, or by quarters if there are few.
 const REPOST_BATCH: usize = 16;
 
 impl VerbsBtl {
-    /// Takes one batch from the completion queue, and says whether there was any.
+    /// Takes one batch from the completion queue of each port in use, and says whether there was any.
     #[inline]
-    pub(crate) fn poll_cq(&mut self) -> bool {
-        let mut space = Batch::new();
-        let batch = self.adapter.queue.poll(&mut space);
-        for completion in batch {
-            self.complete(completion);
+    pub(crate) fn poll_cqs(&mut self) -> bool {
+        let mut any = false;
+        for port in 0..self.ports.len() {
+            if self.ports[port].links > 0 {
+                let mut space = Batch::new();
+                for completion in self.ports[port].adapter.queue.poll(&mut space) {
+                    self.complete(port, completion);
+                    any = true;
+                }
+            }
         }
-        !batch.is_empty()
+        self.needs_upkeep |= any && !self.unsettled.is_empty();
+        any
     }
 
     #[inline(always)]
-    fn complete(&mut self, completion: &Completion) {
-        let qp = completion.qp_num;
+    fn complete(&mut self, port: usize, completion: &Completion) {
+        let qp = QpId::new(port, completion.qp_num);
         let number = completion.wr_id as u32;
         let is_send = completion.wr_id & SEND != 0;
         let succeeded = completion.status == IBV_WC_SUCCESS;
         if !is_send && succeeded {
-            return self.reports.push_back(Report::Received { qp, slot: number, len: completion.byte_len });
+            return self.reports.push_back((qp, Report::Received { slot: number, len: completion.byte_len }));
         }
         if !succeeded {
-            self.complete_in_error(completion);
+            self.complete_in_error(qp, completion);
         }
         let Some(&index) = self.by_qp.get(&qp).filter(|_| is_send) else { return };
         let before = self.links[index].outstanding();
         while let Some(held) = self.links[index].retire(number) {
-            let ticket = self.release(held).filter(|_| succeeded);
-            self.reports.extend(ticket.map(|ticket| Report::RdmaDone { qp, ticket }));
+            // What fails on a rail is copied. What fails on the main link ends with the peer.
+            let ticket = self.release(port, held).filter(|_| succeeded || self.links[index].is_rail);
+            self.reports.extend(ticket.map(|ticket| (qp, Report::RdmaDone { ticket, succeeded })));
             if matches!(self.links[index].phase, Phase::Draining(..)) && self.links[index].is_idle() {
-                self.reports.push_back(Report::Drained { qp });
+                self.reports.push_back((qp, Report::Drained));
             }
         }
-        self.outstanding = self.outstanding + self.links[index].outstanding() - before;
+        self.ports[port].outstanding = self.ports[port].outstanding + self.links[index].outstanding() - before;
     }
 
     #[cold]
-    fn complete_in_error(&mut self, completion: &Completion) {
+    fn complete_in_error(&mut self, qp: QpId, completion: &Completion) {
         if completion.wr_id & SEND == 0 {
-            self.repost(completion.wr_id as u32);
+            self.repost(qp.port(), completion.wr_id as u32);
         }
-        if let Some(&index) = self.by_qp.get(&completion.qp_num) {
-            let is_flush = completion.status == IBV_WC_WR_FLUSH_ERR;
-            let why =
-                if is_flush { "its queue pair has failed".into() } else { self.adapter.queue.explain(completion) };
+        if let Some(&index) = self.by_qp.get(&qp) {
+            let why = match completion.status {
+                IBV_WC_WR_FLUSH_ERR => "its queue pair has failed".into(),
+                _ => self.ports[qp.port()].adapter.queue.explain(completion),
+            };
             self.break_link(index, &why);
         }
     }
 
     #[inline(always)]
-    pub(crate) fn repost(&mut self, slot: u32) {
-        self.spent_slots.push(slot);
-        if self.spent_slots.len() >= REPOST_BATCH.min(self.inbound.count / 4) {
-            let posted = self.adapter.receives.post(&self.inbound, &self.spent_slots);
-            self.spent_slots.clear();
-            posted.unwrap_or_else(|error| self.break_all(&error.to_string()));
+    pub(crate) fn repost(&mut self, number: usize, slot: u32) {
+        let port = &mut self.ports[number];
+        port.spent_slots.push(slot);
+        if port.spent_slots.len() >= REPOST_BATCH.min(port.inbound.count / 4) {
+            let posted = port.adapter.receives.post(&port.inbound, &port.spent_slots);
+            port.spent_slots.clear();
+            posted.unwrap_or_else(|error| self.break_port(number, &error.to_string()));
         }
     }
 
@@ -75,14 +83,14 @@ impl VerbsBtl {
     #[inline]
     pub(crate) fn report(&mut self, sink: &mut impl Sink) -> bool {
         let mut any = false;
-        while let Some(&report) = self.reports.front() {
-            let flow = self.report_one(report, sink);
+        while let Some(&(qp, report)) = self.reports.front() {
+            let flow = self.report_one(qp, report, sink);
             if flow == Flow::Leave {
                 break;
             }
             self.reports.pop_front();
             if let Report::Received { slot, .. } = report {
-                self.repost(slot);
+                self.repost(qp.port(), slot);
             }
             any = true;
             if flow == Flow::Stop {
@@ -93,49 +101,39 @@ impl VerbsBtl {
     }
 
     #[inline(always)]
-    fn report_one(&mut self, report: Report, sink: &mut impl Sink) -> Flow {
-        let (Report::Received { qp, .. } | Report::RdmaDone { qp, .. } | Report::Drained { qp }) = report;
+    fn report_one(&mut self, qp: QpId, report: Report, sink: &mut impl Sink) -> Flow {
         let Some(&index) = self.by_qp.get(&qp) else { return Flow::Continue };
         let link = &mut self.links[index];
         match (report, &link.phase, link.peer) {
-            (Report::Received { slot, len, .. }, Phase::Up | Phase::Draining(_, true), Some(peer)) => {
-                match wire::decode(self.inbound.bytes(slot, len as usize)) {
+            (
+                Report::Received { slot, len },
+                Phase::Up | Phase::Disconnecting(_) | Phase::Draining(_, true),
+                Some(peer),
+            ) => {
+                let frame = wire::decode(self.ports[link.port].inbound.bytes(slot, len as usize));
+                match frame.filter(|_| !link.is_rail) {
                     Some(frame) if frame.kind < KINDS => {
                         link.heartbeats = 0;
                         link.has_received = true;
+                        link.last_used = self.uses;
                         return sink.frame(peer, frame);
                     }
                     Some(Frame { kind: GOODBYE, .. }) => self.on_goodbye(index, sink),
+                    Some(Frame { kind: DISCONNECT, .. }) => self.on_disconnect(index),
                     _ => self.drain(index, Failure::protocol("a malformed frame"), false),
                 }
             }
-            (Report::Received { slot, len, .. }, Phase::Starting, _) => self.on_ready(index, slot, len as usize, sink),
-            (Report::RdmaDone { ticket, .. }, Phase::Up | Phase::Draining(..), _) => sink.rdma_done(ticket, true),
-            (Report::Drained { .. }, ..) => self.report_lost(index, sink),
+            (Report::Received { slot, len }, Phase::Starting, _) => {
+                let frame = wire::decode(self.ports[link.port].inbound.bytes(slot, len as usize));
+                self.on_ready(index, frame.and_then(Greeting::read), sink);
+            }
+            (Report::RdmaDone { ticket, succeeded }, Phase::Up | Phase::Disconnecting(_) | Phase::Draining(..), _) => {
+                sink.rdma_done(ticket, succeeded);
+            }
+            (Report::Disconnected, Phase::Disconnecting(_), _) => self.finish_disconnecting(index),
+            (Report::Drained, ..) => self.on_drained(index, sink),
             _ => {}
         }
         Flow::Continue
-    }
-
-    #[cold]
-    fn on_ready(&mut self, index: usize, slot: u32, len: usize, sink: &mut impl Sink) {
-        let sizes = self.adapter.sizes;
-        let identity = self.links[index].identity;
-        let Some((most, name)) = wire::decode(self.inbound.bytes(slot, len)).and_then(wire::read_ready) else {
-            return self.drain(index, Failure::protocol("a malformed first frame"), false);
-        };
-        let most = most.min(sizes.slot - SLOT_OVERHEAD);
-        let limits = Limits::new(most.min(self.eager_limit), most, sizes.piece);
-        let Some(peer) = sink.connected(identity, name, limits) else {
-            self.manager.finish(identity);
-            return self.drain(index, Failure::died(), false);
-        };
-        self.by_peer.resize(self.by_peer.len().max(peer.index() + 1), usize::MAX);
-        self.by_peer[peer.index()] = index;
-        self.links[index].peer = Some(peer);
-        self.links[index].enter(Phase::Up);
-        if !self.links[index].is_initiator {
-            self.send_ready(index);
-        }
     }
 }

@@ -18,6 +18,9 @@ pub trait ConnectMethod: Send {
     /// Opens a call to `to` for our queue pair of this number. Returns false if there is no path there.
     fn open(&mut self, call: Call, to: &PortAddress, qp_number: u32) -> bool;
 
+    /// Whether `call` is open here.
+    fn has(&self, call: Call) -> bool;
+
     /// Sends a request, or an answer. After `connect_qp`, the answer tells of our queue pair.
     fn send(&mut self, call: Call, message: Vec<u8>, now: Instant);
 

@@ -11,13 +11,13 @@ mod memory;
 mod qp;
 mod queues;
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::io;
 use std::ptr::NonNull;
 
 pub use device::{Device, Event, Port};
-pub use memory::{Registrar, Slots, Span};
-pub use qp::{Ah, Operation, Qp};
+pub use memory::{Mr, Slots, Span};
+pub use qp::{Ah, LONGEST_LIST, Operation, Qp};
 pub use queues::{Batch, Completion, Cq, Srq};
 
 /// A pointer to an object of one of the libraries, which its holder destroys.
@@ -32,6 +32,12 @@ impl<T> Handle<T> {
     /// For the result of the call `what`, which sets `errno` if it fails.
     fn new(what: &str, pointer: *mut T) -> io::Result<Self> {
         NonNull::new(pointer).map(Self).ok_or_else(|| named(what, io::Error::last_os_error()))
+    }
+
+    /// For a call that may fail without setting `errno`, as Broadcom's `ibv_create_qp` does.
+    fn from_call(what: &str, call: impl FnOnce() -> *mut T) -> io::Result<Self> {
+        nix::errno::Errno::set_raw(libc::EINVAL);
+        Self::new(what, call())
     }
 
     #[inline(always)]
@@ -60,4 +66,13 @@ fn named(what: &str, error: io::Error) -> io::Error {
 unsafe fn text(string: *const c_char) -> String {
     // SAFETY: `string` ends in NUL, and the library does not change it.
     unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
+}
+
+/// A function that only later releases of libibverbs have. The library must have been loaded.
+fn optional_function(name: &CStr) -> Option<NonNull<c_void>> {
+    // SAFETY: both take C strings, and neither loads or runs anything.
+    unsafe {
+        let library = NonNull::new(libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD))?;
+        NonNull::new(libc::dlsym(library.as_ptr(), name.as_ptr()))
+    }
 }

@@ -1,12 +1,11 @@
-//! Links that come, are probed, fail and go.
+//! Links that are probed, fail and go, and the peers that are lost with them.
 
-use estafet_btl::{Failure, FailureKind, Payload, PeerId, Sink};
+use estafet_btl::{Failure, FailureKind, PeerId, Sink};
 
 use crate::ibv::{self, Operation};
-use crate::link::{Held, Link, Phase};
-use crate::state::{Report, VerbsBtl};
-use crate::wire::{GOODBYE, Head};
-use crate::wireup::Event;
+use crate::link::{Held, Link, Phase, QpId, SEND};
+use crate::state::{NO_LINK, Report, VerbsBtl};
+use crate::wireup::{Command, Event};
 
 /// An initiator that has not sent READY after this many heartbeats is probed. Its queue pair may not have been ready before.
 const HEARTBEATS_TO_START: u32 = 6;
@@ -17,41 +16,45 @@ impl VerbsBtl {
     #[cold]
     pub(crate) fn handle(&mut self, event: Event) {
         match event {
-            Event::Up(identity, qp, is_initiator) => {
-                let number = qp.number;
-                let index = self.links.insert(Link::new(identity, qp, is_initiator, self.adapter.sizes.depth));
-                self.by_qp.insert(number, index);
-                if is_initiator {
-                    self.send_ready(index);
-                }
-            }
-            Event::Device(ibv::Event::QueuePair(number, what)) => {
-                if let Some(&index) = self.by_qp.get(&number) {
+            Event::Up(connected) => self.add_link(connected),
+            Event::Device(port, ibv::Event::QueuePair(number, what)) => {
+                if let Some(&index) = self.by_qp.get(&QpId::new(port, number)) {
                     self.break_link(index, &what);
                 }
             }
-            Event::Device(ibv::Event::Fatal(what)) => self.break_all(&what),
-            Event::Device(ibv::Event::Port(port, what)) if port == self.adapter.port => self.port_event = what,
-            Event::Device(_) => {}
+            Event::Device(port, ibv::Event::Fatal(what)) => self.break_port(port, &what),
+            Event::Device(port, ibv::Event::Port(number, what)) if number == self.ports[port].adapter.port => {
+                self.ports[port].event = what;
+            }
+            Event::Device(..) => {}
             Event::Heartbeat => self.heartbeat(),
+            Event::Evict(links) => {
+                self.evictions += links;
+                self.needs_upkeep = true;
+            }
         }
-    }
-
-    /// READY is the same for every peer, and has the last slot to itself.
-    pub(crate) fn send_ready(&mut self, index: usize) {
-        let ready = self.outbound.span(self.outbound.count as u32 - 1, self.ready_len);
-        self.post(index, Operation::Send(ready), Some(Held::Nothing));
     }
 
     /// Only a request shows that a peer has died, so a link that has none is probed.
     fn heartbeat(&mut self) {
-        self.adapter.cache().apply_changes();
-        for index in self.links.iter().map(|(index, _)| index).collect::<Vec<_>>() {
+        self.registrations.cache().apply_changes();
+        for peer in std::mem::take(&mut self.awaited) {
+            self.remotes.entry(peer).and_modify(|remote| remote.is_awaited = false);
+            if self.main_link(peer) == NO_LINK {
+                self.reconnect(peer);
+            }
+        }
+        for index in Vec::from_iter(self.links.iter().map(|(index, _)| index)) {
             let link = &mut self.links[index];
             link.heartbeats = link.heartbeats.saturating_add(1);
+            if matches!((&link.phase, link.heartbeats), (Phase::Disconnecting(_), 2)) {
+                // Its peer may be stopped, so another link makes the room.
+                self.evictions += 1;
+                self.needs_upkeep = true;
+            }
             let may_probe = link.is_idle() && link.has_room();
             match (&link.phase, link.heartbeats) {
-                (Phase::Up, 2..) | (Phase::Starting, HEARTBEATS_TO_START..) if may_probe => {
+                (Phase::Up | Phase::Disconnecting(_), 2..) | (Phase::Starting, HEARTBEATS_TO_START..) if may_probe => {
                     self.post(index, Operation::Probe, Some(Held::Nothing));
                 }
                 (Phase::Draining(..), HEARTBEATS_TO_DRAIN) => self.give_up_draining(index),
@@ -64,28 +67,46 @@ impl VerbsBtl {
         }
     }
 
-    fn destroy(&mut self, index: usize) {
+    /// Destroys the queue pair, and returns the tickets of the RDMA that was still under way.
+    fn destroy_with_tickets(&mut self, index: usize) -> Vec<usize> {
+        self.end_burst();
         // Some providers discard its completions with it, and those have buffers of the shared queue.
-        while self.poll_cq() {}
-        self.outstanding -= self.links[index].outstanding();
-        self.by_qp.remove(&self.links[index].qp.number);
-        for held in self.links.remove(index).abandon() {
-            self.release(held);
+        while self.poll_cqs() {}
+        let link = self.links.remove(index);
+        let Link { port, call, .. } = link;
+        self.by_qp.remove(&link.id());
+        self.ports[port].links -= 1;
+        self.ports[port].outstanding -= link.outstanding();
+        let tickets = link.abandon().filter_map(|held| self.release(port, held)).collect();
+        self.manager.command(Command::Destroyed(call));
+        // A link that is starting may be waiting for one of its buffers.
+        self.needs_upkeep |= !self.unsettled.is_empty();
+        tickets
+    }
+
+    pub(crate) fn destroy(&mut self, index: usize) {
+        self.destroy_with_tickets(index);
+    }
+
+    pub(crate) fn destroy_rail(&mut self, peer: PeerId) {
+        if let Some(rail) = self.remotes.get_mut(&peer).and_then(|remote| remote.rail.take()) {
+            self.destroy(rail);
         }
     }
 
     /// Ends a link because the adapter has reported `what`.
     #[cold]
     pub(crate) fn break_link(&mut self, index: usize, what: &str) {
-        let port = self.port_event.as_ref().map_or(String::new(), |event| format!(", after \"{event}\""));
-        let why = format!("{} reports \"{what}\"{port}", self.adapter.name);
+        let port = &self.ports[self.links[index].port];
+        let event = port.event.as_ref().map_or(String::new(), |event| format!(", after \"{event}\""));
+        let why = format!("{} reports \"{what}\"{event}", port.adapter.name);
         let remedy = "see whether it still runs; if so, check the fabric (`ibv_devinfo`, the kernel log), or raise btl_verbs_ib_timeout";
         self.drain(index, Failure::cut_off(why, remedy), true);
     }
 
     #[cold]
-    pub(crate) fn break_all(&mut self, what: &str) {
-        for index in Vec::from_iter(self.links.iter().map(|(index, _)| index)) {
+    pub(crate) fn break_port(&mut self, port: usize, what: &str) {
+        for index in Vec::from_iter(self.links.iter().filter(|(_, link)| link.port == port).map(|(index, _)| index)) {
             self.break_link(index, what);
         }
     }
@@ -93,14 +114,16 @@ impl VerbsBtl {
     /// Stops the queue pair. When one last request has been flushed, the adapter no longer touches our memory.
     #[cold]
     pub(crate) fn drain(&mut self, index: usize, failure: Failure, delivers: bool) {
+        self.post_staged();
         let link = &mut self.links[index];
         match &mut link.phase {
-            Phase::Starting | Phase::Up => {
+            Phase::Starting | Phase::Up | Phase::Disconnecting(_) => {
                 link.enter(Phase::Draining(failure, delivers));
                 link.qp.fail();
-                match link.post(Operation::Probe, Some(Held::Nothing)) {
-                    Ok(()) => self.outstanding += 1,
-                    Err(_) => self.give_up_draining(index),
+                self.ports[link.port].outstanding += 1;
+                let id = SEND | u64::from(link.add_request(Some(Held::Nothing)));
+                if link.qp.post(id, Operation::Probe, true).is_err() {
+                    self.give_up_draining(index);
                 }
             }
             Phase::Draining(_, still_delivers) => *still_delivers &= delivers,
@@ -110,7 +133,7 @@ impl VerbsBtl {
 
     fn give_up_draining(&mut self, index: usize) {
         self.links[index].is_stuck = true;
-        self.reports.push_back(Report::Drained { qp: self.links[index].qp.number });
+        self.reports.push_back((self.links[index].id(), Report::Drained));
     }
 
     /// The peer has said goodbye. It has no RDMA under way, so only our own needs draining.
@@ -123,52 +146,80 @@ impl VerbsBtl {
             _ if link.slots + link.transfers > 0 => self.drain(index, Failure::closed(), false),
             _ => {
                 link.enter(Phase::Draining(Failure::closed(), false));
-                self.report_lost(index, sink);
+                self.on_drained(index, sink);
             }
         }
     }
 
-    /// Reports a link that has drained.
     #[cold]
-    pub(crate) fn report_lost(&mut self, index: usize, sink: &mut impl Sink) {
+    pub(crate) fn on_drained(&mut self, index: usize, sink: &mut impl Sink) {
         let link = &mut self.links[index];
-        let Phase::Draining(failure, _) = link.enter(Phase::Gone) else { return };
-        // A peer may have closed in good order before it learnt that the link was up.
-        let failure =
-            if link.has_received || failure.kind != FailureKind::Died { failure } else { failure.before_any_link() };
-        let requested = self.manager.finish(link.identity);
-        link.peer.inspect(|peer| self.by_peer[peer.index()] = usize::MAX);
-        let peer = link.peer.or(requested);
-        // Nothing else makes the adapter stop touching the requests' memory.
-        if link.is_stuck {
-            self.destroy(index);
+        let Phase::Draining(failure, delivers) = link.enter(Phase::Gone) else { return };
+        let Link { identity, peer, is_rail, is_stuck, has_received, .. } = *link;
+        if delivers && link.sent_disconnect && link.received_disconnect {
+            // The peer has destroyed its end before it acknowledged our last request. It notices if that did not arrive.
+            return self.finish_disconnecting(index);
         }
-        if let Some(peer) = peer {
-            sink.lost(peer, failure);
+        self.needs_upkeep |= self.evictions > 0;
+        // Nothing else makes the adapter stop touching the requests' memory.
+        let abandoned = if is_stuck { self.destroy_with_tickets(index) } else { Vec::new() };
+        if is_rail {
+            if let Some(remote) = peer.and_then(|peer| self.remotes.get_mut(&peer)) {
+                remote.rail = None;
+                abandoned.into_iter().for_each(|ticket| sink.rdma_done(ticket, false));
+            }
+            return;
+        }
+        let requested = self.manager.finish(identity);
+        match (peer, self.by_identity.get(&identity).copied()) {
+            (Some(peer), _) => {
+                self.main_links[peer.index()] = NO_LINK;
+                // A peer may have closed in good order before it learnt that its first link was up.
+                let has_worked =
+                    has_received || self.remotes[&peer].has_reconnected || failure.kind != FailureKind::Died;
+                self.lose(peer, if has_worked { failure } else { failure.before_any_link() }, sink);
+            }
+            (None, Some(peer)) => self.lose(peer, failure, sink),
+            (None, None) => {
+                let failure = if failure.kind == FailureKind::Died { failure.before_any_link() } else { failure };
+                self.manager.command(Command::Refuse(identity, failure.clone()));
+                requested.into_iter().for_each(|peer| sink.lost(peer, failure.clone()));
+            }
         }
     }
 
-    /// Says goodbye on every link, and returns a peer that has not acknowledged that yet.
-    pub(crate) fn send_goodbyes(&mut self) -> Option<PeerId> {
-        self.poll_cq();
-        while let Some(report) = self.reports.pop_front() {
-            let Report::Received { qp, slot, len } = report else { continue };
-            if let (Some(&index), [GOODBYE, ..]) = (self.by_qp.get(&qp), self.inbound.bytes(slot, len as usize)) {
-                // It may not stay to acknowledge ours, and needs none.
-                self.links[index].sent_goodbye = true;
-                self.links[index].peer = None;
-            }
-            self.repost(slot);
+    /// No link to `peer` could be made.
+    #[cold]
+    pub(crate) fn on_dial_failed(&mut self, peer: PeerId, failure: Failure, sink: &mut impl Sink) {
+        if !self.remotes.contains_key(&peer) {
+            return sink.lost(peer, failure);
         }
-        let mut awaited = None;
-        for index in self.by_peer.clone() {
-            if self.links.get(index).is_some_and(|link| !link.sent_goodbye) {
-                self.links[index].sent_goodbye =
-                    self.send_frame(index, &Head::new(GOODBYE, &[]), Payload::NONE, true).is_ok();
-            }
-            let link = self.links.get(index).filter(|link| matches!(link.phase, Phase::Up));
-            awaited = link.filter(|link| !(link.sent_goodbye && link.is_idle())).and_then(|link| link.peer).or(awaited);
+        let why = format!("its queue pair had been closed as idle, and it now {}", failure.cause);
+        let remedy = format!(
+            "{}. If it is stopped in a debugger, raise btl_verbs_connect_timeout or btl_verbs_max_queue_pairs",
+            failure.remedy
+        );
+        self.lose(peer, Failure::cut_off(why, &remedy), sink);
+    }
+
+    /// Gives up on a peer that has been connected. It is reported once its main link, if it has one, has drained.
+    pub(crate) fn lose(&mut self, peer: PeerId, failure: Failure, sink: &mut impl Sink) {
+        match self.main_link(peer) {
+            NO_LINK if self.forget(peer, &failure) => sink.lost(peer, failure),
+            NO_LINK => {}
+            index => self.drain(index, failure, true),
         }
-        awaited
+    }
+
+    /// Drops all that is kept of a peer without a main link, and says whether there was anything.
+    pub(crate) fn forget(&mut self, peer: PeerId, failure: &Failure) -> bool {
+        self.destroy_rail(peer);
+        let Some(remote) = self.remotes.remove(&peer) else { return false };
+        let identity = remote.address.token.identity();
+        self.by_identity.remove(&identity);
+        self.manager.finish(identity);
+        self.manager.command(Command::Refuse(identity, failure.clone()));
+        self.needs_upkeep |= !self.unsettled.is_empty();
+        true
     }
 }

@@ -1,20 +1,22 @@
-//! One peer's queue pair, and the accounting of its send queue.
+//! One queue pair, and the accounting of its send queue.
 //!
 //! ```text
-//!              READY both ways               GOODBYE
-//!   starting ──────────────────► up ─────────────────────────────► gone
-//!       └─────────────────────────┴──► draining ───────────────────┘
-//!          an error, or we give up               the last request is flushed
+//!                                ┌──► disconnecting ──► destroyed      DISCONNECT both ways
+//!              READY both ways   │          │
+//!   starting ──────────────────► up ────────┼─────────────────────► gone      GOODBYE
+//!       └─────────────────────────┴─────────┴──► draining ──────────┘
+//!          an error, or we give up                    the last request is flushed
 //! ```
 
 use std::collections::VecDeque;
-use std::io;
-use std::sync::Arc;
 
-use estafet_btl::{Failure, Identity, PeerId};
+use estafet_btl::connection::Call;
+use estafet_btl::{Failure, Identity, PeerId, Token};
 use estafet_rcache::Lease;
 
-use crate::ibv::{Operation, Qp};
+use crate::ibv::Qp;
+use crate::remote::Remote;
+use crate::wireup::Connected;
 
 /// In the id of a work request: it is not a receive, and the rest is its number on its link.
 pub const SEND: u64 = 1 << 63;
@@ -24,6 +26,8 @@ const SIGNAL_EVERY: u32 = 16;
 pub enum Phase {
     Starting,
     Up,
+    /// It takes no more frames to send. With the number of our DISCONNECT, once that is posted.
+    Disconnecting(Option<u32>),
     /// With whether the frames that have arrived still count.
     Draining(Failure, bool),
     Gone,
@@ -36,17 +40,46 @@ pub enum Held {
     Rdma { ticket: usize, lease: Lease },
 }
 
+/// Names a queue pair among those of all ports. An adapter's numbers have 24 bits.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct QpId(u32);
+
+impl QpId {
+    #[inline(always)]
+    pub fn new(port: usize, number: u32) -> Self {
+        Self((port as u32) << 24 | number)
+    }
+
+    #[inline(always)]
+    pub fn port(self) -> usize {
+        (self.0 >> 24) as usize
+    }
+}
+
 pub struct Link {
-    pub qp: Arc<Qp>,
+    pub qp: Qp,
+    pub port: usize,
+    pub call: Call,
     pub identity: Identity,
-    pub is_initiator: bool,
-    /// Known once it has been up.
+    /// The peer's token, if this end is the initiator.
+    pub listener: Option<Token>,
+    /// It carries only RDMA reads, beside the peer's main link.
+    pub is_rail: bool,
+    /// Known once it has been up, and which of that peer's ports it leads to.
     pub peer: Option<PeerId>,
+    pub remote_port: usize,
+    /// What the peer's READY has said, until the link is up.
+    pub greeted_by: Option<Box<Remote>>,
     pub phase: Phase,
     /// The heartbeats since it entered that phase, or, while it is up, since its last frame.
     pub heartbeats: u32,
+    /// When it last carried anything, by the transport's count of uses.
+    pub last_used: u64,
     pub has_received: bool,
+    pub sent_ready: bool,
     pub sent_goodbye: bool,
+    pub sent_disconnect: bool,
+    pub received_disconnect: bool,
     /// Its device does not flush it.
     pub is_stuck: bool,
     /// The numbers of the last request that was posted, that was signalled, and that has completed.
@@ -61,16 +94,25 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(identity: Identity, qp: Arc<Qp>, is_initiator: bool, depth: usize) -> Self {
+    pub fn new(Connected { call, peer: identity, port, qp, listener, is_rail }: Connected, depth: usize) -> Self {
         Self {
             qp,
+            port,
+            call,
             identity,
-            is_initiator,
+            listener,
+            is_rail,
             peer: None,
+            remote_port: 0,
+            greeted_by: None,
             phase: Phase::Starting,
             heartbeats: 0,
+            last_used: 0,
             has_received: false,
+            sent_ready: false,
             sent_goodbye: false,
+            sent_disconnect: false,
+            received_disconnect: false,
             is_stuck: false,
             posted: 0,
             signalled: 0,
@@ -80,6 +122,21 @@ impl Link {
             slots: 0,
             transfers: 0,
         }
+    }
+
+    #[inline(always)]
+    pub fn id(&self) -> QpId {
+        QpId::new(self.port, self.qp.number)
+    }
+
+    #[inline(always)]
+    pub fn is_up(&self) -> bool {
+        matches!(self.phase, Phase::Up)
+    }
+
+    #[inline(always)]
+    pub fn has_failed(&self) -> bool {
+        matches!(self.phase, Phase::Draining(..) | Phase::Gone)
     }
 
     pub fn enter(&mut self, phase: Phase) -> Phase {
@@ -109,21 +166,27 @@ impl Link {
         self.held.is_empty()
     }
 
-    /// Posts a request, which is signalled if it holds something. After an error, that comes back.
+    /// Accounts for a request that is about to be posted, and returns its number. If it holds something, it or a later
+    /// one in its list must be signalled.
     #[inline(always)]
-    pub fn post(&mut self, operation: Operation<'_>, held: Option<Held>) -> Result<(), (io::Error, Option<Held>)> {
-        let number = self.posted.wrapping_add(1);
-        if let Err(error) = self.qp.post(SEND | u64::from(number), operation, held.is_some()) {
-            return Err((error, held));
-        }
-        self.posted = number;
+    pub fn add_request(&mut self, held: Option<Held>) -> u32 {
+        self.posted = self.posted.wrapping_add(1);
         if let Some(held) = held {
             self.slots += usize::from(matches!(held, Held::Slot(_)));
             self.transfers += usize::from(matches!(held, Held::Rdma { .. }));
-            self.held.push_back((number, held));
-            self.signalled = number;
+            self.held.push_back((self.posted, held));
+            self.signalled = self.posted;
         }
-        Ok(())
+        self.posted
+    }
+
+    /// The number of the last request.
+    pub fn last_request(&self) -> u32 {
+        self.posted
+    }
+
+    pub fn has_completed(&self, number: u32) -> bool {
+        self.retired.wrapping_sub(number) as i32 >= 0
     }
 
     /// Request `number` has completed, and so have all before it. Returns what the oldest of them held.

@@ -4,9 +4,12 @@ use std::time::Duration;
 
 use estafet_mca::{Param, Spec};
 
+use crate::address::MOST_PORTS;
+
 pub(crate) static IF_INCLUDE: Param<Vec<String>> = Param::names(
     "btl_verbs_if_include",
-    "The only adapters or ports to use, such as `mlx5_0` or `mlx5_0:1`. A rank takes the nearest that is active.",
+    "The only adapters or ports to use, such as `mlx5_0` or `mlx5_0:1`. Of those that are active, a rank takes \
+     the fastest, and then the nearest.",
 );
 
 pub(crate) static IF_EXCLUDE: Param<Vec<String>> =
@@ -29,7 +32,7 @@ pub(crate) static PKEY: Param<usize> = Param::number(
     "btl_verbs_pkey",
     "0",
     0..=0xffff,
-    "The partition key. With 0 it is the first in the port's table. With rdmacm it is the IP interface's.",
+    "The partition key. With 0 it is the first with full membership in the port's table. With rdmacm it is the IP interface's.",
 );
 
 pub(crate) static SERVICE_LEVEL: Param<Option<usize>> = Param::number_or_auto(
@@ -41,7 +44,8 @@ pub(crate) static SERVICE_LEVEL: Param<Option<usize>> = Param::number_or_auto(
 pub(crate) static TRAFFIC_CLASS: Param<Option<usize>> = Param::number_or_auto(
     "btl_verbs_traffic_class",
     0..=255,
-    "The traffic class: on RoCE v2, the DSCP times four. With `auto` it is 0, or what rdmacm finds.",
+    "The traffic class: on RoCE v2, the DSCP times four. With `auto` it is what rdmacm finds, or else 106 \
+     on RoCE v2, and 0 elsewhere.",
 );
 
 pub(crate) static MTU: Param<&str> = Param::choice(
@@ -129,6 +133,40 @@ pub(crate) static RDMA_PIECE: Param<usize> = Param::number(
     "The pieces in which a long message is registered and moved. They are at most a sixteenth of what may be pinned.",
 );
 
+pub(crate) static MIN_RDMA_SIZE: Param<Option<usize>> = Param::number_or_auto(
+    "btl_verbs_min_rdma_size",
+    0..=1 << 40,
+    "Shorter messages are copied through the buffers, and not registered. With `auto` it is 32 KiB where \
+     registrations are cached, and 256 KiB elsewhere.",
+);
+
+pub(crate) static MAX_PORTS: Param<usize> = Param::number(
+    "btl_verbs_max_btls",
+    "2",
+    1..=MOST_PORTS,
+    "The ports that a rank opens. The second serves peers that the first does not reach, and shares long messages if \
+     it is as fast and as near.",
+);
+
+pub(crate) static MAX_QUEUE_PAIRS: Param<Option<usize>> = Param::number_or_auto(
+    "btl_verbs_max_queue_pairs",
+    2..=1 << 24,
+    "The reliable queue pairs that a rank has at a time. Beyond that it closes the least recently used, and connects \
+     again on demand. With `auto` the ranks on a host share seven eighths of the adapter's `max_qp`.",
+);
+
+pub(crate) static BURST_GAP: Param<Duration> = Param::duration(
+    "btl_verbs_burst_gap",
+    "20us",
+    "Sends to one peer that follow each other, and are waited for, within this time share a doorbell. With 0 none do.",
+);
+
+pub(crate) static RELAXED_ORDERING: Param<bool> = Param::flag(
+    "btl_verbs_relaxed_ordering",
+    "true",
+    "Whether the adapter may reorder its writes on the PCIe bus, which some processors need for full bandwidth.",
+);
+
 /// Every parameter of this transport.
 pub static ALL: &[&Spec] = &[
     &IF_INCLUDE.spec,
@@ -151,4 +189,9 @@ pub static ALL: &[&Spec] = &[
     &CQ_SIZE.spec,
     &MAX_INLINE.spec,
     &RDMA_PIECE.spec,
+    &MIN_RDMA_SIZE.spec,
+    &MAX_PORTS.spec,
+    &MAX_QUEUE_PAIRS.spec,
+    &BURST_GAP.spec,
+    &RELAXED_ORDERING.spec,
 ];

@@ -1,136 +1,166 @@
-//! Posting frames and RDMA.
+//! Posting frames.
 //!
 //! The adapters do the flow control: a sender whose peer has no receive buffer waits for as long as
 //! that lasts. That cannot deadlock, since a receiver empties its buffers whatever it is waiting for.
-//! A frame without payload is inline, so it needs nothing that a paused peer could hold.
+//! A frame without payload is inline, so it needs nothing that a stopped peer could hold.
 
-use std::ops::Range;
+use std::time::Instant;
 
-use estafet_btl::{Exposed, Full, Payload, Rdma, RemoteKey, Started};
-use estafet_rcache::Access;
+use estafet_btl::{Full, Payload, PeerId};
 
 use crate::ibv::Operation;
-use crate::link::{Held, Link, Phase};
-use crate::state::VerbsBtl;
+use crate::link::{Held, SEND};
+use crate::state::{NO_LINK, VerbsBtl};
 use crate::wire::Head;
 
-/// RDMA operations under way to one peer: enough to register one while the others move.
-const TRANSFERS: usize = 4;
-
-fn addresses(start: *const u8, len: usize) -> Range<usize> {
-    start.expose_provenance()..start.expose_provenance() + len
+/// When a frame is posted, and whether its completion is awaited.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Posting {
+    Now,
+    Staged,
+    /// The link is not idle until the frame has arrived.
+    Signalled,
 }
 
 impl VerbsBtl {
-    /// The link at `index`, if it is up and has room for a request.
+    /// The index of the link that takes frames for `peer`. If it has been closed as idle, a new one is asked for.
     #[inline(always)]
-    fn open_link(&mut self, index: usize) -> Result<&mut Link, Full> {
-        let is_cq_half_full = self.is_cq_half_full();
-        let has_room = |link: &Link| link.has_room() && (!is_cq_half_full || link.is_idle());
-        self.links.get_mut(index).filter(|link| matches!(link.phase, Phase::Up) && has_room(link)).ok_or(Full)
+    pub(crate) fn sending_link(&mut self, peer: PeerId) -> Result<usize, Full> {
+        let index = self.main_link(peer);
+        if self.links.get(index).is_some_and(|link| link.is_up()) {
+            return Ok(index);
+        }
+        if index == NO_LINK {
+            self.reconnect(peer);
+        }
+        Err(Full)
     }
 
-    /// Whether a flush of all requests would fill half of the completion queue. Each link then has one
-    /// more at a time, signalled, so that paused peers neither overrun the queue nor hold up the others.
     #[inline(always)]
-    fn is_cq_half_full(&self) -> bool {
-        self.outstanding >= self.adapter.sizes.completions / 2
+    pub(crate) fn has_room(&self, index: usize) -> bool {
+        let link = &self.links[index];
+        link.has_room() && (!self.ports[link.port].is_cq_half_full() || link.is_idle())
     }
 
-    /// A request that is refused ends the link.
+    /// Posts a request, which is signalled if it holds something. One that is refused ends the link, and is retired
+    /// with the request that drains it.
     #[inline(always)]
     pub(crate) fn post(&mut self, index: usize, operation: Operation<'_>, held: Option<Held>) {
-        match self.links[index].post(operation, held) {
-            Ok(()) => self.outstanding += 1,
-            Err((error, held)) => {
-                held.and_then(|held| self.release(held));
-                self.break_link(index, &error.to_string());
-            }
+        self.post_staged();
+        let link = &mut self.links[index];
+        let is_signalled = held.is_some();
+        let id = SEND | u64::from(link.add_request(held));
+        self.ports[link.port].outstanding += 1;
+        if let Err(error) = link.qp.post(id, operation, is_signalled) {
+            self.break_link(index, &error.to_string());
         }
     }
 
-    /// With `signal`, the link is not settled until the frame has arrived.
+    #[inline(always)]
+    pub(crate) fn post_staged(&mut self) {
+        if !self.staged.is_empty() {
+            self.post_list();
+        }
+    }
+
+    #[inline(never)]
+    fn post_list(&mut self) {
+        let index = self.staged.link;
+        let posted = self.links[index].qp.post_list(self.staged.requests(), self.staged.needs_signal);
+        self.staged.clear();
+        posted.unwrap_or_else(|error| self.break_link(index, &error.to_string()));
+    }
+
+    #[inline(never)]
+    fn stage(&mut self, index: usize, operation: Operation<'_>, held: Option<Held>) {
+        let link = &mut self.links[index];
+        self.staged.link = index;
+        self.staged.needs_signal |= held.is_some();
+        self.staged.push(SEND | u64::from(link.add_request(held)), operation);
+        self.ports[link.port].outstanding += 1;
+        if self.staged.is_full() {
+            self.post_list();
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn end_burst(&mut self) {
+        self.burst.end(Instant::now);
+        self.post_staged();
+    }
+
+    /// Sends a frame of the endpoint's. Unless it `may_stage` that, it refuses one that it would.
     #[inline(always)]
     pub(crate) fn send_frame(
+        &mut self,
+        peer: PeerId,
+        head: &Head,
+        payload: Payload<'_>,
+        may_stage: bool,
+    ) -> Result<(), Full> {
+        let index = self.sending_link(peer)?;
+        if !self.burst.is_on(index) {
+            self.end_burst();
+        } else if self.burst.is_staging() && !may_stage {
+            return Err(Full);
+        }
+        self.touch(index);
+        let posting = if self.burst.add_frame(index, Instant::now) { Posting::Staged } else { Posting::Now };
+        self.post_frame(index, head, payload, posting)
+    }
+
+    #[inline(always)]
+    pub(crate) fn post_frame(
         &mut self,
         index: usize,
         head: &Head,
         mut payload: Payload<'_>,
-        signal: bool,
+        posting: Posting,
     ) -> Result<(), Full> {
+        let link = &self.links[index];
         // A rank that only sends has not seen its completions.
-        if self.free_slots.is_empty() || self.links.get(index).is_some_and(|link| !link.has_room()) {
+        if self.ports[link.port].free_slots.is_empty() || !link.has_room() {
             std::hint::cold_path();
-            self.poll_cq();
+            self.post_staged();
+            self.poll_cqs();
         }
-        let signal = signal || self.is_cq_half_full();
-        let free = self.free_slots.len();
+        if !self.has_room(index) || self.links[index].has_failed() {
+            return Err(Full);
+        }
+        let link = &self.links[index];
+        let port = &mut self.ports[link.port];
         let head = head.bytes();
-        let link = self.open_link(index)?;
         let len = head.len() + payload.remaining();
-        if let (Payload::Bytes(bytes), true) = (&payload, len <= link.qp.most_inline) {
-            let signal = signal || link.is_signal_due();
-            self.post(index, Operation::Inline([head, bytes]), signal.then_some(Held::Nothing));
-            return Ok(());
+        let (operation, held) = match payload {
+            Payload::Bytes(bytes) if len <= link.qp.most_inline => {
+                let is_signalled = posting == Posting::Signalled || port.is_cq_half_full() || link.is_signal_due();
+                (Operation::Inline([head, bytes]), is_signalled.then_some(Held::Nothing))
+            }
+            _ => {
+                // A peer that is stopped keeps at most half of the buffers that the others have left.
+                let may_take = link.slots < port.free_slots.len();
+                let slot = port.free_slots.pop_if(|_| may_take).ok_or(Full)?;
+                let (start, rest) = port.outbound.bytes_mut(slot, len).split_at_mut(head.len());
+                start.copy_from_slice(head);
+                payload.take(rest);
+                (Operation::Send(port.outbound.span(slot, len)), Some(Held::Slot(slot)))
+            }
+        };
+        match posting {
+            Posting::Staged => self.stage(index, operation, held),
+            Posting::Now | Posting::Signalled => self.post(index, operation, held),
         }
-        // A peer that is paused keeps at most half of the buffers that the others have left.
-        let slot = (link.slots < free).then(|| self.free_slots.pop()).flatten().ok_or(Full)?;
-        let (start, rest) = self.outbound.bytes_mut(slot, len).split_at_mut(head.len());
-        start.copy_from_slice(head);
-        payload.take(rest);
-        self.post(index, Operation::Send(self.outbound.span(slot, len)), Some(Held::Slot(slot)));
         Ok(())
     }
 
-    pub(crate) fn start_rdma(&mut self, index: usize, operation: Rdma, ticket: usize) -> Started {
-        if !self.open_link(index).is_ok_and(|link| link.transfers < TRANSFERS) {
-            return Started::Full;
-        }
-        let (range, access) = match operation {
-            Rdma::Get(into, _) => (addresses(into.start(), into.capacity()), Access::LocalWrite),
-            Rdma::Put(from, _) => (addresses(from.bytes().as_ptr(), from.bytes().len()), Access::LocalRead),
-        };
-        let mut cache = self.adapter.cache();
-        let Some(lease) = cache.acquire(range.clone(), access) else { return Started::Refused };
-        let span = cache.registration(&lease).span(range.start, range.len());
-        drop(cache);
-        let operation = match operation {
-            Rdma::Get(_, at) => Operation::Read(span, at),
-            Rdma::Put(_, at) => Operation::Write(span, at),
-        };
-        self.post(index, operation, Some(Held::Rdma { ticket, lease }));
-        Started::Pending
-    }
-
-    /// The key has the adapter's in its low half, and our number for the lease in its high half.
-    pub(crate) fn expose(&mut self, memory: Exposed) -> Option<RemoteKey> {
-        let mut cache = self.adapter.cache();
-        let (range, access) = match memory {
-            Exposed::Writable(into) => (addresses(into.start(), into.capacity()), Access::RemoteWrite),
-            // An offer may wait for long, and must leave room for the pieces of other messages.
-            Exposed::Readable(from) if from.bytes().len() + TRANSFERS * self.adapter.sizes.piece > cache.room() => {
-                self.unoffered += 1;
-                return None;
-            }
-            Exposed::Readable(from) => (addresses(from.bytes().as_ptr(), from.bytes().len()), Access::RemoteRead),
-        };
-        let lease = cache.acquire(range.clone(), access)?;
-        let key = u64::from(cache.registration(&lease).remote_key);
-        Some(RemoteKey { address: range.start as u64, key: (self.exposed.insert(lease) as u64) << 32 | key })
-    }
-
-    pub(crate) fn unexpose(&mut self, key: RemoteKey) {
-        self.adapter.cache().release(self.exposed.remove((key.key >> 32) as usize));
-    }
-
-    /// Frees what a request held. Returns its ticket, if it has one.
+    /// Frees what a request on `port` held. Returns its ticket, if it has one.
     #[inline]
-    pub(crate) fn release(&mut self, held: Held) -> Option<usize> {
+    pub(crate) fn release(&mut self, port: usize, held: Held) -> Option<usize> {
         match held {
             Held::Nothing => {}
-            Held::Slot(slot) => self.free_slots.push(slot),
+            Held::Slot(slot) => self.ports[port].free_slots.push(slot),
             Held::Rdma { ticket, lease } => {
-                self.adapter.cache().release(lease);
+                self.registrations.cache().release(lease);
                 return Some(ticket);
             }
         }

@@ -163,6 +163,10 @@ impl ConnectMethod for Rdmacm {
         has_path
     }
 
+    fn has(&self, call: Call) -> bool {
+        self.handshakes.contains_key(&call)
+    }
+
     fn send(&mut self, call: Call, message: Vec<u8>, now: Instant) {
         let Some(handshake) = self.handshakes.get_mut(&call) else { return };
         if !handshake.paths.is_empty() {
@@ -180,8 +184,8 @@ impl ConnectMethod for Rdmacm {
     }
 
     fn connect_qp(&mut self, call: Call, qp: &Qp) -> io::Result<()> {
-        let handshake = self.handshakes.get_mut(&call).expect("its last message has just been read");
-        let id = handshake.id.as_ref().expect("the message came by an id");
+        let handshake = self.handshakes.get_mut(&call).expect("the call is open");
+        let id = handshake.id.as_ref().ok_or_else(|| io::Error::other("the peer has withdrawn its request"))?;
         self.adapter.connect(qp, |state| {
             let attr = id.attributes(state)?;
             let [max_rd_atomic, max_dest_rd_atomic] =

@@ -89,7 +89,7 @@ impl Udcm {
     pub fn open(adapter: &Arc<Adapter>, port: &mut PortAddress) -> io::Result<Self> {
         let count = adapter.sizes.datagrams;
         let queue = Cq::new(&adapter.device, 2 * count)?;
-        let slots = Slots::new(&adapter.device, 2 * count, DATAGRAM_SLOT)?;
+        let slots = Slots::new(&adapter.device, 2 * count, DATAGRAM_SLOT, false)?;
         let qp = Qp::unreliable(&queue, count)?;
         let attr =
             ibv_qp_attr { pkey_index: adapter.pkey_index, port_num: adapter.port, qkey: QKEY, ..Default::default() };
@@ -270,6 +270,10 @@ impl ConnectMethod for Udcm {
         true
     }
 
+    fn has(&self, call: Call) -> bool {
+        self.handshakes.contains_key(&call)
+    }
+
     fn send(&mut self, call: Call, message: Vec<u8>, now: Instant) {
         let Some(handshake) = self.handshakes.get_mut(&call) else { return };
         handshake.last_sent = Some(message);
@@ -282,7 +286,7 @@ impl ConnectMethod for Udcm {
     }
 
     fn connect_qp(&mut self, call: Call, qp: &Qp) -> io::Result<()> {
-        let handshake = self.handshakes.get_mut(&call).expect("its last message has just been read");
+        let handshake = self.handshakes.get_mut(&call).expect("the call is open");
         let adapter = &self.adapter;
         let first_psn = handshake.id as u32 & 0xff_ffff;
         let reads = adapter.reads.min(handshake.theirs.reads);

@@ -1,16 +1,21 @@
 //! What one send carries: a frame's kind and the length of its header, a byte each, then the header
-//! and the payload. Two more kinds are the link's own.
+//! and the payload. Three more kinds are the link's own.
 
-use estafet_btl::{Frame, KINDS, MAX_HEADER};
+use estafet_btl::{Frame, KINDS, MAX_HEADER, Token};
+use serde::{Deserialize, Serialize};
 
-/// The first send each way. Its header is the size of the sender's buffers, and its payload the sender's name.
-/// The initiator's shows the listener that both queue pairs are ready, and the answer that the path works.
+/// The first send each way, with a [`Greeting`]. The initiator's shows the listener that both queue pairs are ready,
+/// and the answer that the path works.
 pub const READY: u8 = KINDS;
 /// The sender has closed in good order.
 pub const GOODBYE: u8 = KINDS + 1;
+/// The sender's last on this queue pair, with none of its RDMA under way. It will connect again when it needs to.
+pub const DISCONNECT: u8 = KINDS + 2;
 
+/// Every buffer has room for this much payload. Two ports with all their addresses take about 1,300 bytes.
+pub const LONGEST_GREETING: usize = 2 << 10;
 pub const PREFIX_LEN: usize = 2;
-const LONGEST_NAME: usize = 200;
+pub const LONGEST_NAME: usize = 200;
 
 /// A prefix and a header.
 pub struct Head([u8; PREFIX_LEN + MAX_HEADER], usize);
@@ -30,16 +35,25 @@ impl Head {
     }
 }
 
-pub fn ready(most_payload: usize, name: &str) -> Vec<u8> {
-    let name = &name[..name.floor_char_boundary(LONGEST_NAME)];
-    [Head::new(READY, &(most_payload as u32).to_le_bytes()).bytes(), name.as_bytes()].concat()
+/// What each end tells the other of itself. It is enough to connect again, which the listener could not otherwise.
+#[derive(Serialize, Deserialize)]
+pub struct Greeting {
+    /// The longest payload that its buffers take.
+    pub most_payload: usize,
+    /// Which of its ports has this queue pair.
+    pub port: usize,
+    pub name: String,
+    /// Its token, masked with the listener's.
+    pub token: Token,
+    /// This transport's entry in its address.
+    pub entry: Vec<u8>,
 }
 
-/// The longest payload that the sender of a `READY` can take, and its name.
-pub fn read_ready(frame: Frame<'_>) -> Option<(usize, &str)> {
-    let most_payload = u32::from_le_bytes(frame.header.try_into().ok()?) as usize;
-    let is_sound = frame.kind == READY && most_payload > 0 && frame.payload.len() <= LONGEST_NAME;
-    is_sound.then_some(most_payload).zip(str::from_utf8(frame.payload).ok())
+impl Greeting {
+    pub fn read(frame: Frame<'_>) -> Option<Self> {
+        let greeting: Self = postcard::from_bytes(frame.payload).ok().filter(|_| frame.kind == READY)?;
+        (greeting.most_payload >= LONGEST_GREETING && greeting.name.len() <= LONGEST_NAME).then_some(greeting)
+    }
 }
 
 #[inline(always)]

@@ -30,6 +30,13 @@ impl Token {
         u128::from_ne_bytes(self.0) as u64
     }
 
+    /// Hides it from all who do not know `key`, or reveals it again. `owner` is its public name.
+    #[doc(hidden)]
+    pub fn masked(self, key: &Token, owner: Identity) -> Self {
+        let pad = Sha256::new_with_prefix("estafet mask").chain_update(key.0).chain_update(owner.0).finalize();
+        Self(std::array::from_fn(|i| self.0[i] ^ pad[i]))
+    }
+
     /// The public name of its holder.
     pub fn identity(&self) -> Identity {
         let digest = Sha256::new_with_prefix("estafet identity").chain_update(self.0).finalize();
@@ -113,6 +120,12 @@ impl Address {
     /// What `owner` added.
     pub fn entry(&self, owner: &str) -> Option<&[u8]> {
         self.entries.iter().find(|(name, _)| name == owner).map(|(_, entry)| &entry[..])
+    }
+
+    /// The same endpoint with no entry but that of `owner`, if there is one, which is now called `name`.
+    #[doc(hidden)]
+    pub fn with_only(&self, owner: &str, name: &str) -> Self {
+        Self { entries: Vec::from_iter(self.entry(owner).map(|entry| (name.into(), entry.into()))), ..self.clone() }
     }
 
     /// The form to publish. It starts with the wire version, in every release.

@@ -225,6 +225,14 @@ impl Connections {
         self.actions.push_back(Action::Fail(peer, failure));
     }
 
+    /// Makes a peer whose link is up idle again, since both ends are closing that link by agreement.
+    #[doc(hidden)]
+    pub fn forget(&mut self, peer: Identity) {
+        if matches!(self.peers.get(&peer), Some(State::Up)) {
+            self.peers.remove(&peer);
+        }
+    }
+
     /// Does what is due.
     pub fn tick(&mut self, now: Instant) {
         while let Some(oldest) =

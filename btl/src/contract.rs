@@ -46,17 +46,26 @@ pub struct Limits {
     pub rdma: usize,
     /// A frame that has been accepted may still be [staged](Transport::staged) in this process.
     pub stages: bool,
+    /// [`Transport::inject`] may be called.
+    #[doc(hidden)]
+    pub injects: bool,
 }
 
 impl Limits {
     /// With these fields.
     pub const fn new(eager: usize, fragment: usize, rdma: usize) -> Self {
-        Self { eager, fragment, rdma, stages: false }
+        Self { eager, fragment, rdma, stages: false, injects: true }
     }
 
     /// The same, for a link that stages frames.
     pub const fn staging(self) -> Self {
-        Self { stages: true, ..self }
+        Self { stages: true, injects: false, ..self }
+    }
+
+    /// The same, for a link that stages frames, but none that are injected.
+    #[doc(hidden)]
+    pub const fn staging_unless_injected(self) -> Self {
+        Self { stages: true, injects: true, ..self }
     }
 }
 
@@ -285,6 +294,13 @@ pub unsafe trait Transport {
     /// The frame may be *staged* until a flush or a poll, or for a few milliseconds.
     fn send(&mut self, peer: PeerId, kind: u8, header: &[u8], payload: Payload<'_>) -> Result<(), Full>;
 
+    /// Like `send`, but it refuses a frame that it would stage.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn inject(&mut self, peer: PeerId, kind: u8, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+        self.send(peer, kind, header, payload)
+    }
+
     /// Sends on what is staged.
     #[inline(always)]
     fn flush(&mut self) {}
@@ -364,6 +380,12 @@ pub unsafe trait Transport {
 
     /// Has `peer` handle the frames that have been sent to it soon, even if its program is outside the library.
     fn wake(&mut self, peer: PeerId) {
+        let _ = peer;
+    }
+
+    /// Somebody waits for `peer`. A transport that closes idle connections must now find out whether it still lives.
+    #[doc(hidden)]
+    fn check_liveness(&mut self, peer: PeerId) {
         let _ = peer;
     }
 

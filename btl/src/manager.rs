@@ -36,6 +36,11 @@ pub trait Wireup: Send {
     /// Gives the state machine one new call, message or hang-up. Returns false if there is none.
     fn receive(&mut self, context: &mut Context<Self::Event>, now: Instant) -> bool;
 
+    /// The transport wants a link to `peer`. A wireup with a limit on connections may start that later.
+    fn connect(&mut self, context: &mut Context<Self::Event>, peer: Address, now: Instant) {
+        context.connect(peer, now);
+    }
+
     /// Opens `call` to the listener of `peer`.
     fn open(&mut self, call: Call, peer: &Address, now: Instant) -> Result<(), Failure>;
 
@@ -58,6 +63,9 @@ pub trait Wireup: Send {
 
     /// Closes `call`, if it is open.
     fn close(&mut self, call: Call);
+
+    /// There will be no link to `peer`.
+    fn give_up(&mut self, _peer: Identity) {}
 
     /// What the user should check when `peer` does not answer. It follows a sentence that has no full stop yet.
     fn advice(&self, peer: Identity) -> String;
@@ -98,12 +106,23 @@ struct Shared {
 pub struct Context<E> {
     /// The handshake's state machine.
     pub connections: Connections,
+    /// The peers that this end is connecting to.
+    connecting: HashMap<Identity, Address>,
     events: mpsc::Sender<Event<E>>,
     shared: Arc<Shared>,
     has_posted: bool,
 }
 
 impl<E> Context<E> {
+    /// Starts to connect to `peer`, if that is idle, and says whether it was.
+    pub fn connect(&mut self, peer: Address, now: Instant) -> bool {
+        let was_idle = self.connections.dial(peer.token, &peer.name, now);
+        if was_idle {
+            self.connecting.insert(peer.token.identity(), peer);
+        }
+        was_idle
+    }
+
     /// Hands `event` to the transport, if that is still open, and has the engine polled.
     pub fn post(&mut self, event: E) {
         self.post_any(Event::Transport(event));
@@ -126,8 +145,6 @@ pub struct ConnectionManager<W: Wireup> {
     wireup: W,
     context: Context<W::Event>,
     commands: mpsc::Receiver<Command<W::Command>>,
-    /// The peers that this end is connecting to.
-    connecting: HashMap<Identity, Address>,
     name: String,
 }
 
@@ -139,8 +156,14 @@ impl<W: Wireup> ConnectionManager<W> {
         let (command_sender, commands) = mpsc::channel();
         let (event_sender, events) = mpsc::channel();
         let connections = Connections::new(&Address::new(own.token, name_to_send), Token::random()?);
-        let context = Context { connections, events: event_sender, shared: Arc::clone(&shared), has_posted: false };
-        let manager = Self { wireup, context, commands, connecting: HashMap::new(), name: own.name.clone() };
+        let context = Context {
+            connections,
+            connecting: HashMap::new(),
+            events: event_sender,
+            shared: Arc::clone(&shared),
+            has_posted: false,
+        };
+        let manager = Self { wireup, context, commands, name: own.name.clone() };
         Ok((manager, Handle { commands: command_sender, events, shared, connecting: HashMap::new() }))
     }
 
@@ -151,19 +174,20 @@ impl<W: Wireup> ConnectionManager<W> {
 
     /// Carries out the state machine's actions.
     fn act(&mut self, now: Instant) {
-        let Self { wireup, context, connecting, .. } = self;
+        let Self { wireup, context, .. } = self;
         while let Some(action) = context.connections.next_action() {
             match action {
                 // The wireup opens the calls for rails by itself.
                 Action::Dial(call, peer) => {
-                    if let Some(Err(failure)) = connecting.get(&peer).map(|address| wireup.open(call, address, now)) {
+                    let opened = context.connecting.get(&peer).map(|address| wireup.open(call, address, now));
+                    if let Some(Err(failure)) = opened {
                         context.connections.fail(peer, failure);
                     }
                 }
                 Action::Say(call, message) => wireup.send(call, message, false, now),
                 Action::Offer(call, _, message) => wireup.send(call, message, true, now),
                 Action::Up(call, identity, name) => {
-                    let peer = Peer { identity, name, address: connecting.remove(&identity) };
+                    let peer = Peer { identity, name, address: context.connecting.remove(&identity) };
                     if let Err(failure) = wireup.establish(context, call, peer, now) {
                         wireup.close(call);
                         context.connections.fail(identity, failure);
@@ -172,7 +196,8 @@ impl<W: Wireup> ConnectionManager<W> {
                 Action::Rail(call, peer) => wireup.add_rail(context, call, peer),
                 Action::HangUp(call) => wireup.close(call),
                 Action::Fail(peer, failure) => {
-                    connecting.remove(&peer);
+                    context.connecting.remove(&peer);
+                    wireup.give_up(peer);
                     context.post_any(Event::Failed(peer, failure));
                 }
                 Action::Notice(peer, text) => notice(&self.name, format_args!("{text}{}", wireup.advice(peer))),
@@ -197,11 +222,7 @@ impl<W: Wireup> ServiceTask for ConnectionManager<W> {
         self.context.shared.has_commands.reset();
         while let Ok(command) = self.commands.try_recv() {
             match command {
-                Command::Connect(address) => {
-                    if self.context.connections.dial(address.token, &address.name, now) {
-                        self.connecting.insert(address.token.identity(), address);
-                    }
-                }
+                Command::Connect(address) => self.wireup.connect(&mut self.context, address, now),
                 Command::Transport(command) => self.wireup.command(&mut self.context, command, now),
             }
         }

@@ -1,5 +1,6 @@
-//! `estafet doctor`: whether this host is fit for jobs, and what to do if it is not.
+//! `estafet doctor`: whether this host, or those of a launcher, are fit for jobs, and what to do if it is not.
 
+mod cluster;
 mod host;
 mod mpi_job;
 mod trial;
@@ -9,6 +10,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use estafet_bootstrap::{apparent_place, is_launched};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::mpi::Host;
@@ -35,6 +38,7 @@ pub struct Options {
 }
 
 /// What a check has found. The second text is the remedy.
+#[derive(PartialEq, Serialize, Deserialize)]
 enum Finding {
     Fine(String),
     /// Jobs run, but more slowly, or only some of them.
@@ -111,12 +115,26 @@ pub fn doctor(setup: &Setup, options: &Options) -> Result<ExitCode> {
     }
     let mut is_fit = true;
     let mut findings = Vec::new();
-    check(setup, |subject, finding| {
+    let mut tell = |subject: &str, finding: Finding| {
         is_fit &= matches!(finding, Finding::Fine(_)) || !(options.strict || matches!(finding, Finding::Error(..)));
         let (verdict, what, remedy) = finding.parts();
         findings.push(json!({ "check": subject, "verdict": verdict.to_lowercase(), "found": what, "remedy": remedy }));
         print(&if options.json { String::new() } else { finding.text(subject) }).map(drop)
-    })?;
+    };
+    match apparent_place().filter(|&(_, size)| size > 1 && is_launched(&setup.settings)).map(|_| cluster::join(setup)) {
+        None => check(setup, tell)?,
+        Some(Ok(world)) => {
+            let is_reporter = world.rank() == 0;
+            cluster::check(setup, world, tell)?;
+            if !is_reporter {
+                return Ok(ExitCode::SUCCESS);
+            }
+        }
+        Some(Err(error)) => {
+            tell("hosts", Finding::Fine(format!("this one is checked by itself, as {error}")))?;
+            check(setup, tell)?;
+        }
+    }
     if options.json {
         print(&format!("{}\n", json!({ "version": 1, "estafet": VERSION, "passed": is_fit, "findings": findings })))?;
     }
@@ -126,15 +144,8 @@ pub fn doctor(setup: &Setup, options: &Options) -> Result<ExitCode> {
 /// Only a transfer that fails is an error.
 fn check(setup: &Setup, mut tell: impl FnMut(&str, Finding) -> Result<()>) -> Result<()> {
     let settings = &setup.settings;
-    for warning in settings.warnings() {
-        tell("parameters", Finding::warning(warning, "correct or remove it; `estafet info` lists them all"))?;
-    }
-    let (rdma, has_rdma) = host::rdma(settings)?;
-    tell("RDMA devices", rdma)?;
-    tell("memlock", host::memlock(has_rdma))?;
-    tell("userfaultfd", host::userfaultfd(settings, has_rdma))?;
-    tell("descriptors", host::descriptors())?;
-    tell("interfaces", host::interfaces(settings))?;
+    let (findings, has_rdma) = host::all(settings);
+    findings.into_iter().try_for_each(|(subject, finding)| tell(subject, finding))?;
     mpis(setup).into_iter().try_for_each(|finding| tell("MPI", finding))?;
     for transport in
         ["sm", "tcp", "verbs"].into_iter().filter(|&name| setup.allows(name) && (name != "verbs" || has_rdma))

@@ -78,7 +78,7 @@ impl<T: Transport> Endpoint<T> {
         &self.transport
     }
 
-    /// The same, for a fast path that knows its peer to be up on a link that does not stage.
+    /// The same, for a fast path that knows its peer to be up and stages nothing.
     #[inline(always)]
     pub fn transport_mut(&mut self) -> &mut T {
         &mut self.transport
@@ -120,13 +120,22 @@ impl<T: Transport> Endpoint<T> {
     /// Connects to a peer that cannot have finished yet, so that its death is noticed even if it came before the link.
     pub fn watch(&mut self, peer: PeerId) {
         self.peers.get_mut(peer).must_be_alive = true;
+        self.check_liveness(peer);
         self.connect(peer);
+    }
+
+    /// Says that somebody waits for `peer`, so that its death is noticed although its connection has been closed as idle.
+    pub fn check_liveness(&mut self, peer: PeerId) {
+        if let Some(transport) = self.if_up(peer) {
+            transport.check_liveness(peer);
+        }
     }
 
     /// Takes the launcher's report that `peer` has died. We connect all the same, since a link with its last messages
     /// may be on the way up.
     pub fn report_death(&mut self, peer: PeerId) {
         self.peers.get_mut(peer).is_dead = true;
+        self.check_liveness(peer);
         match self.peers[peer].failure().map(|failure| failure.kind) {
             None => self.connect(peer),
             Some(FailureKind::Unreachable) => self.peers.lose(peer, Failure::died()),

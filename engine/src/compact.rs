@@ -1,4 +1,5 @@
-//! An address in 64 bytes, for a host that has no room for more. It offers shared memory, and TCP at a few places.
+//! An address in 64 bytes, for a host that has no room for more. It offers shared memory, and is a ticket for the
+//! whole address, which its endpoint hands out over TCP.
 
 use estafet_btl::{Address, AddressError, Identity, Token, WIRE_VERSION};
 use serde::{Deserialize, Serialize};
@@ -124,7 +125,7 @@ mod tests {
         let back = CompactAddress::from_bytes(bytes).unwrap().expand(&own);
         assert_eq!(back.name, format!("rank 70000 (pid {} on this host)", std::process::id()));
         assert_eq!(back.token, own.token);
-        assert!(back.is_beside(&own) && ["cpus", "sm", "tcp"].iter().all(|name| back.entry(name) == own.entry(name)));
+        assert!(back.is_beside(&own) && ["cpus", "sm"].iter().all(|name| back.entry(name) == own.entry(name)));
         assert!(!CompactAddress(bytes).expand(&Address::new(own.token, "far")).is_beside(&own));
         bytes[0] = 9;
         assert_eq!(CompactAddress::from_bytes(bytes).err(), Some(AddressError::Version(9)));

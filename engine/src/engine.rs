@@ -46,6 +46,8 @@ pub struct Options<'a> {
     pub tag_decoder: TagDecoder,
     /// Transports from other crates.
     pub additions: &'a [Addition],
+    /// Its peers get only its [`CompactAddress`](crate::CompactAddress), and look up the rest.
+    pub is_compact: bool,
 }
 
 /// An endpoint that any thread may use. Dropping it without closing looks like a death to its peers.
@@ -78,24 +80,30 @@ impl<C: Runnable> Engine<C> {
     pub const SELF: PeerId = PeerId(0);
 
     /// Opens the transports and starts the service thread.
-    pub fn open(
-        settings: &Settings,
-        Options { role, place, ranks, tag_decoder, additions }: Options<'_>,
-    ) -> Result<Self, Error> {
+    pub fn open(settings: &Settings, options: Options<'_>) -> Result<Self, Error> {
+        let Options { role, place, ranks, .. } = options;
         let pid = std::process::id();
         let name = format!("{role} (pid {pid} on {})", rustix::system::uname().nodename().to_string_lossy());
         let mut address = Address::local(name).map_err(Error::System)?;
         set_cpus(&mut address, &CpuSet::current());
         estafet_bootstrap::allow_cma_from_job();
 
-        let (transports, mut tasks) = Transports::open(settings, &mut address, ranks, additions)?;
+        let (transports, mut tasks) = Transports::open(settings, &mut address, &options)?;
         let sleeper = Sleeper::new(transports.descriptors()).map_err(Error::System)?;
         let local = Arc::new(Local::new(&address, transports.has_shared_memory()));
         let state = State::new(Endpoint::new(transports, place), Pml::new(settings));
         let (progress, async_progress) =
             AsyncProgress::new(state, sleeper, WaitPolicy::new(settings), &address.name).map_err(Error::System)?;
         let job_name = Arc::new(Mutex::new(place.map(|(job, _)| job.into())));
-        tasks.push(Box::new(Inspector::new(settings, &address, ranks, tag_decoder, &job_name, &progress, &local)));
+        tasks.push(Box::new(Inspector::new(
+            settings,
+            &address,
+            ranks,
+            options.tag_decoder,
+            &job_name,
+            &progress,
+            &local,
+        )));
         tasks.push(Box::new(async_progress));
 
         let engine = Self {

@@ -44,7 +44,7 @@ impl<C: Runnable> Membership<C> {
         let place = Some((&name[..], rank as u32));
         let engine = Engine::open(
             settings,
-            Options { role: &job.role(name, rank), place, ranks: size, tag_decoder, additions },
+            Options { role: &job.role(name, rank), place, ranks: size, tag_decoder, additions, is_compact: false },
         )?;
         let notes_all = rank == 0 && engine.print_job_notices(settings);
         job.put(ADDRESS, &engine.address().to_bytes())?;

@@ -53,6 +53,11 @@ impl<C: Runnable> Engine<C> {
         peer.0 < self.peer_count.load(Relaxed)
     }
 
+    /// The name of the transport that serves `peer`, or has last been tried.
+    pub fn route(&self, peer: PeerId) -> Option<String> {
+        self.progress.with(|state| state.endpoint.transport().route(peer))
+    }
+
     /// Asks for a link to `peer`, without waiting for it.
     pub fn connect(&self, peer: PeerId) {
         self.progress.with(|state| state.endpoint.connect(peer));

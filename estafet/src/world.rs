@@ -84,6 +84,11 @@ impl World {
         self.endpoint.engine.counters()
     }
 
+    /// The name of the transport that carries the messages to `rank`, once there have been any.
+    pub fn transport_to(&self, rank: usize) -> Option<String> {
+        self.endpoint.engine.route(self.pattern(Some(rank), None).ok()?.0?)
+    }
+
     /// Leaves the job, once every send has been delivered or has failed. Receives that nothing has
     /// matched are cancelled. It does not wait for the other ranks to close.
     pub fn close(self) -> Result<()> {

@@ -43,7 +43,7 @@ pub enum Admission {
 /// Both directions of one link.
 #[derive(Default)]
 struct Account {
-    /// Shorter messages than this may bypass the requests. It is zero while any is queued, and if the link stages.
+    /// Shorter messages than this may bypass the requests. It is zero while any is queued, and if the link stages all.
     inject_below: u32,
     /// What we may spend. It is negative if the window turns out to be smaller than what we have spent ahead of it.
     credit: isize,
@@ -57,8 +57,8 @@ struct Account {
     eager_limit: u32,
     queued_sends: u32,
     is_up: bool,
-    /// See [`Limits::stages`].
-    stages: bool,
+    /// Its link takes frames without staging them.
+    injects: bool,
     is_granted: bool,
     has_woken_peer: bool,
 }
@@ -69,7 +69,7 @@ impl Account {
     }
 
     fn update_inject_limit(&mut self) {
-        let may_inject = self.is_up && !self.stages && self.queued_sends == 0;
+        let may_inject = self.is_up && self.injects && self.queued_sends == 0;
         self.inject_below = if may_inject { self.eager_limit.saturating_add(1) } else { 0 };
     }
 }
@@ -121,7 +121,7 @@ impl Credits {
             window,
             eager_limit: limits.eager.try_into().unwrap_or(u32::MAX),
             is_up: true,
-            stages: limits.stages,
+            injects: limits.injects,
             ..*account
         };
         account.update_inject_limit();

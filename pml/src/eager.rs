@@ -62,7 +62,7 @@ impl Eager {
             bytes.len(),
             #[inline(always)]
             || match wire::encode_short(info) {
-                Some(header) => transport.send(to, wire::SHORT, &header, Payload::Bytes(bytes)).is_ok(),
+                Some(header) => transport.inject(to, wire::SHORT, &header, Payload::Bytes(bytes)).is_ok(),
                 None => inject_with_long_header(transport, to, info, bytes),
             },
         );
@@ -329,8 +329,8 @@ fn inject_with_long_header(transport: &mut impl Transport, to: PeerId, info: Mat
     let words = wire::encode_eager(info);
     // Two calls, so that each copies a header of a known length.
     match info.data {
-        Some(_) => transport.send(to, wire::EAGER, words.as_flattened(), Payload::Bytes(bytes)).is_ok(),
-        None => transport.send(to, wire::EAGER, words[..2].as_flattened(), Payload::Bytes(bytes)).is_ok(),
+        Some(_) => transport.inject(to, wire::EAGER, words.as_flattened(), Payload::Bytes(bytes)).is_ok(),
+        None => transport.inject(to, wire::EAGER, words[..2].as_flattened(), Payload::Bytes(bytes)).is_ok(),
     }
 }
 

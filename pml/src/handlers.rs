@@ -212,6 +212,10 @@ impl<C: Completion> Protocol for Pml<C> {
         self.state.requests.complete_send(peer, RequestId::from_bits(op.id), Outcome::Done);
     }
 
+    fn on_flushed(&mut self, _: &mut Endpoint<impl Transport>, peer: PeerId, op: Op) {
+        self.on_sent(peer, op);
+    }
+
     /// Fails all that depends on `peer`. Its whole eager messages can still be received.
     #[cold]
     fn on_lost(&mut self, endpoint: &mut Endpoint<impl Transport>, peer: PeerId) {

@@ -134,7 +134,7 @@ impl<C: Completion> Pml<C> {
                 return Err(Full);
             }
             Admission::Starved => {
-                sending.is_starved = sending.mode == Mode::Standard;
+                sending.is_starved = sending.mode != Mode::Synchronous;
                 self.rendezvous.offer(endpoint, id, sending, false).inspect_err(|_| sending.is_starved = false)?;
                 if sending.is_starved {
                     self.pulls.note_starved_send(to, id);
@@ -484,6 +484,12 @@ impl<C: Completion> Pml<C> {
         let posted = self.state.matching.posted();
         let receives = posted.slots().take(MOST_EXAMINED).map(|slot| (posted.get(slot).from, posted.pattern(slot)));
         let waiting = receives.chain(self.probing.map(|probing| (probing.from, probing.pattern)));
+        let waiting = Vec::from_iter(waiting);
+        let started = self.state.requests.active(MOST_EXAMINED).filter_map(|(_, work, _)| work.peer());
+        for peer in waiting.iter().filter_map(|(from, _)| *from).chain(started) {
+            endpoint.check_liveness(peer);
+        }
+        let waiting = waiting.into_iter();
         for peer in self.groups.tick(waiting.filter(|(from, _)| from.is_none()).map(|(_, pattern)| pattern)) {
             endpoint.watch(peer);
             self.note_death(endpoint.peers(), peer);

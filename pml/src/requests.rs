@@ -9,7 +9,7 @@ use crate::envelope::MatchInfo;
 use crate::matching::Receive;
 use crate::queues::Slot;
 use crate::status::{Outcome, RequestId, Status};
-use crate::transfer::{Receiving, Sending, Stage};
+use crate::transfer::{Mode, Receiving, Sending, Stage};
 use crate::wire;
 
 /// What a request is doing.
@@ -182,11 +182,15 @@ impl<C: Completion> Requests<C> {
         }
     }
 
-    /// Ends a send whose last frame has been accepted, as soon as that frame would survive the end of this process.
+    /// Ends a send whose last frame has been accepted, as soon as that frame would survive the end of this process, or
+    /// has arrived if its mode asks for that.
     pub fn complete_when_sent(&mut self, endpoint: &mut Endpoint<impl Transport>, peer: PeerId, id: RequestId) {
         let sending = self.sending(peer, id).expect("the send is active");
         sending.stage = Stage::Flushing;
-        if endpoint.is_sent(peer) {
+        if sending.mode == Mode::Acknowledged {
+            endpoint.flush_frames(peer, wire::op(wire::EAGER, id));
+            endpoint.wake(peer);
+        } else if endpoint.is_sent(peer) {
             self.complete_send(peer, id, Outcome::Done);
         } else {
             endpoint.when_sent(peer, wire::op(wire::EAGER, id));

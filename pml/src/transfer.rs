@@ -14,6 +14,8 @@ use crate::status::{Outcome, RequestId, Status};
 pub enum Mode {
     /// As soon as its buffer can be reused.
     Standard,
+    /// When the peer's endpoint has all of it, matched or not. MPI has no such mode, but libfabric does.
+    Acknowledged,
     /// Not before a receive has matched it.
     Synchronous,
 }

@@ -61,6 +61,11 @@ impl<R: Registrar, M: Monitor> Cache<R, M> {
         Some(Lease(number))
     }
 
+    /// What makes its registrations.
+    pub fn registrar(&mut self) -> &mut R {
+        &mut self.registrar
+    }
+
     /// What the registrar made.
     #[inline]
     pub fn registration(&self, lease: &Lease) -> &R::Registration {

@@ -12,6 +12,7 @@ use estafet_sys::Uninherited;
 const USER_MODE_ONLY: libc::c_int = 1;
 const API: u64 = 0xaa;
 const FEATURES_REMAP_REMOVE_UNMAP: u64 = 1 << 2 | 1 << 3 | 1 << 6;
+const FEATURE_WRITE_PROTECT: u64 = 1 << 0;
 const MODE_WRITE_PROTECT: u64 = 1 << 1;
 const IOCTL_API: libc::c_ulong = 0xc018_aa3f;
 const IOCTL_REGISTER: libc::c_ulong = 0xc020_aa00;
@@ -34,6 +35,14 @@ pub struct Change {
 /// hide one unmapping.
 pub fn is_trustworthy(release: &str) -> bool {
     release.split(['.', '-']).take(2).map(|number| number.parse().unwrap_or(0)).ge([5u32, 19])
+}
+
+/// A kernel without write-protect mode, such as Arm's before 6.10, would open the descriptor and then watch nothing.
+fn check_features(offered: u64) -> io::Result<()> {
+    match offered & FEATURE_WRITE_PROTECT {
+        0 => Err(io::Error::new(io::ErrorKind::Unsupported, "this kernel's has no write-protect mode")),
+        _ => Ok(()),
+    }
 }
 
 /// What the kernel says of some pages.
@@ -67,7 +76,9 @@ impl Userfault {
             .ok_or_else(io::Error::last_os_error)?;
         // SAFETY: it is ours alone.
         let mut opened = Self { descriptor: unsafe { OwnedFd::from_raw_fd(number as _) }.into(), can_probe: true };
-        opened.control(IOCTL_API, Some(&mut [API, FEATURES_REMAP_REMOVE_UNMAP, 0, 0]))?;
+        let mut request = [API, FEATURES_REMAP_REMOVE_UNMAP, 0, 0];
+        opened.control(IOCTL_API, Some(&mut request))?;
+        check_features(request[1])?;
         // Our own code is never watched.
         let page = rustix::param::page_size();
         let code = (Self::open as *const ()).addr() / page * page;
@@ -145,6 +156,12 @@ mod tests {
         assert!(
             !["4.18.0-553.el8_10.x86_64", "5.15.0-91-generic", "5.18.19", "5.4.0", ""].into_iter().any(is_trustworthy)
         );
+    }
+
+    #[test]
+    fn a_kernel_without_write_protect_mode_is_refused() {
+        // Arm's 6.1 offers all that x86-64's does, except bits 0 and 12.
+        assert!(check_features(0x1fff).is_ok() && check_features(0x0ffe).is_err());
     }
 
     #[test]

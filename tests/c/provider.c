@@ -1,5 +1,6 @@
 /* The libfabric provider, call by call. Each case has three endpoints in this process. */
 #define _GNU_SOURCE
+#include <errno.h>
 #include <poll.h>
 #include <pthread.h>
 #include <rdma/fi_cm.h>
@@ -10,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -170,6 +172,35 @@ static void messages(void)
     CHECK(fi_cntr_wait(sends_of_a, 7, -1) == 0 && fi_cntr_wait(sends_of_a, 8, 1) == -FI_ETIMEDOUT);
     OK(fi_sendmsg(ep[C], &(struct fi_msg){.addr = B, .context = context + 5}, FI_COMPLETION));
     success(C, context + 5);
+}
+
+/* FI_TRANSMIT_COMPLETE waits for the peer's endpoint, here that of a stopped process, and not for a receive. */
+static void acknowledgements(void)
+{
+    int to_child[2], to_parent[2];
+    char name[NAME];
+    fi_addr_t stopped;
+    CHECK(info->tx_attr->op_flags == FI_INJECT_COMPLETE && pipe(to_child) == 0 && pipe(to_parent) == 0);
+    const pid_t child = fork();
+    if (child == 0) {
+        CHECK(dup2(to_child[0], 0) == 0 && dup2(to_parent[1], 1) == 1 && close(to_child[1]) == 0);
+        execl(program_invocation_name, "client", "bystander", NULL);
+    }
+    CHECK(read(to_parent[0], name, NAME) == NAME && fi_av_insert(av, name, 1, &stopped, 0, NULL) == 1);
+    const struct fi_msg message = {&(struct iovec){out, 9}, NULL, 1, stopped, context, 0};
+    OK(fi_sendmsg(ep[A], &message, FI_TRANSMIT_COMPLETE));
+    success(A, context);
+    CHECK(kill(child, SIGSTOP) == 0 && waitpid(child, NULL, WUNTRACED) == child);
+    OK(fi_sendmsg(ep[A], &message, FI_TRANSMIT_COMPLETE));
+    CHECK(fi_cq_sread(cq[A], &(entry_t){0}, 1, NULL, 200) == -FI_EAGAIN && kill(child, SIGCONT) == 0);
+    success(A, context);
+    CHECK(close(to_child[1]) == 0 && waitpid(child, NULL, 0) == child);
+}
+
+/* Prints its address, and waits for the end of its input. */
+static void bystander(void)
+{
+    CHECK(write(1, names[A], NAME) == NAME && read(0, in, 1) == 0);
 }
 
 /* The first are sent before there is a link. */
@@ -344,6 +375,8 @@ int main(int argc, char **argv)
     if (strcmp(argv[argc - 1], #name) == 0) return open_all(), name(), close_all(), 0
     RUN(refusals);
     RUN(messages);
+    RUN(acknowledgements);
+    RUN(bystander);
     RUN(buffers_for_many);
     RUN(peeks);
     RUN(racing_claims);

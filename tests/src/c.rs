@@ -25,6 +25,6 @@ pub fn compile(source: &str, into: &Path, flags: &[&str]) -> PathBuf {
 
 /// Compiles `tests/c/provider.c`, and returns its cases too.
 pub fn provider_client(directory: &Path) -> (PathBuf, impl Iterator<Item = &'static str> + Clone) {
-    let cases = "refusals messages buffers_for_many peeks racing_claims sleeping many_sleepers addresses leftovers";
+    let cases = "refusals messages acknowledgements buffers_for_many peeks racing_claims sleeping many_sleepers addresses leftovers";
     (compile("tests/c/provider.c", &directory.join("client"), &["-Wl,--no-as-needed", "-lfabric"]), cases.split(' '))
 }

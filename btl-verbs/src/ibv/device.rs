@@ -10,6 +10,8 @@ use estafet_sys::verbs::*;
 
 use super::{Handle, check, text};
 
+const TRANSPORT_IWARP: ibv_transport_type = 1;
+
 /// What a port is like now.
 pub type Port = ibv_port_attr;
 
@@ -32,6 +34,7 @@ pub struct Device {
     pub(super) domain: Handle<ibv_pd>,
     pub name: String,
     pub limits: ibv_device_attr,
+    pub is_iwarp: bool,
     /// Its directory in sysfs.
     pub directory: PathBuf,
     marks: Vec<CloseOnFork>,
@@ -69,11 +72,18 @@ impl Device {
             let descriptors = [(*context.get()).cmd_fd, (*context.get()).async_fd];
             let marks = descriptors.map(|number| CloseOnFork::new(BorrowedFd::borrow_raw(number))).into();
             let directory = text((*device).ibdev_path.as_ptr()).into();
-            let mut opened = Self { api, context, domain, name, limits: Default::default(), directory, marks };
+            let is_iwarp = (*device).transport_type == TRANSPORT_IWARP;
+            let mut opened =
+                Self { api, context, domain, name, limits: Default::default(), is_iwarp, directory, marks };
             check("ibv_query_device", api.ibv_query_device(opened.context.get(), &raw mut opened.limits))?;
             rustix::io::ioctl_fionbio(opened.events(), true)?;
             Ok(Arc::new(opened))
         }
+    }
+
+    /// Opens the same adapter once more, with events of its own.
+    pub fn reopen(&self) -> io::Result<Arc<Self>> {
+        Self::open_all(self.api, |name| name == self.name).pop().ok_or(io::ErrorKind::NotFound)?.1
     }
 
     /// Ports count from 1.

@@ -7,7 +7,10 @@
 //! off them at its next write, unless libibverbs has been asked to keep them from children.
 
 use std::ffi::c_int;
+use std::ptr::NonNull;
 use std::sync::Once;
+
+use super::optional_function;
 
 /// `IBV_FORK_DISABLED`, as opposed to enabled already or unneeded on this kernel.
 const FORK_DISABLED: c_int = 0;
@@ -15,17 +18,13 @@ const FORK_DISABLED: c_int = 0;
 /// Turns on libibverbs's own protection, unless the kernel needs none. It must come before any registration, and after
 /// the library has been loaded. Releases before 35 cannot say whether it is needed.
 pub fn protect_pinned_pages() {
-    // SAFETY: the library is loaded and is never unloaded. Both functions take nothing and return an integer.
-    unsafe {
-        let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        let call = |name: &std::ffi::CStr| {
-            let function = libc::dlsym(library, name.as_ptr());
-            (!function.is_null()).then(|| std::mem::transmute::<*mut _, extern "C" fn() -> c_int>(function)())
-        };
-        if call(c"ibv_is_fork_initialized").is_none_or(|status| status == FORK_DISABLED) {
-            // It fails if another library has registered memory already, and nothing more can be done then.
-            call(c"ibv_fork_init");
-        }
+    let call = |name| {
+        // SAFETY: the library is never unloaded. Both functions take nothing and return an integer.
+        optional_function(name).map(|it| unsafe { std::mem::transmute::<NonNull<_>, extern "C" fn() -> c_int>(it)() })
+    };
+    if call(c"ibv_is_fork_initialized").is_none_or(|status| status == FORK_DISABLED) {
+        // It fails if another library has registered memory already, and nothing more can be done then.
+        call(c"ibv_fork_init");
     }
 }
 

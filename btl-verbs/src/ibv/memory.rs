@@ -1,14 +1,27 @@
 //! Registered memory.
 
+use std::ffi::{c_uint, c_void};
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
+use std::ptr::NonNull;
+use std::sync::{Arc, LazyLock};
 
-use estafet_rcache::{Access, Refusal};
+use estafet_rcache::Access;
 use estafet_sys::verbs::*;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
-use super::{Device, Handle};
+use super::{Device, Handle, optional_function};
+
+/// `IBV_ACCESS_RELAXED_ORDERING`. It is optional: a kernel or an adapter that lacks it registers all the same.
+const RELAXED_ORDERING: c_uint = 1 << 20;
+
+type Register = unsafe extern "C" fn(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
+
+/// The only call that takes optional flags. libibverbs has it from release 28.
+static REGISTER_WITH_OPTIONS: LazyLock<Option<Register>> = LazyLock::new(|| {
+    // SAFETY: that is its type in `verbs.h`, and the library is never unloaded.
+    optional_function(c"ibv_reg_mr_iova2").map(|it| unsafe { std::mem::transmute::<NonNull<c_void>, Register>(it) })
+});
 
 /// Bytes within a registration, as a work request names them.
 pub type Span = ibv_sge;
@@ -22,7 +35,8 @@ pub struct Mr {
 }
 
 impl Mr {
-    fn new(device: &Arc<Device>, range: Range<usize>, access: Access) -> io::Result<Self> {
+    /// With `is_relaxed`, the adapter may reorder its writes on the bus. A completion still follows them all.
+    pub fn new(device: &Arc<Device>, range: Range<usize>, access: Access, is_relaxed: bool) -> io::Result<Self> {
         let flags = match access {
             Access::LocalRead => 0,
             Access::LocalWrite => IBV_ACCESS_LOCAL_WRITE,
@@ -30,10 +44,14 @@ impl Mr {
             Access::RemoteWrite => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
         };
         let start = std::ptr::with_exposed_provenance_mut(range.start);
+        let domain = device.domain.get();
         // SAFETY: the kernel checks the addresses. Only work requests, and peers with the key, touch them.
         unsafe {
-            let handle =
-                Handle::new("ibv_reg_mr", device.api.ibv_reg_mr(device.domain.get(), start, range.len(), flags as _))?;
+            let made = match REGISTER_WITH_OPTIONS.filter(|_| is_relaxed) {
+                Some(register) => register(domain, start, range.len(), range.start as u64, flags | RELAXED_ORDERING),
+                None => device.api.ibv_reg_mr(domain, start, range.len(), flags as _),
+            };
+            let handle = Handle::new("ibv_reg_mr", made)?;
             let ibv_mr { lkey, rkey, .. } = *handle.get();
             Ok(Self { handle, device: Arc::clone(device), local_key: lkey, remote_key: rkey })
         }
@@ -53,20 +71,6 @@ impl Drop for Mr {
     }
 }
 
-/// Registers the buffers of requests.
-pub struct Registrar(pub Arc<Device>);
-
-impl estafet_rcache::Registrar for Registrar {
-    type Registration = Mr;
-
-    fn register(&mut self, range: Range<usize>, access: Access) -> Result<Mr, Refusal> {
-        Mr::new(&self.0, range, access).map_err(|error| match error.kind() {
-            io::ErrorKind::OutOfMemory | io::ErrorKind::WouldBlock => Refusal::Exhausted,
-            _ => Refusal::Unfit,
-        })
-    }
-}
-
 /// Buffers of one size that no peer can reach. Their user leaves a slot alone while it is posted.
 pub struct Slots {
     registration: Mr,
@@ -76,12 +80,13 @@ pub struct Slots {
 }
 
 impl Slots {
-    pub fn new(device: &Arc<Device>, count: usize, size: usize) -> io::Result<Self> {
+    pub fn new(device: &Arc<Device>, count: usize, size: usize, is_relaxed: bool) -> io::Result<Self> {
         let map = MmapRaw::from(MmapOptions::new().len(count * size).map_anon()?);
         // The pages are ours alone, so a child can do without them. Old kernels would give it the pinned ones.
         map.advise(Advice::DontFork)?;
         let start = map.as_ptr().expose_provenance();
-        Ok(Self { registration: Mr::new(device, start..start + map.len(), Access::LocalWrite)?, map, size, count })
+        let registration = Mr::new(device, start..start + map.len(), Access::LocalWrite, is_relaxed)?;
+        Ok(Self { registration, map, size, count })
     }
 
     #[inline(always)]

@@ -10,6 +10,9 @@ use estafet_sys::verbs::*;
 use super::queues::post_receives;
 use super::{Cq, Device, Handle, Slots, Span, Srq, check};
 
+/// The most work requests that share a doorbell.
+pub const LONGEST_LIST: usize = 16;
+
 /// What a work request does.
 #[derive(Clone, Copy)]
 pub enum Operation<'a> {
@@ -24,6 +27,43 @@ pub enum Operation<'a> {
     Datagram(Span, &'a Ah, u32, u32),
 }
 
+impl Operation<'_> {
+    /// The work request, which points into `spans`.
+    #[inline(always)]
+    fn into_request(self, id: u64, signalled: bool, spans: &mut [Span; 2]) -> ibv_send_wr {
+        let send_flags = if signalled { IBV_SEND_SIGNALED } else { 0 };
+        let mut request = ibv_send_wr { wr_id: id, num_sge: 1, opcode: IBV_WR_SEND, send_flags, ..Default::default() };
+        match self {
+            Self::Inline(parts) => {
+                *spans = parts.map(|part| Span {
+                    addr: part.as_ptr().expose_provenance() as u64,
+                    length: part.len() as u32,
+                    lkey: 0,
+                });
+                // Some adapters take a span of no bytes for one of 2 GiB.
+                request.num_sge = 2 - i32::from(parts[1].is_empty());
+                request.send_flags = send_flags | IBV_SEND_INLINE;
+            }
+            Self::Send(span) => spans[0] = span,
+            Self::Write(span, at) | Self::Read(span, at) => {
+                let is_read = matches!(self, Self::Read(..));
+                spans[0] = span;
+                request.opcode = if is_read { IBV_WR_RDMA_READ } else { IBV_WR_RDMA_WRITE };
+                request.wr.rdma =
+                    ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr: at.address, rkey: at.key as u32 };
+            }
+            Self::Probe => (request.num_sge, request.opcode) = (0, IBV_WR_RDMA_WRITE),
+            Self::Datagram(span, to, remote_qpn, remote_qkey) => {
+                spans[0] = span;
+                request.wr.ud =
+                    ibv_send_wr__bindgen_ty_2__bindgen_ty_3 { ah: to.handle.get(), remote_qpn, remote_qkey };
+            }
+        }
+        request.sg_list = spans.as_mut_ptr();
+        request
+    }
+}
+
 pub struct Qp {
     handle: Handle<ibv_qp>,
     queue: Arc<Cq>,
@@ -33,20 +73,15 @@ pub struct Qp {
 }
 
 impl Qp {
-    /// A reliable one. The only way to learn how much it can send inline is to ask for less until it works.
-    pub fn reliable(queue: &Arc<Cq>, receives: &Arc<Srq>, depth: usize, mut most_inline: usize) -> io::Result<Self> {
-        loop {
-            let cap = ibv_qp_cap {
-                max_send_wr: depth as u32,
-                max_send_sge: 2,
-                max_inline_data: most_inline as u32,
-                ..Default::default()
-            };
-            match Self::new(queue, Some(receives), IBV_QPT_RC, cap) {
-                Err(error) if most_inline > 0 && error.kind() == io::ErrorKind::InvalidInput => most_inline /= 2,
-                made => return made,
-            }
-        }
+    /// A reliable one.
+    pub fn reliable(queue: &Arc<Cq>, receives: &Arc<Srq>, depth: usize, most_inline: usize) -> io::Result<Self> {
+        let cap = ibv_qp_cap {
+            max_send_wr: depth as u32,
+            max_send_sge: 2,
+            max_inline_data: most_inline as u32,
+            ..Default::default()
+        };
+        Self::new(queue, Some(receives), IBV_QPT_RC, cap)
     }
 
     /// One for datagrams, with a receive queue of its own.
@@ -64,7 +99,8 @@ impl Qp {
         let mut init = ibv_qp_init_attr { send_cq: cq, recv_cq: cq, srq, cap, qp_type, ..Default::default() };
         // SAFETY: the queues are open, and we hold them.
         unsafe {
-            let handle = Handle::new("ibv_create_qp", device.api.ibv_create_qp(device.domain.get(), &raw mut init))?;
+            let handle =
+                Handle::from_call("ibv_create_qp", || device.api.ibv_create_qp(device.domain.get(), &raw mut init))?;
             let number = (*handle.get()).qp_num;
             let most_inline = cap.max_inline_data.min(init.cap.max_inline_data) as usize;
             Ok(Self { handle, queue: Arc::clone(queue), _receives: receives.cloned(), number, most_inline })
@@ -90,39 +126,32 @@ impl Qp {
     #[inline(always)]
     pub fn post(&self, id: u64, operation: Operation<'_>, signalled: bool) -> io::Result<()> {
         let mut spans = [Span::default(); 2];
-        let send_flags = if signalled { IBV_SEND_SIGNALED } else { 0 };
-        let mut request = ibv_send_wr { wr_id: id, num_sge: 1, opcode: IBV_WR_SEND, send_flags, ..Default::default() };
-        match operation {
-            Operation::Inline(parts) => {
-                spans = parts.map(|part| Span {
-                    addr: part.as_ptr().expose_provenance() as u64,
-                    length: part.len() as u32,
-                    lkey: 0,
-                });
-                // Some adapters take a span of no bytes for one of 2 GiB.
-                request.num_sge = 2 - i32::from(parts[1].is_empty());
-                request.send_flags = send_flags | IBV_SEND_INLINE;
-            }
-            Operation::Send(span) => spans[0] = span,
-            Operation::Write(span, at) | Operation::Read(span, at) => {
-                let is_read = matches!(operation, Operation::Read(..));
-                spans[0] = span;
-                request.opcode = if is_read { IBV_WR_RDMA_READ } else { IBV_WR_RDMA_WRITE };
-                request.wr.rdma =
-                    ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr: at.address, rkey: at.key as u32 };
-            }
-            Operation::Probe => (request.num_sge, request.opcode) = (0, IBV_WR_RDMA_WRITE),
-            Operation::Datagram(span, to, remote_qpn, remote_qkey) => {
-                spans[0] = span;
-                request.wr.ud =
-                    ibv_send_wr__bindgen_ty_2__bindgen_ty_3 { ah: to.handle.get(), remote_qpn, remote_qkey };
-            }
+        self.post_chain(&mut operation.into_request(id, signalled, &mut spans))
+    }
+
+    /// Posts up to [`LONGEST_LIST`] requests with one doorbell. Only the last may be `signalled`.
+    pub fn post_list<'a>(
+        &self,
+        list: impl ExactSizeIterator<Item = (u64, Operation<'a>)> + DoubleEndedIterator,
+        signalled: bool,
+    ) -> io::Result<()> {
+        assert!((1..=LONGEST_LIST).contains(&list.len()));
+        let mut entries = [(ibv_send_wr::default(), [Span::default(); 2]); LONGEST_LIST];
+        let mut chain: *mut ibv_send_wr = null_mut();
+        for ((request, spans), (id, operation)) in entries.iter_mut().zip(list.rev()) {
+            *request = ibv_send_wr { next: chain, ..operation.into_request(id, signalled && chain.is_null(), spans) };
+            chain = request;
         }
-        request.sg_list = spans.as_mut_ptr();
-        // SAFETY: every provider has this verb. It reads inline parts now, and the adapter checks other spans against their keys.
+        self.post_chain(chain)
+    }
+
+    #[inline(always)]
+    fn post_chain(&self, first: *mut ibv_send_wr) -> io::Result<()> {
+        // SAFETY: every provider has this verb, and both callers pass a whole chain. It reads inline parts now, and the
+        // adapter checks other spans against their keys.
         check("ibv_post_send", unsafe {
             let post = (*self.queue.device.context.get()).ops.post_send.unwrap_unchecked();
-            post(self.handle.get(), &raw mut request, &mut null_mut())
+            post(self.handle.get(), first, &mut null_mut())
         })
     }
 

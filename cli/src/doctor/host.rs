@@ -1,12 +1,11 @@
 //! The checks of this host's devices and limits. They use the code that ranks use.
 
 use std::fs::read_to_string;
+use std::io::ErrorKind;
 
-use anyhow::Result;
-use estafet::transport::{Address, PeerId, Transport};
 use estafet_btl_ofi::OfiBtl;
 use estafet_btl_tcp::Interfaces;
-use estafet_btl_verbs::{Unavailable, VerbsBtl};
+use estafet_btl_verbs::{Unavailable, Verdict};
 use estafet_mca::Settings;
 use estafet_rcache::Watcher;
 use rustix::process::{Resource, getrlimit};
@@ -24,25 +23,36 @@ fn is_set(settings: &Settings, name: &str) -> bool {
     settings.iter().any(|setting| setting.spec.name == name && setting.origin.is_some())
 }
 
-/// Also says whether there is a port that is active.
-pub fn rdma(settings: &Settings) -> Result<(Finding, bool)> {
+/// One finding for each port. Also says whether any is active.
+fn rdma(settings: &Settings) -> (Vec<Finding>, bool) {
     let remedy =
         "check `ibv_devinfo`, the permissions of /dev/infiniband, and btl_verbs_if_include; jobs use TCP meanwhile";
     let has_any = std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut entries| entries.next().is_some());
-    Ok(match VerbsBtl::open(settings, &mut Address::local("the doctor")?) {
-        Ok((mut verbs, _)) => (Finding::Fine(format!("verbs works {}", verbs.describe(PeerId(0)))), true),
-        Err(_) if OfiBtl::has_device() => {
-            (Finding::Fine("there is one for libfabric, which is not tried here".into()), false)
+    let verdicts = estafet_btl_verbs::survey(settings);
+    let works = verdicts.as_ref().is_ok_and(|verdicts| verdicts.iter().any(|verdict| verdict.is_taken));
+    let only = |finding| (vec![finding], false);
+    match verdicts {
+        _ if !works && OfiBtl::has_device() => {
+            only(Finding::Fine("there is one for libfabric, which is not tried here".into()))
         }
         Err(Unavailable::NoDevice(why)) if !has_any => {
-            (Finding::Fine(format!("{why}, so ranks on other hosts are reached by TCP")), false)
+            only(Finding::Fine(format!("{why}, so ranks on other hosts are reached by TCP")))
         }
-        Err(Unavailable::NoDevice(why)) => (Finding::warning(why, remedy), false),
-        Err(Unavailable::Unusable(why)) => (Finding::warning(why, remedy), true),
-    })
+        Err(Unavailable::NoDevice(why) | Unavailable::Unusable(why)) => only(Finding::warning(why, remedy)),
+        Ok(verdicts) if verdicts.is_empty() => only(Finding::warning("no RDMA port is allowed", remedy)),
+        Ok(verdicts) => {
+            let is_active = works || verdicts.iter().any(|verdict| verdict.is_fault);
+            let finding = |Verdict { text, is_fault, .. }| match (works, is_fault) {
+                (true, true) => Finding::Fine(format!("{text}, so a job passes it over")),
+                (true, false) => Finding::Fine(text),
+                (false, _) => Finding::warning(text, remedy),
+            };
+            (verdicts.into_iter().map(finding).collect(), is_active)
+        }
+    }
 }
 
-pub fn memlock(has_rdma: bool) -> Finding {
+fn memlock(has_rdma: bool) -> Finding {
     let Some(limit) = getrlimit(Resource::Memlock).current else { return Finding::Fine("unlimited".into()) };
     let what = format!("a rank may pin {} KiB", limit >> 10);
     match limit {
@@ -55,10 +65,11 @@ pub fn memlock(has_rdma: bool) -> Finding {
     }
 }
 
-pub fn userfaultfd(settings: &Settings, has_rdma: bool) -> Finding {
+fn userfaultfd(settings: &Settings, has_rdma: bool) -> Finding {
     let is_watching = Watcher::new(settings).is_ok_and(|watcher| watcher.is_watching());
     let (what, remedy) = match Watcher::start() {
         _ if is_watching => return Finding::Fine("it works, so registrations are cached".into()),
+        Err(error) if error.kind() == ErrorKind::Unsupported => (error.to_string(), "use Linux 6.10 or later"),
         Err(error) => (
             format!("it is refused ({error})"),
             "allow it in the seccomp profile, or before Linux 5.11 set vm.unprivileged_userfaultfd=1",
@@ -76,7 +87,7 @@ pub fn userfaultfd(settings: &Settings, has_rdma: bool) -> Finding {
     }
 }
 
-pub fn descriptors() -> Finding {
+fn descriptors() -> Finding {
     let Some(limit) = getrlimit(Resource::Nofile).maximum else { return Finding::Fine("unlimited".into()) };
     let what = format!("a rank may have {limit}, and needs 1 for each peer by TCP");
     if limit >= AMPLE_DESCRIPTORS {
@@ -86,7 +97,7 @@ pub fn descriptors() -> Finding {
     }
 }
 
-pub fn interfaces(settings: &Settings) -> Finding {
+fn interfaces(settings: &Settings) -> Finding {
     let remedy = "bring one up, or change btl_tcp_if_include and btl_tcp_if_exclude";
     let found = match Interfaces::find(settings) {
         Ok(found) => found,
@@ -115,4 +126,20 @@ pub fn cma(settings: &Settings, works: bool) -> Finding {
         "ranks cannot copy straight from each other, so a long message waits for a sender that computes",
         remedy,
     )
+}
+
+/// The checks that run no job, each with its subject. Also says whether an RDMA port is active.
+pub fn all(settings: &Settings) -> (Vec<(&'static str, Finding)>, bool) {
+    let (ports, has_rdma) = rdma(settings);
+    let typo =
+        |warning| ("parameters", Finding::warning(warning, "correct or remove it; `estafet info` lists them all"));
+    let mut findings = Vec::from_iter(settings.warnings().iter().map(typo));
+    findings.extend(ports.into_iter().map(|finding| ("RDMA devices", finding)));
+    findings.extend([
+        ("memlock", memlock(has_rdma)),
+        ("userfaultfd", userfaultfd(settings, has_rdma)),
+        ("descriptors", descriptors()),
+        ("interfaces", interfaces(settings)),
+    ]);
+    (findings, has_rdma)
 }

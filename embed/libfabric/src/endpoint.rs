@@ -60,12 +60,16 @@ pub struct Endpoint {
     job_size: usize,
 }
 
-/// Our addresses have no room for verbs or ofi, whatever `btl` allows.
+/// The transport over libfabric is left out, whatever `btl` allows: a host can use its provider without us.
 fn settings() -> Result<Settings> {
     let mut sources = Sources::from_environment();
     let chosen = load_settings(&sources)?.get(&BTL);
-    let left_out = ["sm", "tcp"].into_iter().filter(|name| !chosen.allows(name));
-    let btl = Vec::from_iter(["^verbs", "ofi"].into_iter().chain(left_out)).join(",");
+    let ours = ["sm", "tcp", "verbs"].into_iter();
+    let btl = match chosen.required() {
+        [] => Vec::from_iter(["^ofi"].into_iter().chain(ours.filter(|name| !chosen.allows(name)))),
+        _ => Vec::from_iter(["self"].into_iter().chain(ours.filter(|name| chosen.allows(name)))),
+    };
+    let btl = btl.join(",");
     sources.assignments.push(Assignment::new("btl", &btl, Level::CommandLine, "the libfabric provider"));
     Ok(load_settings(&sources)?)
 }
@@ -80,8 +84,14 @@ impl Endpoint {
         let settings = settings()?;
         let (rank, size) = estafet_bootstrap::apparent_place().unzip();
         let role = &CompactAddress::role(rank);
-        let options =
-            Options { role, place: None, ranks: size.unwrap_or(1), tag_decoder: tags::of_host(), additions: &[] };
+        let options = Options {
+            role,
+            place: None,
+            ranks: size.unwrap_or(1),
+            tag_decoder: tags::of_host(),
+            additions: &[],
+            is_compact: true,
+        };
         let engine = Engine::open(&settings, options)?;
         if rank.is_none_or(|rank| rank == 0) {
             engine.print_job_notices(&settings);

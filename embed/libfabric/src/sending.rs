@@ -35,7 +35,7 @@ impl Endpoint {
         let flags = flags | FI_SEND;
         let envelope = Envelope::new(context_of(flags), Rank::OF_LINK, Tag(tag as i64));
         let info = MatchInfo { envelope, data: (flags & FI_REMOTE_CQ_DATA != 0).then_some(data) };
-        if let Some(region) = buffer.region().filter(|_| flags & SYNCHRONOUS == 0)
+        if let Some(region) = buffer.region().filter(|_| flags & (SYNCHRONOUS | FI_TRANSMIT_COMPLETE) == 0)
             && self.engine().inject(peer, info, region.readable().bytes())
         {
             let entry = Entry { context, flags: flags & (FI_SEND | FI_MSG | FI_TAGGED), ..Entry::default() };
@@ -57,7 +57,11 @@ impl Endpoint {
             operation.held = Held::Copy(copy);
             buffer
         };
-        let mode = if flags & SYNCHRONOUS == 0 { Mode::Standard } else { Mode::Synchronous };
+        let mode = match flags {
+            _ if flags & SYNCHRONOUS != 0 => Mode::Synchronous,
+            _ if flags & FI_TRANSMIT_COMPLETE != 0 => Mode::Acknowledged,
+            _ => Mode::Standard,
+        };
         self.engine().start_send(peer, info, buffer, mode, Some(operation), drop);
         // No completion may follow, so the caller can take it for sent.
         if flags & (FI_INJECT | FI_MORE) == FI_INJECT {

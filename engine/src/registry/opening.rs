@@ -77,7 +77,11 @@ impl<'a> Opening<'a> {
     pub fn verbs(&mut self) -> Result<Option<Box<VerbsBtl>>, Error> {
         const NAME: &str = estafet_btl_verbs::NAME;
         let is_required = self.is_required(NAME);
-        match self.selection.allows(NAME).then(|| VerbsBtl::open(self.settings, self.own)) {
+        match self
+            .selection
+            .allows(NAME)
+            .then(|| VerbsBtl::open(self.settings, self.own, estafet_bootstrap::local_place()))
+        {
             None => self.absent(NAME, LEFT_OUT),
             Some(Ok(opened)) => Ok(Some(Box::new(self.keep_task(opened)))),
             Some(Err(Unavailable::Unusable(why))) if !is_required || self.selection.allows(estafet_btl_tcp::NAME) => {

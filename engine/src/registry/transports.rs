@@ -16,12 +16,14 @@ use estafet_mca::Settings;
 use estafet_progress::ServiceTask;
 
 use super::candidates::{Candidates, FIRST_ADDED, SELF, SM, TCP, VERBS, why_not_local};
-use super::component::{Added, Addition};
+use super::component::Added;
 use super::explainer::Explainer;
 use super::fallback::{Fallback, has_port, why_not_verbs};
+use super::lookup::{self, Lookup};
 use super::opening::Opening;
 use super::params::VERBOSE;
 use crate::api::Error;
+use crate::engine::Options;
 
 /// The transports of one endpoint.
 pub struct Transports {
@@ -30,6 +32,7 @@ pub struct Transports {
     verbs: Option<Box<VerbsBtl>>,
     added: Vec<Added>,
     tcp: Option<TcpBtl>,
+    lookup: Option<Box<Lookup>>,
     candidates: Candidates,
     routes: Routes,
     fallback: Fallback,
@@ -75,13 +78,13 @@ macro_rules! each {
     };
 }
 
-/// Writes as much of the transports' entries in `own` as fits into `room`, which holds zeros.
+/// Writes into `room`, which holds zeros, how to reach `own` by shared memory, and where to look up the rest.
 pub fn shrink_entries(own: &Address, room: &mut [u8]) {
     let (descriptor, rest) = room.split_first_chunk_mut().expect("it has room for more than that");
     // A number that does not fit sends peers to the handshake.
     let number = Location::of(own).map_or(0, |location| location.descriptor.saturating_add(1));
     *descriptor = u16::try_from(number).unwrap_or(u16::MAX).to_le_bytes();
-    estafet_btl_tcp::compact::shrink(own, rest);
+    estafet_btl_tcp::compact::shrink(own.entry(lookup::NAME).unwrap_or_default(), rest);
 }
 
 /// The reverse, for the process `pid`. Returns its first IP address.
@@ -90,28 +93,34 @@ pub fn expand_entries(bytes: &[u8], pid: u32, address: &mut Address) -> Option<I
     if let Some(descriptor) = u16::from_le_bytes(descriptor).checked_sub(1) {
         Location { pid, descriptor: descriptor.into() }.add_to(address);
     }
-    estafet_btl_tcp::compact::expand(rest, address)
+    let (entry, first) = estafet_btl_tcp::compact::expand(rest)?;
+    address.add_entry(lookup::NAME, entry);
+    Some(first)
 }
 
 impl Transports {
     pub fn open(
         settings: &Settings,
         own: &mut Address,
-        ranks: usize,
-        additions: &[Addition],
+        &Options { ranks, additions, is_compact, .. }: &Options<'_>,
     ) -> Result<(Self, Vec<Box<dyn ServiceTask>>), Error> {
         let mut opening = Opening::new(settings, own);
         let sm = opening.open_with_task(estafet_btl_sm::NAME, SmBtl::open)?;
         let (opened, added) = opening.added(additions)?;
         let verbs = opening.verbs()?;
         let tcp = opening.open_with_task(estafet_btl_tcp::NAME, |settings, own| TcpBtl::open(settings, own, ranks))?;
-        let Opening { own, tasks, unavailable, .. } = opening;
+        let Opening { own, mut tasks, unavailable, .. } = opening;
+        let needs_lookup = is_compact && (tcp.is_some() || verbs.is_some());
+        let lookup = needs_lookup.then(|| Lookup::open(settings, own, ranks)).transpose().map_err(Error::System)?;
+        let (lookup, task) = lookup.map(|(lookup, task)| (Box::new(lookup), task)).unzip();
+        tasks.extend(task);
         let transports = Self {
             own: SelfBtl::new(settings, own),
             sm,
             verbs,
             added,
             tcp,
+            lookup,
             candidates: Candidates::new(&opened),
             routes: Routes::default(),
             fallback: Fallback::new(settings, own),
@@ -131,10 +140,11 @@ impl Transports {
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let verbs = self.verbs.as_deref().map(VerbsBtl::descriptor);
+        let verbs = self.verbs.iter().flat_map(|verbs| verbs.descriptors());
         let built_in =
             self.sm.iter().map(SmBtl::descriptor).chain(verbs).chain(self.tcp.iter().map(TcpBtl::descriptor));
-        built_in.chain(self.added.iter().map(|added| added.descriptor()))
+        let lookup = self.lookup.as_deref().map(Lookup::descriptor);
+        built_in.chain(lookup).chain(self.added.iter().map(|added| added.descriptor()))
     }
 
     /// Says whether the local ranks outnumber their CPUs.
@@ -172,6 +182,9 @@ impl Transports {
         loop {
             let next = self.candidates.between(&self.address, &search.address).find(|&id| search.is_untried(id));
             let Some(id) = next else {
+                if let Some(lookup) = self.lookup.as_mut().filter(|_| search.address.entry(lookup::NAME).is_some()) {
+                    return lookup.start(peer, search);
+                }
                 return Err(search
                     .failed
                     .map_or_else(|| self.nothing_in_common(&search.address), |(_, failure)| failure));
@@ -189,8 +202,8 @@ impl Transports {
 
     fn nothing_in_common(&self, other: &Address) -> Failure {
         let place = why_not_local(&self.address, other).map_or(String::new(), |why| format!("{why}, "));
-        let mut why =
-            format!("{place}its transports are {} and this rank's are {}", self.candidates.names(other), self.names());
+        let theirs = self.candidates.names(other) + other.entry(lookup::NAME).map_or("", |_| " and a network,");
+        let mut why = format!("{place}its transports are {theirs} and this rank's are {}", self.names());
         why.extend(why_not_verbs(&self.address, other).map(|why| format!(" ({why})")));
         Failure::unreachable(why, "give the `btl` parameter a value that allows tcp on every rank")
     }
@@ -201,6 +214,9 @@ impl Transports {
         let (new_links, stalled) = self.routes.take_changes();
         for link in new_links.iter().filter(|link| link.transport != SELF) {
             self.fallback.note_link(link);
+            if let Some(lookup) = &mut self.lookup {
+                lookup.cancel(link.identity);
+            }
             if let Some(explainer) = self.explainer.take() {
                 let detail = on!(self, Some(link.transport), btl => btl.describe(link.peer));
                 explainer.explain(&self.candidates, &self.address, link, detail);
@@ -214,9 +230,34 @@ impl Transports {
         }
     }
 
+    /// Goes on with the searches whose peer's whole address has come, and says whether anything has happened.
+    #[inline(never)]
+    fn poll_lookup(&mut self, sink: &mut impl Sink) -> bool {
+        let Some(answers) = self.lookup.as_mut().and_then(|lookup| lookup.poll().then(|| lookup.advance())) else {
+            return false;
+        };
+        for (peer, search, outcome) in answers {
+            let searched = match (outcome, &search.failed) {
+                (Err(failure), Some((_, earlier))) => Err(failure.after(earlier)),
+                (Err(failure), None) => Err(failure),
+                (Ok(()), _) => {
+                    self.note_peer(&search.address);
+                    self.search(peer, search)
+                }
+            };
+            searched.unwrap_or_else(|failure| sink.lost(peer, failure));
+        }
+        true
+    }
+
     #[inline(never)]
     fn send_by_route(&mut self, peer: PeerId, kind: u8, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
         on!(self, self.routes.of(peer), btl => btl.send(peer, kind, header, payload))
+    }
+
+    #[inline(never)]
+    fn inject_by_route(&mut self, peer: PeerId, kind: u8, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+        on!(self, self.routes.of(peer), btl => btl.inject(peer, kind, header, payload))
     }
 
     #[inline(always)]
@@ -246,6 +287,17 @@ unsafe impl Transport for Transports {
     }
 
     #[inline(always)]
+    fn inject(&mut self, peer: PeerId, kind: u8, header: &[u8], payload: Payload<'_>) -> Result<(), Full> {
+        match &mut self.sm {
+            Some(sm) if sm.sends_to(peer) => sm.send(peer, kind, header, payload),
+            _ => {
+                std::hint::cold_path();
+                self.inject_by_route(peer, kind, header, payload)
+            }
+        }
+    }
+
+    #[inline(always)]
     fn flush(&mut self) {
         each!(self, _, btl => btl.flush());
     }
@@ -260,7 +312,7 @@ unsafe impl Transport for Transports {
                 self.follow_changes(sink);
             }
         }
-        active
+        active | (self.lookup.is_some() && self.poll_lookup(sink))
     }
 
     #[inline(always)]
@@ -322,6 +374,10 @@ unsafe impl Transport for Transports {
         on!(self, self.routes.of(peer), btl => btl.wake(peer));
     }
 
+    fn check_liveness(&mut self, peer: PeerId) {
+        on!(self, self.routes.of(peer), btl => btl.check_liveness(peer));
+    }
+
     fn tick(&mut self) {
         each!(self, _, btl => btl.tick());
     }
@@ -331,7 +387,7 @@ unsafe impl Transport for Transports {
     }
 
     fn arm(&mut self) -> Armed {
-        let mut armed = Armed::Soundly;
+        let mut armed = self.lookup.as_mut().map_or(Armed::Soundly, |lookup| lookup.arm());
         each!(self, _, btl => armed = armed.min(btl.arm()));
         armed
     }
@@ -341,6 +397,7 @@ unsafe impl Transport for Transports {
     }
 
     fn close(&mut self) -> Option<PeerId> {
+        self.lookup = None;
         let mut awaited = None;
         each!(self, _, btl => awaited = btl.close().or(awaited));
         awaited

@@ -43,9 +43,9 @@ fn a_hang_is_explained_in_mpis_own_terms_under_each() {
                 true => &format!("{launcher} --mca coll ^estafet"),
                 false => &launcher,
             };
-            let ask = format!(
-                "for _ in $(seq 200); do {stuck} 2>&1 | grep -q '{finding}' && break; sleep 0.3; done; {stuck}"
-            );
+            // A finding is worded with a reservation until every rank has stood still for a while.
+            let is_final = format!("tr -s '\\n ' ' ' | grep '{finding}' | grep -q '{detail}'");
+            let ask = format!("for _ in $(seq 200); do {stuck} 2>&1 | {is_final} && break; sleep 0.3; done; {stuck}");
             let lines = format!("{launcher} -n {ranks} \"$@\" > /dev/null 2>&1 & {ask}");
             let text = finish(&mut script(&lines, program(&hangs).arg(case))).ok().stdout.replace("\n    ", " ");
             assert!(
@@ -69,7 +69,6 @@ fn the_collective_and_the_lock_that_ranks_wait_for_are_named() {
             format!("for _ in $(seq 60); do {stuck} 2>&1 | grep -q '{}' && break; sleep 0.3; done; {stuck}", parts[0]);
         let lines = format!("{launcher} -n {ranks} \"$@\" > /dev/null 2>&1 & {ask}");
         let text = finish(&mut script(&lines, program(&hangs).arg(case))).ok().stdout;
-        println!("{text}");
         assert!(parts.iter().all(|part| text.contains(part)), "{text}");
     }
 }
@@ -102,7 +101,7 @@ fn ompi_info_lists_our_parameters_and_counters() {
 }
 
 #[test]
-fn the_provider_opens_only_the_transports_that_its_addresses_hold() {
+fn the_provider_leaves_out_the_transport_over_libfabric() {
     let scratch = tempfile::tempdir().unwrap();
     let (launcher, jobs) = hosts("jobs", &[Mpi::Mpich], scratch.path()).remove(1);
     let mut job = script(&format!("{launcher} -n 2 \"$@\""), program(jobs).arg("ring"));

@@ -87,6 +87,20 @@ fn each_spans_hosts_and_its_remote_ranks_get_the_parameters() {
 }
 
 #[test]
+fn the_provider_finds_the_one_shared_subnet_among_more_addresses_than_its_own_holds() {
+    let scratch = tempfile::tempdir().unwrap();
+    let aliases = |host| Vec::from_iter((1..=6).map(|net| format!("10.{host}.{net}.1/24"))).join(" ");
+    let setup =
+        format!("host a b c d; wire a c x0 {}; wire b d x0 {}; wire a b e0 10.0.0.x/24", aliases(1), aliases(2));
+    let exec = format!("{} exec --mca btl_base_verbose 1", estafet_tests::prefix().join("bin/estafet").display());
+    let mpi = Mpi::Mpich;
+    let lines = format!("{}; exec {exec} {} {} -n 4 \"$@\" ring", mpi.setup(), mpi.launcher(), mpi.across_hosts());
+    let mut job = program("sh");
+    job.args(["-c", &lines, "sh"]).arg(mpi.compile("jobs", scratch.path()));
+    finish(&mut on_hosts(&setup, &job)).ok().saying(&["by tcp"]);
+}
+
+#[test]
 fn a_death_under_the_provider_is_an_error_with_its_cause() {
     let scratch = tempfile::tempdir().unwrap();
     let mut words = program("sh");

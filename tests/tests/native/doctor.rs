@@ -24,6 +24,25 @@ fn a_healthy_host_passes_and_its_mpis_are_listed() {
 }
 
 #[test]
+fn under_a_launcher_each_pair_of_hosts_is_measured_and_a_slow_one_stands_out() {
+    let setup = "host a b c; wire a b e0 10.0.0.x/24; wire a c e1 10.0.1.x/24; wire b c e2 10.0.2.x/24
+                 on b tc qdisc add dev e2 root tbf rate 200mbit burst 64k latency 1s";
+    let mut job = estafet();
+    job.args(["run", "-n", "6", "sh", "-c", "exec sh \"$0\" on $(echo aabbcc | cut -c $((ESTAFET_RANK + 1))) \"$@\""]);
+    job.arg(estafet_tests::root().join("tests/hosts.sh")).arg(estafet().get_program()).arg("doctor");
+    let ended = finish(&mut on_hosts(setup, &job)).quiet();
+    assert_finds(
+        &ended,
+        &[
+            "ok memlock on every host",
+            "a (rank 0) and c (rank 4): tcp, ",
+            "warning pair b (rank 2) and c (rank 4): tcp",
+        ],
+    );
+    assert_eq!((ended.stdout.matches(" pair  ").count(), ended.stdout.matches("memlock").count()), (3, 1));
+}
+
+#[test]
 fn each_finding_has_its_remedy() {
     let sandbox = Sandbox::create();
     std::fs::remove_dir_all(sandbox.path().join("lib")).unwrap();

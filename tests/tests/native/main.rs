@@ -49,5 +49,6 @@ fn engine_options(role: &str) -> estafet_engine::Options<'_> {
         ranks: 2,
         tag_decoder: Box::new(|_| Default::default()),
         additions: &[],
+        is_compact: false,
     }
 }

@@ -37,7 +37,8 @@ fn a_flood_takes_bounded_memory() {
 fn with_a_tiny_budget_the_last_send_can_be_received_first() {
     let job =
         run(2, &["--mca", "pml_estafet_pml_peer_credit", "1k"], &["jobs", "last_first"]).quiet().carried_by_estafet(2);
-    assert!(job.counters("starved_sends").iter().all(|&sends| sends > 9000));
+    // The first rank to have started all its sends then lends the other more credit.
+    assert!(job.counters("starved_sends").iter().any(|&sends| sends > 9000), "{}", job.stderr);
 }
 
 #[test]

@@ -4,29 +4,8 @@ use estafet::{PeerErrorKind, init, init_with};
 use estafet_tests::Job;
 use estafet_tests::ranks::{assert_lost, own_rank, swap_with_all};
 
+use crate::shim::Second;
 use crate::{IMPATIENT, WAYS_TO_CONNECT, job, shell};
-
-/// The device `rxe1`, whose GID table has these addresses after its link-local one.
-struct Second;
-
-impl Second {
-    fn with(addresses: &str) -> Option<Self> {
-        std::env::var_os("ESTAFET_RANK").is_none().then(|| {
-            shell(&format!(
-                "ip link add dummy1 up type dummy; rdma link add rxe1 type rxe netdev dummy1
-                 for address in {addresses}; do ip address add $address dev dummy1; done
-                 chmod 666 /dev/infiniband/*"
-            ));
-            Self
-        })
-    }
-}
-
-impl Drop for Second {
-    fn drop(&mut self) {
-        shell("ip link delete dummy1");
-    }
-}
 
 #[test]
 fn a_forced_gid_that_cannot_work_gives_the_choices_of_both_ends() {
@@ -72,7 +51,7 @@ fn a_port_that_goes_down_is_named_in_the_error() {
         println!("{text}");
     };
     assert!((0..5).any(|_| {
-        let _device = Second::with("198.51.100.1/24");
+        let _device = Second::new();
         as_root_on_the_second(2).run(body).quiet().stdout.contains("after \"port error\"")
     }));
 }

@@ -5,9 +5,10 @@ use std::os::unix::fs::FileExt;
 use estafet::init;
 use estafet_tests::costs::{ALLOCATIONS, Counting, allow_only, leave};
 use estafet_tests::noise;
-use estafet_tests::ranks::{await_signal, barrier, signal};
+use estafet_tests::ranks::{await_signal, barrier, signal, swap_with_all};
 
 use crate::job;
+use crate::shim::{count, job_on};
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -54,6 +55,41 @@ fn a_short_send_is_one_work_request_with_no_allocation_and_no_system_call_of_our
         .quiet();
 }
 
+/// Each doorbell is one system call on Soft-RoCE, and none on an adapter.
+#[test]
+fn a_burst_of_sends_shares_its_doorbells_and_completions() {
+    const BURST: usize = 24;
+    for (len, gap) in [(8, "1h"), (1000, "1h"), (8, "0")] {
+        let body = || {
+            let world = init().unwrap();
+            let case = estafet_tests::case();
+            let (len, gap) = case.split_once(' ').unwrap();
+            let len = len.parse().unwrap();
+            let burst = || {
+                let before = [c"doorbells", c"send_completions"].map(count);
+                if world.rank() == 0 {
+                    let sends = Vec::from_iter((0..BURST).map(|_| world.isend(1, 0, vec![0u8; len]).unwrap()));
+                    sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
+                    await_signal(&world, 1);
+                } else {
+                    (0..BURST).for_each(|_| _ = world.recv(0, 0, &mut vec![0u8; len]).unwrap());
+                    signal(&world, 0);
+                }
+                [count(c"doorbells") - before[0], count(c"send_completions") - before[1]]
+            };
+            // The service thread may end a burst that the emulator has held up.
+            let [doorbells, completions] =
+                Vec::from_iter((0..12).map(|_| burst())).split_off(4).into_iter().min().unwrap();
+            match (world.rank(), gap) {
+                (0, "0") => assert!(doorbells >= BURST, "{doorbells}"),
+                (0, _) => assert!(doorbells.max(completions) <= BURST / 4, "{doorbells}, {completions}"),
+                _ => {}
+            }
+        };
+        job_on("", 2).mca("btl_verbs_burst_gap", gap).case(format!("{len} {gap}")).run(body).quiet();
+    }
+}
+
 #[test]
 fn a_repeated_transfer_registers_nothing_unless_the_cache_is_off() {
     for (method, leave_pinned) in [("get", "auto"), ("put", "1"), ("auto", "0")] {
@@ -83,5 +119,26 @@ fn a_repeated_transfer_registers_nothing_unless_the_cache_is_off() {
                 assert_eq!((last.rcache_hits > 0, last.pinned_bytes > queues), (is_cached, is_cached), "{last}");
             })
             .quiet();
+    }
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn a_message_too_short_to_repay_a_registration_is_copied() {
+        for (leave_pinned, longest_copied) in [("1", (32 << 10) - 1), ("0", (256 << 10) - 1)] {
+            let body = || {
+                let world = init().unwrap();
+                let len: usize = estafet_tests::case().parse().unwrap();
+                let before = count(c"registrations");
+                swap_with_all(&world, len);
+                let counters = world.counters();
+                assert_eq!((count(c"registrations"), counters.rcache_hits + counters.rcache_misses), (before, 0));
+                swap_with_all(&world, len + 1);
+                assert!(count(c"registrations") > before);
+            };
+            job_on("rxe0=mlx5", 2).mca("mpi_leave_pinned", leave_pinned).case(longest_copied).run(body).quiet();
+        }
     }
 }

@@ -10,9 +10,14 @@ use crate::{SANDBOX, STOCK_LIMIT, job};
 const CALL: &str =
     r"socket(S, AF_UNIX, SOCK_STREAM, 0); connect(S, pack_sockaddr_un(qq(\0$ARGV[0]))) or die; print <S>";
 
+/// An MPI's job would take most of its time here.
+pub fn doctor_without_mpis(arguments: &[&str]) -> std::process::Command {
+    around(&["env", "PATH=/none"], estafet_in(SANDBOX.path()).arg("doctor").args(arguments))
+}
+
 #[test]
 fn the_doctor_finds_the_device_and_the_stock_limit() {
-    let doctor = around(&STOCK_LIMIT, estafet_in(SANDBOX.path()).args(["doctor", "--mca", "btl", "verbs"]));
+    let doctor = around(&STOCK_LIMIT, &doctor_without_mpis(&["--mca", "btl", "verbs"]));
     let said = finish(&mut SANDBOX.unprivileged(&doctor)).quiet().stdout;
     let parts =
         ["verbs works from rxe0", "may pin 8192 KiB, so", "`ulimit -l`", "registrations are cached", "by verbs"];

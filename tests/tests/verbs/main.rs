@@ -1,6 +1,7 @@
 //! Verbs, on Soft-RoCE. These run as root in the guest of `tests/rxe-vm`, one at a time, and their jobs
 //! run without privileges. `cargo xtask test` leaves out the modules called `long`.
 
+mod adapters;
 mod addressing;
 mod costs;
 mod diagnosis;
@@ -8,6 +9,10 @@ mod failures;
 mod messages;
 mod openmpi;
 mod pinning;
+mod ports;
+mod provider;
+mod scale;
+mod shim;
 mod transport;
 mod yama;
 
@@ -27,8 +32,12 @@ const STOCK_LIMIT: [&str; 2] = ["prlimit", "--memlock=8388608"];
 /// A job that may pin 8 MiB a rank, and has no other way than verbs.
 fn job(ranks: usize) -> Job<'static> {
     let job = Job::of(ranks).mca("btl", "self,verbs").around_job(&STOCK_LIMIT);
-    // A rank only passes through here on its way to the body.
-    if std::env::var_os("ESTAFET_RANK").is_some() { job } else { job.unprivileged(&SANDBOX) }
+    if is_rank() { job } else { job.unprivileged(&SANDBOX) }
+}
+
+/// A rank only passes through its test's set-up, on its way to the body.
+fn is_rank() -> bool {
+    std::env::var_os("ESTAFET_RANK").is_some()
 }
 
 /// The packets that the device has received, each of which has at most 4 KiB.

@@ -8,10 +8,10 @@ use estafet_tests::{Ended, compile, compile_with, finish, mpirun_in, program};
 use crate::{SANDBOX, STOCK_LIMIT, carrying};
 
 static PINNING: LazyLock<PathBuf> = LazyLock::new(|| compile_with("pinning", SANDBOX.path(), &["-lfabric"]));
-static JOBS: LazyLock<PathBuf> = LazyLock::new(|| compile("jobs", SANDBOX.path()));
+pub static JOBS: LazyLock<PathBuf> = LazyLock::new(|| compile("jobs", SANDBOX.path()));
 
 /// `words` go to `mpirun`, before the program and its case.
-fn run(ranks: usize, words: &str, binary: &PathBuf, case: &str) -> Ended {
+pub fn run(ranks: usize, words: &str, binary: &PathBuf, case: &str) -> Ended {
     let mut mpirun = mpirun_in(SANDBOX.path(), ranks);
     mpirun.args(["--mca", "pml_estafet_btl", "^sm"]).args(words.split_whitespace()).arg(binary).arg(case);
     let mut limited = program(STOCK_LIMIT[0]);
@@ -57,6 +57,15 @@ mod long {
                 );
                 assert!(leave_pinned == 1 || ended.counters("rcache_hits") == [0; 8]);
             }
+        }
+    }
+
+    #[test]
+    fn collectives_and_windows_give_the_right_results() {
+        for (name, case) in [("collectives", "sums"), ("windows", "everything")] {
+            let mut mpirun = mpirun_in(SANDBOX.path(), 3);
+            mpirun.args(["--mca", "pml_estafet_btl", "self,verbs"]).arg(compile(name, SANDBOX.path())).arg(case);
+            carrying(1, || finish(&mut SANDBOX.unprivileged(&mpirun))).quiet_but_for_delays();
         }
     }
 

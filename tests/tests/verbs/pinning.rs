@@ -7,7 +7,12 @@ use estafet_tests::{case, noise};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use seccompiler::{SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompRule};
 
-use crate::{carrying, job};
+use crate::carrying;
+
+/// A job that registers every message above the eager limit.
+fn job(ranks: usize) -> estafet_tests::Job<'static> {
+    crate::job(ranks).mca("btl_verbs_min_rdma_size", "0")
+}
 
 /// It counts as pinned, as on an adapter, although Soft-RoCE keeps it in the kernel.
 const COMPLETION_QUEUE: u64 = 128 << 10;

@@ -8,8 +8,8 @@ use estafet_progress::ServiceThread;
 
 use crate::IMPATIENT;
 
-fn settings(values: &[(&str, &str)]) -> Settings {
-    let values = values.iter().chain(&IMPATIENT).chain(&[("btl_verbs_connect_timeout", "3s")]);
+pub fn settings(values: &[(&str, &str)]) -> Settings {
+    let values = IMPATIENT.iter().chain(&[("btl_verbs_connect_timeout", "3s")]).chain(values);
     let assignments = values.map(|(name, text)| Assignment::new(name, text, Level::CommandLine, "test")).collect();
     let specs = [params::ALL, estafet_btl_ofi::params::ALL, estafet_rcache::params::ALL].concat();
     Settings::load(&specs, &Sources { assignments, ..Default::default() }).unwrap()
@@ -19,7 +19,7 @@ fn pair(values: &[(&str, &str)]) -> Pair<VerbsBtl> {
     let settings = settings(values);
     let [(sender, first), (receiver, second)] = ["sender", "receiver"].map(|name| {
         let mut address = Address::local(name).unwrap();
-        let (transport, wireup) = VerbsBtl::open(&settings, &mut address).unwrap();
+        let (transport, wireup) = VerbsBtl::open(&settings, &mut address, (None, None)).unwrap();
         ((transport, address), ServiceThread::spawn(vec![wireup]).unwrap())
     });
     Pair::new(sender, receiver).with_services([first, second])

@@ -7,6 +7,7 @@ use estafet_sys::fabric::*;
 use super::object::{attempt, version};
 use crate::buffer::MOST_PARTS;
 use crate::code::Code;
+use crate::endpoint::SYNCHRONOUS;
 use crate::receiving::RECEIVE_FLAGS;
 use crate::sending::{LONGEST_INJECTED, SEND_FLAGS};
 
@@ -110,10 +111,16 @@ unsafe fn describe(info: &mut fi_info, api: u32, asked: &fi_info) {
         // crashes when it receives a claimed message into an iovec. So a rank is offered neither, unless it asks.
         // MPICH asks for FI_DELIVERY_COMPLETE for the sake of RMA, which we lack. It would make every send synchronous.
         let is_rank = estafet_bootstrap::apparent_place().is_some();
+        let op_flags = if is_rank { tx.op_flags & !FI_DELIVERY_COMPLETE } else { tx.op_flags };
         info.caps = capabilities(asked.caps);
         info.tx_attr.write(fi_tx_attr {
             caps: info.caps & !OF_RECEIVES & !ALWAYS_OFFERED,
-            op_flags: if is_rank { tx.op_flags & !FI_DELIVERY_COMPLETE } else { tx.op_flags },
+            // A program that names no level of completion learns here which one it gets.
+            op_flags: if op_flags & (FI_TRANSMIT_COMPLETE | SYNCHRONOUS) == 0 {
+                op_flags | FI_INJECT_COMPLETE
+            } else {
+                op_flags
+            },
             msg_order: tx.msg_order | FI_ORDER_SAS,
             inject_size: if is_rank { tx.inject_size } else { LONGEST_INJECTED },
             rma_iov_limit: tx.rma_iov_limit,
