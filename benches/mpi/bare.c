@@ -17,7 +17,7 @@ static struct {
         _Alignas(LINE) atomic_long stamp;
     } lines[LINES];
     _Alignas(4096) char area[AREA];
-} *rings;
+} * rings;
 static long written, seen, offsets[2];
 
 static void put(void)

@@ -28,7 +28,7 @@ static int connection(void)
 static void move(int sender, char *bytes, long n)
 {
     const int socket = connection();
-    for (long at = 0, len; at < n; at += len > 0 ? len : 0) {
+    for (long at = 0, len; at<n; at += len> 0 ? len : 0) {
         len = rank == sender ? send(socket, bytes + at, n - at, MSG_DONTWAIT)
                              : recv(socket, bytes + at, n - at, MSG_DONTWAIT);
         require(len > 0 || (len < 0 && errno == EAGAIN), "the connection has ended");

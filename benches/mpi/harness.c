@@ -15,7 +15,7 @@ double init_time, init_memory;
 /* A word for each of the pair to write, on lines of their own. */
 static struct {
     _Alignas(256) atomic_long count;
-} *words;
+} * words;
 
 double now(void)
 {
@@ -45,6 +45,16 @@ char *buffer(int which, size_t len)
         memset(kept[which], 1, lens[which]);
     }
     return kept[which];
+}
+
+void write_lines(char *bytes, long len)
+{
+    for (long at = 0; at < len; at += 64) bytes[at]++;
+}
+
+void read_lines(const char *bytes, long len)
+{
+    for (long at = 0; at < len; at += 64) (void)((const volatile char *)bytes)[at];
 }
 
 void *share(size_t len)
@@ -107,7 +117,7 @@ static void sample(const char *word, const case_t *it)
 
 static const case_t *find(const char *word)
 {
-    const case_t *const tables[] = {transfers, bare, bare_tcp, overlap, crowding, waiting};
+    const case_t *const tables[] = {transfers, bare, bare_tcp, overlap, crowding, waiting, collectives, windows};
     const size_t len = strcspn(word, ":");
     for (size_t table = 0; table < sizeof tables / sizeof *tables; table++)
         for (const case_t *it = tables[table]; it->name; it++)

@@ -36,7 +36,7 @@ typedef struct {
 } case_t;
 
 /* Each ends with a case that has no name. */
-extern const case_t transfers[], bare[], bare_tcp[], overlap[], crowding[], waiting[];
+extern const case_t transfers[], bare[], bare_tcp[], overlap[], crowding[], waiting[], collectives[], windows[];
 
 extern int rank, size;
 /* What MPI_Init has taken, in milliseconds and in MiB of this rank's own memory and its part of what is shared. */
@@ -49,6 +49,9 @@ double now(void);
 void compute(double microseconds);
 /* One of two buffers, which are kept from call to call. */
 char *buffer(int which, size_t len);
+/* Both touch one byte in each cache line. */
+void write_lines(char *bytes, long len);
+void read_lines(const char *bytes, long len);
 /* Zeroed memory that the pair shares, for good. Both must call it. */
 void *share(size_t len);
 void require(bool holds, const char *what);

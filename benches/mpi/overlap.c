@@ -13,11 +13,27 @@ static double both_ways(long n, long rounds)
     return (now() - began) / rounds;
 }
 
-/* A ping-pong of every other block of 64 bytes, one way. */
-static double strided(long n, long rounds)
+/* Each rank writes its boundary, swaps it with non-blocking calls, and reads what has come. */
+static double halo(long n, long rounds)
+{
+    char *out = buffer(0, n), *in = buffer(1, n);
+    const double began = now();
+    for (long round = 0; round < rounds; round++) {
+        MPI_Request requests[2];
+        MPI_Irecv(in, n, MPI_BYTE, 1 - rank, 0, pair, &requests[0]);
+        write_lines(out, n);
+        MPI_Isend(out, n, MPI_BYTE, 1 - rank, 0, pair, &requests[1]);
+        MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+        read_lines(in, n);
+    }
+    return (now() - began) / rounds;
+}
+
+/* A ping-pong of every other `block` of bytes, one way. */
+static double every_other(long n, long rounds, int block)
 {
     MPI_Datatype type;
-    MPI_Type_vector(n / 64, 64, 128, MPI_BYTE, &type);
+    MPI_Type_vector(n / block, block, 2 * block, MPI_BYTE, &type);
     MPI_Type_commit(&type);
     char *out = buffer(0, 2 * n), *in = buffer(1, 2 * n);
     const double began = now();
@@ -26,6 +42,16 @@ static double strided(long n, long rounds)
         else MPI_Recv(in, 1, type, 1 - rank, 0, pair, MPI_STATUS_IGNORE);
     MPI_Type_free(&type);
     return (now() - began) / (2 * rounds);
+}
+
+static double strided(long n, long rounds)
+{
+    return every_other(n, rounds, 64);
+}
+
+static double strided_doubles(long n, long rounds)
+{
+    return every_other(n, rounds, sizeof(double));
 }
 
 /* What a transfer adds to a round in which the `busy` rank computes, or with -1 sleeps as for I/O, between its start
@@ -65,7 +91,12 @@ static double both_asleep(long n, long rounds)
 }
 
 const case_t overlap[] = {
-    {"both-ways", "us", PAIR, both_ways},     {"strided", "us", PAIR, strided},
-    {"busy-sender", "us", PAIR, busy_sender}, {"busy-receiver", "us", PAIR, busy_receiver},
-    {"both-asleep", "us", PAIR, both_asleep}, {0},
+    {"halo", "us", PAIR, halo},
+    {"strided-doubles", "us", PAIR, strided_doubles},
+    {"both-ways", "us", PAIR, both_ways},
+    {"strided", "us", PAIR, strided},
+    {"busy-sender", "us", PAIR, busy_sender},
+    {"busy-receiver", "us", PAIR, busy_receiver},
+    {"both-asleep", "us", PAIR, both_asleep},
+    {0},
 };

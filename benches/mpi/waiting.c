@@ -4,7 +4,8 @@
 #include <sys/resource.h>
 #include <time.h>
 
-/* The ranks take turns to compute for `n` microseconds. What a turn takes beyond that is the cost of sleeping and waking. */
+/* The ranks take turns to compute for `n` microseconds. What a turn takes beyond that is the cost of sleeping and
+ * waking. */
 static double turns(long n, long rounds)
 {
     const double began = now();

@@ -27,7 +27,8 @@ pub(crate) static PORTS: [[Param<usize>; 2]; 2] = [
             "btl_tcp_port_range_v4",
             "64511",
             1..=65535,
-            "How many ports, from that one on. Each rank on a host needs one. With both defaults the kernel chooses.",
+            "How many ports, from that one on. Each rank on a host needs one, or two under MPICH and Intel MPI. \
+             With both defaults the kernel chooses.",
         ),
     ],
     [

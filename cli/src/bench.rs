@@ -6,7 +6,7 @@
 //! | `patterns`, `traffic` | The benchmarks, and the messages and checks of the point-to-point ones |
 //! | `collectives`, `one_sided`, `pool` | The others; the buffers of all |
 //! | `measure` | One job's ranks: repetitions, timings and progress |
-//! | `sweep` | Several jobs in turn, with one parameter varied |
+//! | `sweep`, `relaunch`, `tuning` | Several jobs in turn, with parameters varied, and which values win |
 //! | `results` | What is saved |
 //! | `imb`, `comparison`, `plot` | What is shown |
 
@@ -19,15 +19,17 @@ mod options;
 mod patterns;
 mod plot;
 mod pool;
+mod relaunch;
 mod results;
 mod sweep;
 mod traffic;
+mod tuning;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
-use estafet_bootstrap::is_launched;
+use anyhow::Result;
+use estafet_bootstrap::{apparent_place, is_launched};
 use indicatif::{ProgressBar, ProgressStyle};
 pub use options::{Options, with_long_flags};
 use results::Results;
@@ -38,22 +40,28 @@ use crate::{Setup, print};
 
 /// Compares saved results, or starts ranks, which come back here.
 pub fn bench(setup: &Setup, options: &Options) -> Result<ExitCode> {
-    let results = if !options.compare.is_empty() {
-        Some(Results::load_all(&options.compare)?)
-    } else if is_launched(&setup.settings) {
-        let is_in_sweep = options.report_to.is_some();
-        ensure!(options.sweep.is_empty() || is_in_sweep, "a sweep starts its own jobs: leave out the launcher");
-        let results = measure::job(setup, options)?;
-        return results.map_or(Ok(()), |results| options.save(&results)).map(|()| ExitCode::SUCCESS);
-    } else if options.sweep.is_empty() {
+    let is_rank = options.compare.is_empty() && is_launched(&setup.settings);
+    if !is_rank || apparent_place().is_some_and(|(rank, _)| rank == 0) {
+        options.check_files()?;
+    }
+    if options.compare.is_empty() {
         options.lengths()?;
-        return launch(setup, options, &[]);
+        if !is_rank && options.sweep.is_empty() {
+            return launch(setup, options, &[]);
+        }
+    }
+    let files = options.open_files()?;
+    if !options.compare.is_empty() {
+        let results = Results::load_all(&options.compare)?;
+        print(&comparison::tables(&results))?;
+        files.save(&results)?;
+    } else if options.sweep.is_empty() || options.report_to.is_some() {
+        let results = measure::job(setup, options, setup.builder().init()?, options.report_to.is_none())?;
+        results.map_or(Ok(()), |results| files.save(&results))?;
     } else {
-        sweep::sweep(setup, options)?
-    };
-    let Some(results) = results else { return Ok(ExitCode::FAILURE) };
-    print(&comparison::tables(&results))?;
-    options.save(&results).map(|()| ExitCode::SUCCESS)
+        return sweep::sweep(setup, options, &files, is_rank);
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 /// Runs this very command as a job, with `more` arguments.

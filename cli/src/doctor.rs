@@ -121,7 +121,8 @@ pub fn doctor(setup: &Setup, options: &Options) -> Result<ExitCode> {
         findings.push(json!({ "check": subject, "verdict": verdict.to_lowercase(), "found": what, "remedy": remedy }));
         print(&if options.json { String::new() } else { finding.text(subject) }).map(drop)
     };
-    match apparent_place().filter(|&(_, size)| size > 1 && is_launched(&setup.settings)).map(|_| cluster::join(setup)) {
+    match apparent_place().filter(|&(_, size)| size > 1 && is_launched(&setup.settings)).map(|_| setup.builder().init())
+    {
         None => check(setup, tell)?,
         Some(Ok(world)) => {
             let is_reporter = world.rank() == 0;

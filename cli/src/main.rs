@@ -7,6 +7,8 @@ mod info;
 mod layouts;
 mod mpi;
 mod mpir;
+mod output;
+mod profile;
 mod run;
 mod setup;
 mod shell;
@@ -54,6 +56,13 @@ struct Program {
 enum Action {
     /// Run an MPI launcher, such as mpirun, with Estafet in place of its MPI's own transport
     Exec(Program),
+    /// Run a job as `exec` does, and then show where its time in MPI has gone
+    Profile {
+        #[command(flatten)]
+        params: Params,
+        #[command(flatten)]
+        options: profile::Options,
+    },
     /// Print the settings that `exec` makes, for a shell or a modulefile
     Env {
         /// The syntax to print
@@ -79,7 +88,7 @@ enum Action {
         #[command(flatten)]
         program: Program,
     },
-    /// Run benchmarks like IMB-MPI1's, here or under a launcher; tune a parameter, or compare saved results
+    /// Run benchmarks like IMB-MPI1's, here or under a launcher; tune parameters, or compare saved results
     Bench {
         #[command(flatten)]
         options: Box<bench::Options>,
@@ -95,7 +104,7 @@ enum Action {
     },
     /// Say who waits for whom, and why, in your jobs on this machine, without disturbing them
     Stuck(stuck::Options),
-    /// Check this host's limits, devices and MPIs, run short jobs on them, and say what to fix
+    /// Check this host's limits, devices and MPIs, or under a launcher the links between hosts, and say what to fix
     Doctor {
         #[command(flatten)]
         params: Params,
@@ -118,6 +127,7 @@ fn print(text: &str) -> Result<ExitCode> {
 fn act(Cli { params: early, action }: Cli) -> Result<ExitCode> {
     match action {
         Action::Exec(program) => switch::exec(&Setup::new([&early, &program.params])?, &program.command),
+        Action::Profile { params, options } => profile::profile(&Setup::new([&early, &params])?, &options),
         Action::Env { format, launcher, params } => {
             let setup = Setup::new([&early, &params])?;
             let host = mpi::Host::of(&launcher)?;

@@ -49,12 +49,12 @@ impl Setup {
         Self::load(Params::pairs(params), |sources| Ok(Settings::load(&specs(), sources)?))
     }
 
-    /// The same with one more `--mca`, which must name a parameter.
-    pub fn with(&self, name: &str, text: &str) -> Result<Self> {
-        let name = name.to_ascii_lowercase();
-        let setup = Self::given([&self.given[..], &[(name.clone(), text.into())]].concat())?;
-        let is_known = setup.settings.iter().any(|setting| setting.spec.name == name);
-        ensure!(is_known, "{}", setup.settings.warnings().join("; "));
+    /// The same with more `--mca`, each of which must name a parameter.
+    pub fn with_all(&self, more: &[(String, String)]) -> Result<Self> {
+        let more = Vec::from_iter(more.iter().map(|(name, text)| (name.to_ascii_lowercase(), text.clone())));
+        let setup = Self::given([&self.given[..], &more].concat())?;
+        let is_known = |(name, _): &(String, String)| setup.settings.iter().any(|setting| setting.spec.name == name);
+        ensure!(more.iter().all(is_known), "{}", setup.settings.warnings().join("; "));
         Ok(setup)
     }
 
@@ -70,6 +70,11 @@ impl Setup {
         // A shell that another installation has switched must not make us load that installation's plug-in.
         let prefix = sources.prefix.insert(own_prefix()?).clone();
         Ok(Self { prefix, given, settings: load(&sources)? })
+    }
+
+    /// For joining a job with every `--mca`.
+    pub fn builder(&self) -> estafet::Builder {
+        self.given.iter().fold(estafet::Builder::default(), |builder, (name, text)| builder.param(name, text))
     }
 
     /// Whether the `btl` parameter allows that transport.

@@ -17,7 +17,7 @@ const WIDTH: usize = 110;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Show only the jobs that have a rank with one of these process ids
+    /// Show only the jobs that have one of these processes as a rank, or as their launcher
     #[arg(value_name = "PID")]
     pids: Vec<u32>,
     /// Show each rank by itself, with all that it has reported
@@ -47,6 +47,11 @@ fn read(path: &Path) -> Result<Vec<Report>> {
     Ok(reports)
 }
 
+fn parent_of(pid: u32) -> Option<u32> {
+    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+    String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+}
+
 /// What to print.
 pub fn stuck(Options { pids, all, json, merge }: &Options) -> Result<String> {
     let mut reports =
@@ -55,7 +60,10 @@ pub fn stuck(Options { pids, all, json, merge }: &Options) -> Result<String> {
         reports.extend(read(path).with_context(|| format!("cannot read {}", path.display()))?);
     }
     let mut survey = Survey::new(reports);
-    survey.jobs.retain(|job| pids.is_empty() || job.ranks.iter().any(|rank| pids.contains(&rank.pid)));
+    // The pids in a file are another host's.
+    let lineage =
+        |rank: &Report| std::iter::successors(Some(rank.pid), |&pid| parent_of(pid).filter(|_| merge.is_empty()));
+    survey.jobs.retain(|job| pids.is_empty() || job.ranks.iter().flat_map(lineage).any(|pid| pids.contains(&pid)));
     if *json {
         return Ok(serde_json::to_string(&survey)? + "\n");
     }

@@ -4,7 +4,7 @@ use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 use estafet_mca::{ENV_PREFIX, PREFIX_VARIABLE};
@@ -96,8 +96,8 @@ fn check_options(words: &[OsString]) -> Result<()> {
     Ok(())
 }
 
-/// Becomes `words`, with those changes. Anything but a launcher is taken to use the MPI of the `mpirun` on PATH.
-pub fn exec(setup: &Setup, words: &[OsString]) -> Result<ExitCode> {
+/// `words`, with those changes. Anything but a launcher is taken to use the MPI of the `mpirun` on PATH.
+pub fn command(setup: &Setup, words: &[OsString]) -> Result<Command> {
     let mut command = setup.command(words);
     // With this, the launcher of Open MPI 4.1 refuses another PML, even inside a script.
     command.env("ESTAFET_REQUIRED", "1");
@@ -119,5 +119,10 @@ pub fn exec(setup: &Setup, words: &[OsString]) -> Result<ExitCode> {
             }
         };
     }
-    Err(command.exec()).with_context(|| format!("cannot run {:?}", words[0]))
+    Ok(command)
+}
+
+/// Becomes that command.
+pub fn exec(setup: &Setup, words: &[OsString]) -> Result<ExitCode> {
+    Err(command(setup, words)?.exec()).with_context(|| format!("cannot run {:?}", words[0]))
 }

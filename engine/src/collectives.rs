@@ -18,6 +18,7 @@ use estafet_sys::lock;
 use crate::api::{Error, Result};
 use crate::collective_args::{Collective, OwnedCollective};
 use crate::group::{Group, Task};
+use crate::profiler::Call;
 use crate::state::{Runnable, State};
 use crate::waits::Awaited;
 
@@ -201,6 +202,7 @@ impl<C: Runnable> Blocking<C> {
     pub fn run(&mut self, host: &impl Host, collective: Collective<'_>) -> Result<()> {
         collective.check(&self.group.ranks)?;
         self.group.local.collectives.add();
+        let _timer = self.group.local.profiler.as_ref().map(|profiler| profiler.time(call_of(&collective)));
         let series = &Series { group: &self.group, number: self.number, waiter: host };
         let team = &mut self.team;
         let outcome = match collective {
@@ -218,6 +220,21 @@ impl<C: Runnable> Blocking<C> {
             Collective::Alltoallv(input, output) => to_end(team.alltoallv(series, input, output)),
         };
         outcome.map_err(|fault| self.group.collective_error(fault))
+    }
+}
+
+#[inline(always)]
+fn call_of(collective: &Collective<'_>) -> Call {
+    match collective {
+        Collective::Barrier => Call::Barrier,
+        Collective::Bcast(..) => Call::Bcast,
+        Collective::Reduce(.., Some(_)) => Call::Reduce,
+        Collective::Reduce(.., None) => Call::Allreduce,
+        Collective::ReduceScatter(..) => Call::ReduceScatter,
+        Collective::Gather(.., Some(_)) | Collective::Gatherv(.., Some(_)) => Call::Gather,
+        Collective::Gather(.., None) | Collective::Gatherv(.., None) => Call::Allgather,
+        Collective::Scatter(..) | Collective::Scatterv(..) => Call::Scatter,
+        Collective::Alltoall(..) | Collective::Alltoallv(..) => Call::Alltoall,
     }
 }
 
@@ -260,6 +277,7 @@ impl<C: Runnable> Nonblocking<C> {
     pub fn start(self: &Arc<Self>, collective: OwnedCollective, done: Done) -> Result<()> {
         self.check(&collective)?;
         self.group.local.collectives.add();
+        let _timer = self.group.local.time(Call::Nonblocking);
         let mut queue = lock(&self.queue);
         let Some(team) = queue.team.take() else {
             queue.waiting.push_back((collective, done));

@@ -8,17 +8,19 @@ use std::time::{Duration, Instant};
 
 use estafet_btl::{Address, Failure, Identity, PeerId};
 use estafet_endpoint::Endpoint;
+use estafet_inspect::RankProfile;
 use estafet_mca::Settings;
-use estafet_pml::{Counters, Outcome, Pml, Status, TagDecoder};
+use estafet_pml::{Context, Counters, Outcome, Pml, Status, TagDecoder};
 use estafet_progress::{
     AsyncProgress, Host, LocalRanks, NoHost, Progress, ServiceThread, Sleeper, WaitError, WaitPolicy, notice,
 };
 use estafet_sys::{CpuSet, lock};
 
 use crate::api::{Error, PeerError};
-use crate::inspector::Inspector;
+use crate::inspector::{Inspector, program_name};
 use crate::local::Local;
 use crate::params;
+use crate::profiler::{Call, Profiler};
 use crate::registry::{Addition, Transports};
 use crate::state::{Requests, Runnable, State};
 
@@ -60,6 +62,11 @@ pub struct Engine<C> {
     /// The numbers below this have been handed out for peers.
     pub(crate) peer_count: AtomicU32,
     pub(crate) local: Arc<Local>,
+    /// The fast paths decline, so that they need no timers.
+    pub(crate) is_profiled: bool,
+    /// Its job, if a launcher has told, and the size of that.
+    job: Option<String>,
+    ranks: usize,
     /// The endpoints on this host.
     pub(crate) local_ranks: Mutex<(HashSet<Identity>, LocalRanks)>,
     /// What the program's own event loop sleeps on, once it has asked for that.
@@ -90,8 +97,9 @@ impl<C: Runnable> Engine<C> {
 
         let (transports, mut tasks) = Transports::open(settings, &mut address, &options)?;
         let sleeper = Sleeper::new(transports.descriptors()).map_err(Error::System)?;
-        let local = Arc::new(Local::new(&address, transports.has_shared_memory()));
-        let state = State::new(Endpoint::new(transports, place), Pml::new(settings));
+        let profiler = settings.get(&params::PROFILE_DIRECTORY).first().map(|path| Arc::new(Profiler::new(path)));
+        let local = Arc::new(Local::new(&address, transports.has_shared_memory(), profiler.clone()));
+        let state = State::new(Endpoint::new(transports, place), Pml::new(settings), profiler);
         let (progress, async_progress) =
             AsyncProgress::new(state, sleeper, WaitPolicy::new(settings), &address.name).map_err(Error::System)?;
         let job_name = Arc::new(Mutex::new(place.map(|(job, _)| job.into())));
@@ -110,6 +118,9 @@ impl<C: Runnable> Engine<C> {
             progress,
             needs_flush: AtomicBool::new(false),
             peer_count: AtomicU32::new(0),
+            is_profiled: local.profiler.is_some(),
+            job: place.map(|(job, _)| job.into()),
+            ranks,
             local,
             local_ranks: Mutex::new((HashSet::new(), LocalRanks::under_current_quota())),
             event_loop: OnceLock::new(),
@@ -164,6 +175,7 @@ impl<C: Runnable> Engine<C> {
     #[cold]
     #[inline(never)]
     fn flush_now(&self) {
+        let _timer = self.local.time(Call::Messages);
         self.progress.with(|state| {
             self.needs_flush.store(false, Relaxed);
             state.flush();
@@ -178,6 +190,13 @@ impl<C: Runnable> Engine<C> {
     /// Polls once and runs the completions. Says whether anything happened.
     #[inline]
     pub fn poll(&self) -> bool {
+        if self.is_profiled { self.poll_with_profiler() } else { self.progress.poll() }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn poll_with_profiler(&self) -> bool {
+        let _timer = self.local.profiler.as_ref().and_then(|profiler| profiler.sample_poll());
         self.progress.poll()
     }
 
@@ -199,6 +218,7 @@ impl<C: Runnable> Engine<C> {
         deadline: Option<Instant>,
         mut done: impl FnMut(&mut State<C>) -> Option<R> + Send,
     ) -> Result<R, WaitError> {
+        let _timer = self.local.time(Call::Messages);
         let mut result = None;
         self.flush();
         self.progress.wait(host, deadline, |state| done(state).map(|value| result = Some(value)).is_some())?;
@@ -235,10 +255,36 @@ impl<C: Runnable> Engine<C> {
         })
     }
 
+    fn save_profile(&self, profiler: &Profiler) {
+        let profile = RankProfile {
+            name: self.address.name.clone(),
+            job: self.job.clone(),
+            size: self.ranks,
+            program: program_name(),
+            is_oversubscribed: self.yields_when_idle(),
+            ..RankProfile::default()
+        };
+        let counters = self.counters();
+        let profile = self.progress.with(|state| profiler.complete(profile, state, &counters));
+        let path = profiler.directory().join(format!("{}.json", self.address.token.identity()));
+        if let Err(error) = profile.save(&path) {
+            let remedy = "run `estafet profile` in a directory that all hosts share";
+            notice(&self.address.name, format_args!("cannot write {}: {error}; {remedy}", path.display()));
+        }
+    }
+
+    /// Has reports call communicators by the names that `name_of` gives. It runs on the service thread.
+    pub fn name_contexts(&self, name_of: impl Fn(Context) -> Option<String> + Send + Sync + 'static) {
+        self.local.context_names.get_or_init(|| Box::new(name_of));
+    }
+
     /// Delivers what is owed, tells the peers that we leave in good order, and ends the service thread.
     pub fn close(&self) -> Result<(), WaitError> {
         if self.is_forked() || lock(&self.service).is_none() {
             return Ok(());
+        }
+        if let Some(profiler) = &self.local.profiler {
+            self.save_profile(profiler);
         }
         self.progress.start_and_wait(&NoHost, |state| state.pml.begin_close(&mut state.endpoint), |_, ()| true)?;
         let is_closed = |state: &mut State<C>| try_close(state).is_ok().then_some(());

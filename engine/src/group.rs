@@ -62,6 +62,9 @@ impl<C: Runnable> Group<C> {
                 host.progress();
             }
         }
+        if let Some(profiler) = &self.local.profiler {
+            profiler.end_wait();
+        }
     }
 
     /// Waits on this thread until `deadline` at most, and says whether `awaited` is over.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use estafet_btl::Address;
 use estafet_inspect::{Activity, Report, ReportSocket};
 use estafet_mca::Settings;
-use estafet_pml::{ProgressTimer, TagDecoder};
+use estafet_pml::{Context, ProgressTimer, TagDecoder};
 use estafet_progress::{Progress, ServiceTask, TaskResult, notice};
 use estafet_sys::lock;
 
@@ -15,6 +15,10 @@ use crate::local::Local;
 use crate::params::REPORT_AFTER;
 use crate::reports;
 use crate::state::{Runnable, State};
+
+pub fn program_name() -> String {
+    std::fs::read_to_string("/proc/self/comm").unwrap_or_default().trim_end().into()
+}
 
 pub struct Inspector<C> {
     /// Where such sockets are forbidden, a job runs all the same.
@@ -54,7 +58,10 @@ impl<C: Runnable> Observer<C> {
     }
 
     fn report(&mut self, now: Instant) -> Report {
-        let partial = self.look(now, true).1.expect("it was wanted");
+        let mut partial = self.look(now, true).1.expect("it was wanted");
+        if let Some(name_of) = self.local.context_names.get() {
+            partial.name_communicators(|communicator| name_of(Context(communicator.try_into().ok()?)));
+        }
         let Report { identity, name, size, program, pid, .. } = self.blank.clone();
         let job = lock(&self.job).clone().unwrap_or(identity.clone());
         let outside_seconds = (now - self.last_call).as_secs_f64();
@@ -78,7 +85,7 @@ impl<C: Runnable> Inspector<C> {
             identity: own.token.identity().to_string(),
             name: own.name.clone(),
             size,
-            program: std::fs::read_to_string("/proc/self/comm").unwrap_or_default().trim_end().into(),
+            program: program_name(),
             pid: std::process::id(),
             ..Report::default()
         };

@@ -10,6 +10,7 @@
 //! | `collectives`, `collective_args`, `window` | Collectives and windows, with their waiting |
 //! | `group`, `ranks`, `waits`, `local` | What those two share |
 //! | `inspector`, `reports` | Answering `estafet stuck` |
+//! | `profiler` | Timing calls for `estafet profile` |
 //! | `registry` | The only module that knows particular transports |
 //! | `params`, `open_mpi`, `api` | Parameters, and those of Open MPI's that are followed; the types that the Rust API shows to users |
 
@@ -27,6 +28,7 @@ mod messages;
 pub mod open_mpi;
 mod params;
 mod peers;
+mod profiler;
 mod ranks;
 mod registry;
 mod reports;
@@ -53,7 +55,7 @@ pub use estafet_sys::lock;
 pub use group::Group;
 pub use membership::Membership;
 pub use messages::{Probe, Queue};
-pub use params::{all_params, load_settings, load_settings_with};
+pub use params::{PROFILE_DIRECTORY, all_params, load_settings, load_settings_with};
 pub use ranks::Ranks;
 pub use registry::{Addition, BTL, Component};
 pub use state::{Requests, Runnable};

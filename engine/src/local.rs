@@ -1,12 +1,15 @@
 //! What an engine's collectives and windows share, and read without its lock.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, OnceLock};
 
 use estafet_btl::Address;
+use estafet_pml::Context;
 use estafet_shm::Arena;
+
+use crate::profiler::{Call, Profiler, Timer};
 
 /// Its atomics are relaxed: each is a hint or a statistic.
 pub struct Local {
@@ -20,10 +23,13 @@ pub struct Local {
     pub served_windows: AtomicU32,
     pub collectives: Counter,
     pub one_sided_calls: Counter,
+    pub profiler: Option<Arc<Profiler>>,
+    /// Gives the name that the program has given to a context. It is called on the service thread, with no lock held.
+    pub context_names: OnceLock<Box<dyn Fn(Context) -> Option<String> + Send + Sync>>,
 }
 
 impl Local {
-    pub fn new(address: &Address, shares_memory: bool) -> Self {
+    pub fn new(address: &Address, shares_memory: bool, profiler: Option<Arc<Profiler>>) -> Self {
         let mut host = DefaultHasher::new();
         (&address.host, address.network).hash(&mut host);
         let owner = address.token.identity().word();
@@ -35,7 +41,15 @@ impl Local {
             served_windows: AtomicU32::new(0),
             collectives: Counter::default(),
             one_sided_calls: Counter::default(),
+            profiler,
+            context_names: OnceLock::new(),
         }
+    }
+
+    /// Charges the time until the result is dropped to `call`, if a profile is being taken.
+    #[inline(always)]
+    pub fn time(&self, call: Call) -> Option<Timer<'_>> {
+        self.profiler.as_ref()?.time(call)
     }
 }
 

@@ -68,6 +68,9 @@ impl<C: Runnable> Membership<C> {
             let peers: Vec<_> = (0..*size).map(|rank| self.find(job, rank)).collect::<Result<_>>()?;
             self.engine.connect_all(host, &peers)?;
         }
+        if let Some(profiler) = &self.engine.local.profiler {
+            profiler.restart();
+        }
         Ok(())
     }
 

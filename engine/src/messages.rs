@@ -12,6 +12,7 @@ use estafet_pml::{
 use estafet_progress::{Host, WaitError};
 
 use crate::engine::Engine;
+use crate::profiler::Call;
 use crate::state::{Requests, Runnable, State};
 
 /// What a probe is to look for, and how.
@@ -92,6 +93,7 @@ impl<C: Runnable> Engine<C> {
         completion: Option<C>,
         started: impl FnOnce(RequestId) -> R,
     ) -> R {
+        let _timer = self.local.time(Call::Messages);
         self.progress.with(|state| {
             let request = state.send(to, info, buffer, mode, completion);
             if state.endpoint.peers().has_backlog() {
@@ -105,6 +107,9 @@ impl<C: Runnable> Engine<C> {
     /// [`receive`](Self::receive). `from` may be any number.
     #[inline(always)]
     pub fn receive_now(&self, from: PeerId, pattern: Pattern, into: RegionMut) -> Option<Status> {
+        if self.is_profiled {
+            return None;
+        }
         self.flush();
         self.progress.try_alone(
             #[inline(always)]
@@ -131,6 +136,7 @@ impl<C: Runnable> Engine<C> {
         (to, info, data): (PeerId, MatchInfo, Region),
         (from, pattern, into): (Option<PeerId>, Pattern, RegionMut),
     ) -> Result<[Status; 2], WaitError> {
+        let _timer = self.local.time(Call::Messages);
         let start = |state: &mut State<C>| {
             let receive = state.pml.receive(&mut state.endpoint, from, pattern, ReceiveBuffer::Contiguous(into), None);
             let send = state.send(to, info, SendBuffer::Contiguous(data), Mode::Standard, None);
@@ -157,6 +163,7 @@ impl<C: Runnable> Engine<C> {
         completion: Option<C>,
         started: impl FnOnce(RequestId) -> R,
     ) -> R {
+        let _timer = self.local.time(Call::Messages);
         self.progress.with(
             #[inline(always)]
             |state| started(state.pml.receive(&mut state.endpoint, from, pattern, buffer, completion)),
@@ -177,6 +184,9 @@ impl<C: Runnable> Engine<C> {
     where
         C: Copy,
     {
+        if self.is_profiled {
+            return false;
+        }
         let ended = self.progress.try_start(
             #[inline(always)]
             |state| match state.pml.receive_or_post(&mut state.endpoint, from, pattern, into, || completion)? {
@@ -198,6 +208,9 @@ impl<C: Runnable> Engine<C> {
     /// See [`Pml::finish_now`](estafet_pml::Pml::finish_now).
     #[inline(always)]
     pub fn finish_now(&self, request: RequestId) -> bool {
+        if self.is_profiled {
+            return false;
+        }
         let finished = self.progress.try_alone(
             #[inline(always)]
             |state, spin| state.pml.finish_now(&mut state.endpoint, request, spin).then_some(()),
@@ -223,6 +236,7 @@ impl<C: Runnable> Engine<C> {
 
     /// Starts the receive of a claimed message.
     pub fn start_claimed(&self, claim: Claim, buffer: ReceiveBuffer, completion: C, started: impl FnOnce(RequestId)) {
+        let _timer = self.local.time(Call::Messages);
         self.progress
             .with(|state| started(state.pml.receive_claimed(&mut state.endpoint, claim, buffer, Some(completion))));
     }
@@ -233,6 +247,7 @@ impl<C: Runnable> Engine<C> {
         host: &impl Host,
         start: impl FnOnce(&mut State<C>) -> RequestId,
     ) -> Result<Status, WaitError> {
+        let _timer = self.local.time(Call::Messages);
         let mut status = None;
         self.flush();
         self.progress.start_and_wait(host, start, |state, request| {

@@ -1,5 +1,6 @@
 //! The parameters of the whole.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use estafet_mca::{Param, Settings, Sources, Spec};
@@ -20,6 +21,12 @@ pub(crate) static REPORT_AFTER: Param<Duration> = Param::duration(
      it, once, and goes on. With 0 it never does.",
 );
 
+/// Where ranks leave their profiles.
+pub static PROFILE_DIRECTORY: Param<Vec<PathBuf>> = Param::path(
+    "pml_profile_directory",
+    "If it is set, each rank times its calls, and leaves a file there when it closes. `estafet profile` sets it.",
+);
+
 pub(crate) static SHOW_COUNTERS: Param<bool> =
     Param::flag("pml_show_counters", "false", "Whether each rank prints its counters to stderr when it closes.");
 
@@ -33,6 +40,7 @@ pub(crate) static SHOW_TRANSPORTS: Param<bool> = Param::flag(
 pub fn all_params() -> Vec<&'static Spec> {
     let own = [
         &PRECONNECT.spec,
+        &PROFILE_DIRECTORY.spec,
         &REPORT_AFTER.spec,
         &SHOW_COUNTERS.spec,
         &SHOW_TRANSPORTS.spec,

@@ -12,7 +12,12 @@ use crate::state::State;
 use crate::waits::Awaited;
 
 fn heading(communicator: u32, kind: Kind) -> Heading {
-    Heading { communicator: communicator.into(), tag: Some(-1 - kind as i64), purpose: Some(kind.name().into()) }
+    Heading {
+        communicator: communicator.into(),
+        tag: Some(-1 - kind as i64),
+        purpose: Some(kind.name().into()),
+        ..Heading::default()
+    }
 }
 
 /// Names the messages of collectives and windows, and leaves the others to `decode`.
@@ -21,9 +26,12 @@ pub fn with_own_tags(decode: TagDecoder) -> TagDecoder {
         let (tag, communicator) = (pattern.tag().0, pattern.context().0);
         match (kind_of(tag), purpose_of(tag)) {
             (Some(kind), _) => heading(communicator, kind),
-            (_, Some(purpose)) => {
-                Heading { communicator: Heading::NO_COMMUNICATOR, tag: None, purpose: Some(purpose.into()) }
-            }
+            (_, Some(purpose)) => Heading {
+                communicator: Heading::NO_COMMUNICATOR,
+                tag: None,
+                purpose: Some(purpose.into()),
+                ..Heading::default()
+            },
             _ => decode(pattern),
         }
     })
@@ -48,7 +56,12 @@ fn window_state(window: &Window) -> Option<WindowState> {
         _ => None,
     };
     let locks = Vec::from_iter(window.epochs.open_targets().filter_map(lock).take(MOST_LISTED));
-    (epochs.len() + locks.len() > 0).then(|| WindowState { communicator: window.context.into(), epochs, locks })
+    (epochs.len() + locks.len() > 0).then(|| WindowState {
+        communicator: window.context.into(),
+        communicator_name: None,
+        epochs,
+        locks,
+    })
 }
 
 /// A wait in shared memory is shown as a receive from each rank that has not arrived.

@@ -1,5 +1,6 @@
 //! What lies under the engine's lock.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use estafet_btl::{Armed, PeerId, Transport};
@@ -8,6 +9,7 @@ use estafet_osc::{Messages, Osc};
 use estafet_pml::{Completion, MatchInfo, Mode, Pml, RequestId, SendBuffer, Status};
 use estafet_progress::{AsyncPollable, Pollable};
 
+use crate::profiler::Profiler;
 use crate::registry::Transports;
 use crate::waits::{Awaited, Resume, Waits};
 
@@ -54,11 +56,33 @@ pub struct State<C> {
     pub osc: Osc,
     pub waits: Waits,
     is_waiting: bool,
+    profiler: Option<Arc<Profiler>>,
 }
 
 impl<C: Runnable> State<C> {
-    pub fn new(endpoint: Endpoint<Transports>, pml: Pml<C>) -> Self {
-        Self { endpoint, pml, osc: Osc::default(), waits: Waits::default(), is_waiting: false }
+    pub fn new(endpoint: Endpoint<Transports>, mut pml: Pml<C>, profiler: Option<Arc<Profiler>>) -> Self {
+        if profiler.is_some() {
+            pml.start_counting_traffic();
+        }
+        Self { endpoint, pml, osc: Osc::default(), waits: Waits::default(), is_waiting: false, profiler }
+    }
+
+    #[inline(always)]
+    pub fn poll_all(&mut self) -> bool {
+        let is_active = self.poll_messages() | (self.osc.is_serving() && self.serve_windows());
+        if self.waits.has_suspended() {
+            self.resume_tasks();
+        }
+        is_active
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn poll_with_profiler(&mut self) -> bool {
+        let profiler = self.profiler.take().expect("the caller has seen it");
+        let is_active = profiler.poll(self);
+        self.profiler = Some(profiler);
+        is_active
     }
 
     pub fn send(
@@ -151,11 +175,7 @@ impl<C: Runnable> Pollable for State<C> {
 
     #[inline]
     fn poll(&mut self) -> bool {
-        let is_active = self.poll_messages() | (self.osc.is_serving() && self.serve_windows());
-        if self.waits.has_suspended() {
-            self.resume_tasks();
-        }
-        is_active
+        if self.profiler.is_some() { self.poll_with_profiler() } else { self.poll_all() }
     }
 
     #[inline(always)]

@@ -113,6 +113,14 @@ impl Waits {
         self.ready.pop_front()
     }
 
+    /// The peer whose step of a collective a thread waits for, in shared memory.
+    pub fn awaited_step(&self) -> Option<PeerId> {
+        self.entries.iter().find_map(|(_, entry)| match entry {
+            Entry { wait: Wait { awaited: Awaited::Step(_, peer), .. }, task: None, .. } => Some(*peer),
+            _ => None,
+        })
+    }
+
     /// The peers that are awaited in shared memory. Only a link to one shows its death.
     pub fn awaited_peers(&self) -> impl Iterator<Item = PeerId> {
         let peers = self.iter().flat_map(|wait| match &wait.awaited {

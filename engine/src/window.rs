@@ -23,6 +23,7 @@ use crate::collective_args::Collective;
 use crate::collectives::Blocking;
 use crate::group::Group;
 use crate::local::Counter;
+use crate::profiler::Call;
 use crate::registry::Transports;
 use crate::state::{Runnable, State};
 use crate::waits::Awaited;
@@ -133,7 +134,7 @@ impl<C: Runnable> Window<C> {
     fn reachable(&self, rank: u32, displacement: isize, len: usize) -> Option<(&SharedWindow, RegionMut)> {
         let target = self.targets.get(rank as usize)?;
         let shared = target.shared.as_deref()?;
-        self.epochs.allows(rank).then_some(())?;
+        (self.epochs.allows(rank) && self.group.local.profiler.is_none()).then_some(())?;
         let start = usize::try_from(displacement.checked_mul(target.unit)?).ok()?;
         let end = start.checked_add(len).filter(|&end| end <= shared.bytes().capacity())?;
         self.group.local.one_sided_calls.add();
@@ -186,6 +187,7 @@ impl<C: Runnable> Window<C> {
         Destination { rank, displacement, offset, shape }: Destination,
         operation: &Operation,
     ) -> Result<()> {
+        let _timer = self.group.local.time(Call::Access);
         let target = self.target(rank)?;
         if !self.epochs.allows(rank) {
             self.enter(host, rank)?;
@@ -277,6 +279,7 @@ impl<C: Runnable> Window<C> {
     /// Waits until the buffers of the operations so far on `rank`, or on all, are free. With `at_target` they are done there too.
     #[inline(always)]
     pub fn finish(&self, host: &impl Host, rank: Option<u32>, at_target: bool) -> Result<()> {
+        let _timer = self.group.local.time(Call::Epoch);
         rank.map(|rank| self.target(rank)).transpose()?;
         if self.has_requests(rank) {
             self.complete(host, rank, |origin, messages| {
@@ -343,6 +346,7 @@ impl<C: Runnable> Window<C> {
 
     /// Returns when every rank has called it, and then nothing touches its memory. It is the last call, unless it fails.
     pub fn free(&self, host: &impl Host) -> Result<()> {
+        let _timer = self.group.local.time(Call::Epoch);
         self.require(
             self.epochs.is_free() && !self.epochs.is_exposed(),
             Fault::Sync("a window is freed with an epoch open"),

@@ -47,7 +47,12 @@ impl Channel {
         let channel = Self((tag >> 32) as u32);
         let is_own = channel.0 == Self::PORTS.0 || channel.0 == channel.private().0;
         let tag = (ignored == 0).then_some(i64::from(tag as u32));
-        Heading { communicator: pattern.context().0.into(), tag, purpose: is_own.then(|| "connecting jobs".into()) }
+        Heading {
+            communicator: pattern.context().0.into(),
+            tag,
+            purpose: is_own.then(|| "connecting jobs".into()),
+            ..Heading::default()
+        }
     }
 
     /// Its messages, as the engine knows them.

@@ -7,6 +7,7 @@
 //! | `job` | Reports, sorted into jobs |
 //! | `graph`, `findings` | Who waits for whom, and what that adds up to |
 //! | `listing`, `names`, `phrases` | The same as text |
+//! | `profile` | Where a rank's time has gone, when its job has ended |
 
 mod findings;
 mod graph;
@@ -14,6 +15,7 @@ mod job;
 mod listing;
 mod names;
 mod phrases;
+mod profile;
 mod report;
 mod socket;
 
@@ -23,6 +25,7 @@ mod tests;
 pub use findings::{Finding, FindingKind};
 pub use job::{Job, Survey};
 pub use listing::Detail;
+pub use profile::{CallKind, Calls, PeerProfile, RankProfile, Times, Volume};
 pub use report::{
     Activity, Connection, Deferred, Direction, Heading, LinkState, LockState, MOST_LISTED, Message, Operation, Report,
     Stage, Totals, WindowState,

@@ -148,13 +148,15 @@ impl Group<'_> {
             for what in
                 window.locks.iter().map(lock).chain(window.epochs.iter().map(|call| format!("in an epoch of {call}")))
             {
-                lines.entry((window.communicator, what)).or_default().insert(self.peer_names.of(report));
+                let communicator =
+                    crate::phrases::communicator(window.communicator, window.communicator_name.as_deref());
+                lines.entry((communicator, what)).or_default().insert(self.peer_names.of(report));
             }
         }
         let total = lines.len() as u64;
         let describe = |((communicator, what), ranks): (_, BTreeSet<_>)| {
             let place = if ranks.len() < self.members.len() { format!(", at {}", list(&ranks)) } else { String::new() };
-            (1, format!("window on communicator {communicator}: {what}{place}"))
+            (1, format!("window on {communicator}: {what}{place}"))
         };
         self.cut(lines.into_iter().map(describe), total, "other epoch")
     }

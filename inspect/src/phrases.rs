@@ -61,6 +61,11 @@ pub fn time(seconds: f64) -> String {
     }
 }
 
+/// With its name, if the program has given it one.
+pub(crate) fn communicator(number: u64, name: Option<&str>) -> String {
+    name.map_or_else(|| format!("communicator {number}"), |name| format!("communicator {name:?} ({number})"))
+}
+
 impl Heading {
     /// Without its communicator.
     pub(crate) fn tag_text(&self) -> String {
@@ -70,9 +75,7 @@ impl Heading {
             (None, None) => "any tag".into(),
         }
     }
-}
 
-impl Heading {
     /// The `communicator` of a window's messages, which all windows have in common.
     pub const NO_COMMUNICATOR: u64 = u32::MAX as u64;
 }
@@ -81,7 +84,7 @@ impl fmt::Display for Heading {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.communicator {
             Self::NO_COMMUNICATOR => f.write_str(&self.tag_text()),
-            communicator => write!(f, "{} on communicator {communicator}", self.tag_text()),
+            number => write!(f, "{} on {}", self.tag_text(), communicator(number, self.communicator_name.as_deref())),
         }
     }
 }

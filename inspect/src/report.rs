@@ -50,6 +50,9 @@ pub struct Report {
 pub struct WindowState {
     /// The number of its communicator's context.
     pub communicator: u64,
+    /// What the program has called that communicator.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub communicator_name: Option<String>,
     /// The calls that have opened them, such as "MPI_Win_fence".
     pub epochs: Vec<String>,
     /// The locks that this rank holds or waits for.
@@ -115,6 +118,9 @@ pub enum Stage {
 pub struct Heading {
     /// The number of its context.
     pub communicator: u64,
+    /// What the program has called it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub communicator_name: Option<String>,
     /// None for any.
     pub tag: Option<i64>,
     /// What a library has sent it for, such as "MPI_Barrier", if it is not the program's own.
@@ -215,6 +221,17 @@ impl Report {
     /// Its number in its job, if its launcher has told.
     pub fn rank(&self) -> Option<usize> {
         rank_in(&self.name)
+    }
+
+    /// Adds the name that `name_of` has for each communicator's number.
+    pub fn name_communicators(&mut self, name_of: impl Fn(u64) -> Option<String>) {
+        let operations = self.operations.iter_mut().map(|operation| &mut operation.heading);
+        for heading in operations.chain(self.unexpected.iter_mut().map(|message| &mut message.heading)) {
+            heading.communicator_name = name_of(heading.communicator);
+        }
+        for window in &mut self.windows {
+            window.communicator_name = name_of(window.communicator);
+        }
     }
 
     /// Whether no message has moved for a second.

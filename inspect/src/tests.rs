@@ -69,7 +69,7 @@ fn ranks_that_take_any_source_wait_for_whoever_is_outside_or_else_for_ever() {
 fn a_near_miss_needs_the_right_peer_and_one_thing_wrong() {
     let with = |peer: &str, communicator, tag, purpose: Option<&str>| {
         let mut reports = job(3, |rank| receives(if rank == 0 { &[1] } else { &[] }));
-        let heading = Heading { communicator, tag: Some(tag), purpose: purpose.map(Into::into) };
+        let heading = Heading { communicator, tag: Some(tag), purpose: purpose.map(Into::into), ..Heading::default() };
         reports[0].unexpected.push(Message { peer: peer.into(), heading, bytes: 8 });
         kinds(reports).contains(&NearMiss)
     };

@@ -95,6 +95,11 @@ impl Param<Selection> {
 }
 
 impl Param<Vec<PathBuf>> {
+    /// One path, which may hold commas, or none.
+    pub const fn path(name: Text, help: Text) -> Self {
+        param!(name, "", Kind::Path, help, Paths)
+    }
+
     /// Paths with commas between them.
     pub const fn paths(name: Text, help: Text) -> Self {
         param!(name, "", Kind::Paths, help, Paths)

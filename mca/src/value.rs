@@ -30,6 +30,8 @@ pub enum Kind {
     Choice(&'static [&'static str]),
     /// A list of these components, each given as its name and then its aliases.
     Components(&'static [&'static [&'static str]]),
+    /// One path, or none.
+    Path,
     /// Paths with commas between them.
     Paths,
     /// Names that only their user can check, with commas between them.
@@ -96,6 +98,7 @@ impl Kind {
             Self::Duration => Value::Duration(duration(&lower)?),
             Self::Choice(choices) => Value::Choice(choices.iter().find(|c| **c == lower)?),
             Self::Components(known) => Value::Components(selection(&lower, known)?),
+            Self::Path => Value::Paths(Vec::from_iter((!text.is_empty()).then(|| text.into()))),
             Self::Paths => Value::Paths(items(text).map(PathBuf::from).collect()),
             Self::Names => Value::Names(items(text).map(String::from).collect()),
             Self::Interfaces => Value::Interfaces(items(text).map(interface).collect::<Option<_>>()?),
@@ -182,6 +185,7 @@ impl fmt::Display for Kind {
                 let names: Vec<_> = known.iter().map(|spellings| spellings[0]).collect();
                 write!(f, "a list from {}; a leading ^ excludes them", names.join(", "))
             }
+            Self::Path => write!(f, "a path"),
             Self::Paths => write!(f, "paths with commas between them"),
             Self::Names => write!(f, "names with commas between them"),
             Self::Interfaces => {

@@ -109,6 +109,7 @@ impl<C: Completion> Protocol for Pml<C> {
 
     #[inline(always)]
     fn on_data(&mut self, peers: &mut Peers, peer: PeerId, frame: Frame<'_>) -> Result<Flow, Violation> {
+        self.last_sender = peer;
         match wire::decode_short(frame.kind, frame.header) {
             Some(envelope) if frame.rest == 0 => {
                 self.eager.on_short(&mut self.state, peers, peer, envelope, frame.payload)
@@ -147,6 +148,7 @@ impl<C: Completion> Protocol for Pml<C> {
         kind: u8,
         header: &[u8],
     ) -> Result<(), Violation> {
+        self.last_sender = peer;
         let State { matching, requests, credits } = &mut self.state;
         let fitting = match Control::decode(kind, header).ok_or(MALFORMED)? {
             Control::Offer(info, offer) => return self.on_offer(endpoint, peer, info.on_link(peer), offer),

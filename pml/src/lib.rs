@@ -11,7 +11,7 @@
 //! | `matching`, `requests`, `credit` | The state that they share |
 //! | `queues`, `transfer`, `pipeline`, `completions` | The parts of that state |
 //! | `groups` | Whose death fails a receive from any source |
-//! | `counters`, `inspection` | What an endpoint tells of itself |
+//! | `counters`, `inspection`, `traffic` | What an endpoint tells of itself |
 //! | `wire` | Every header |
 //!
 //! A small contiguous message costs no allocation, system call, fence or request object: see
@@ -37,6 +37,7 @@ mod rendezvous;
 mod requests;
 mod state;
 mod status;
+mod traffic;
 mod transfer;
 mod wire;
 
@@ -50,4 +51,5 @@ pub use inspection::{ProgressTimer, TagDecoder};
 pub use matching::Claim;
 pub use pml::Pml;
 pub use status::{Outcome, RequestId, Status};
+pub use traffic::Traffic;
 pub use transfer::Mode;

@@ -19,12 +19,13 @@ use crate::rendezvous::Rendezvous;
 use crate::requests::{Requests, Work};
 use crate::state::State;
 use crate::status::{Outcome, RequestId, Status};
+use crate::traffic::Traffic;
 use crate::transfer::{Mode, Receiving, Sending, Stage};
 use crate::wire::{self, Control};
 
 const FORGET_PROBE_AFTER: Duration = Duration::from_millis(400);
 /// A search for receives of some sort, in a tick or an idle poll, looks at no more than the oldest so many.
-const MOST_EXAMINED: usize = 256;
+pub(crate) const MOST_EXAMINED: usize = 256;
 
 /// The latest probe, if it has found nothing.
 #[derive(Clone, Copy)]
@@ -47,6 +48,9 @@ pub struct Pml<C> {
     pub(crate) probing: Option<Probing>,
     pub(crate) fast_receives: u32,
     pub(crate) posts_until_look: u32,
+    /// Whose frame has last been handled in a poll.
+    pub(crate) last_sender: PeerId,
+    pub(crate) traffic: Option<Box<Traffic>>,
 }
 
 impl<C: Completion> Pml<C> {
@@ -61,6 +65,8 @@ impl<C: Completion> Pml<C> {
             probing: None,
             fast_receives: 0,
             posts_until_look: 0,
+            last_sender: PeerId(0),
+            traffic: None,
         }
     }
 
@@ -95,6 +101,9 @@ impl<C: Completion> Pml<C> {
         completion: Option<C>,
     ) -> RequestId {
         endpoint.connect(to);
+        if let Some(traffic) = &mut self.traffic {
+            traffic.count(to, buffer.len(), endpoint.peers()[to].limits().eager);
+        }
         let State { requests, credits, .. } = &mut self.state;
         if endpoint.peers()[to].failure().is_some() {
             return requests.completed(completion, Status { info, len: buffer.len(), outcome: Outcome::Failed(to) });

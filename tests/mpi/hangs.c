@@ -22,6 +22,7 @@ static void wrong_communicator(void)
 {
     MPI_Comm other;
     MPI_Comm_dup(WORLD, &other);
+    MPI_Comm_set_name(other, "halo");
     announce();
     if (rank == 0) MPI_Send(out, 100, MPI_BYTE, 1, 5, other);
     else MPI_Probe(0, 5, WORLD, MPI_STATUS_IGNORE);

@@ -1,5 +1,6 @@
 //! `cargo xtask`: what Cargo alone cannot do.
 
+mod apps;
 mod arm;
 mod bindings;
 mod compare;
@@ -86,6 +87,8 @@ enum Task {
         #[arg(long, default_value_t = 120)]
         seconds: u64,
     },
+    /// Time real applications beside ob1 and UCX, on a machine that does nothing else meanwhile
+    Apps(apps::Options),
     /// Make the bindings to system libraries anew
     Bindings,
     /// Make the tables of Open MPI's layouts anew
@@ -127,6 +130,7 @@ fn main() -> Result<()> {
         Task::Compare { groups, only, seconds } => {
             test::prepare().and_then(|()| compare::compare(&groups, &only, seconds))
         }
+        Task::Apps(options) => test::prepare().and_then(|()| apps::apps(&options)),
         Task::Slurm => test::prepare().and_then(|()| test::slurm()),
         Task::Bindings => bindings::bindings(),
         Task::Layouts => install::layouts::regenerate(),

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use estafet::Communicator;
+use estafet::{Communicator, World};
 use indicatif::ProgressBar;
 
 use super::collectives::Collectives;
@@ -20,17 +20,15 @@ const SAMPLES: usize = 3;
 /// A repetition of many short messages counts against the volume as if each had this many bytes.
 const SHORTEST_FOR_VOLUME: usize = 512;
 
-/// Returns the results at rank 0.
-pub fn job(setup: &Setup, options: &Options) -> Result<Option<Results>> {
-    let given: Vec<_> = setup.given.iter().map(|(name, text)| (&name[..], &text[..])).collect();
-    let world = estafet::init_with(&given)?;
+/// Returns the results at rank 0, which prints them as they come if it `shows_tables`.
+pub fn job(setup: &Setup, options: &Options, world: World, shows_tables: bool) -> Result<Option<Results>> {
     let lengths = options.lengths()?;
     ensure!(
         world.size() >= 2,
         "the benchmarks need two ranks; ask the launcher for more, or set bootstrap_launcher to none to start them here"
     );
     let plan = plan(options, world.size());
-    let is_shown = world.rank() == 0 && options.report_to.is_none();
+    let is_shown = world.rank() == 0 && shows_tables;
     let rows = plan.iter().map(|(benchmark, _)| benchmark.sizes(&lengths).len()).sum();
     let bar = if is_shown { progress_bar(rows) } else { ProgressBar::hidden() };
     let show = |text: String| if is_shown { bar.suspend(|| print(&text)).map(drop) } else { Ok(()) };

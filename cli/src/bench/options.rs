@@ -1,13 +1,17 @@
 //! The command line.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
 
 use super::patterns::Benchmark;
-use super::results::{Results, read_text};
+use super::results::Results;
+use crate::output::{self, read_text};
 
 const IMB_FLAGS: [&str; 6] = ["-npmin", "-msglog", "-msglen", "-iter", "-time", "-off_cache"];
 /// Those that we do not have are refused by their whole names.
@@ -52,16 +56,20 @@ pub struct Options {
     /// Also time single repetitions, and show their percentiles
     #[arg(long)]
     pub percentiles: bool,
-    /// Run with each of these values of a parameter in turn, and show them side by side
+    /// Run with each of these values of a parameter in turn, and show them side by side; repeat it for the
+    /// combinations of several
     #[arg(long, num_args = 2.., value_names = ["NAME", "VALUE"])]
     pub sweep: Vec<String>,
     /// How often a sweep goes through its values
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u16).range(1..))]
     pub rounds: u16,
+    /// Run the sweep with the present values too, and write those that beat them as a parameter file
+    #[arg(long, value_name = "FILE", requires = "sweep")]
+    pub save_best: Option<PathBuf>,
     /// Show saved results side by side, and run nothing
     #[arg(long, num_args = 1.., value_name = "JSON", conflicts_with_all = ["sweep", "benchmarks"])]
     pub compare: Vec<PathBuf>,
-    /// Save the results, with the machine and the parameters, for --compare
+    /// Save the results, with the machine and the parameters, for --compare; - is standard output
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
     /// Save them for a spreadsheet
@@ -140,18 +148,53 @@ impl Options {
         Ok(lengths)
     }
 
-    /// Writes the files that were asked for.
-    pub fn save(&self, results: &Results) -> Result<()> {
-        let write = |path: &Option<PathBuf>, render: fn(&Results) -> Result<String>| {
-            path.iter().try_for_each(|path| {
-                std::fs::write(path, render(results)?).with_context(|| format!("cannot write {}", path.display()))
-            })
-        };
-        if self.report_to.is_some() {
-            return write(&self.report_to, Results::to_json);
+    fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.json, &self.csv, &self.svg, &self.save_best].into_iter().flatten()
+    }
+
+    /// Fails if one of the files that were asked for could not be written.
+    pub fn check_files(&self) -> Result<()> {
+        ensure!(self.files().filter(|path| is_stdout(path)).count() <= 1, "only one file can go to standard output");
+        self.files().filter(|path| !is_stdout(path)).try_for_each(|path| output::check_writable(path))
+    }
+
+    /// If one of those is standard output, the tables go to standard error from now on.
+    pub fn open_files(&self) -> Result<Files<'_>> {
+        let mut stdout = None;
+        if self.files().any(|path| is_stdout(path)) {
+            stdout = Some(File::from(std::io::stdout().as_fd().try_clone_to_owned()?));
+            rustix::stdio::dup2_stdout(std::io::stderr())?;
         }
-        write(&self.json, Results::to_json)?;
-        write(&self.csv, Results::to_csv)?;
-        write(&self.svg, super::plot::svg)
+        Ok(Files { options: self, stdout })
+    }
+}
+
+fn is_stdout(path: &Path) -> bool {
+    path == Path::new("-")
+}
+
+/// Where results are saved.
+pub struct Files<'a> {
+    options: &'a Options,
+    stdout: Option<File>,
+}
+
+impl Files<'_> {
+    pub fn write(&self, path: &Option<PathBuf>, render: impl FnOnce() -> Result<String>) -> Result<()> {
+        match (path, self.stdout.as_ref()) {
+            (Some(path), Some(mut stdout)) if is_stdout(path) => Ok(stdout.write_all(render()?.as_bytes())?),
+            (Some(path), _) => output::write(path, &render()?),
+            (None, _) => Ok(()),
+        }
+    }
+
+    pub fn save(&self, results: &Results) -> Result<()> {
+        let Options { report_to, json, csv, svg, .. } = self.options;
+        if report_to.is_some() {
+            return self.write(report_to, || results.to_json());
+        }
+        self.write(json, || results.to_json())?;
+        self.write(csv, || results.to_csv())?;
+        self.write(svg, || super::plot::svg(results))
     }
 }

@@ -4,8 +4,9 @@ use anyhow::{Result, ensure};
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
-use super::comparison::{Panel, panels, printable};
+use super::comparison::{Panel, panels};
 use super::results::Results;
+use crate::output::printable;
 
 const PANEL: (u32, u32) = (480, 360);
 const MOST_PANELS: usize = 400;

@@ -1,17 +1,17 @@
 //! Results, and their files. Every later release must read each `FORMAT` that has been written.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use estafet_mca::Settings;
 use serde::{Deserialize, Serialize};
 
+use crate::output::read_text;
+
 const FORMAT: u32 = 1;
-const LONGEST_FILE: u64 = 64 << 20;
-const MOST_RUNS: usize = 64;
+pub const MOST_RUNS: usize = 64;
 
 #[derive(Serialize, Deserialize)]
 pub struct Results {
@@ -109,14 +109,6 @@ impl Run {
             tables: Vec::new(),
         }
     }
-}
-
-/// A file that a user has named, less its byte-order mark.
-pub fn read_text(path: &Path) -> Result<String> {
-    let text = File::open(path).and_then(|file| io::read_to_string(file.take(LONGEST_FILE + 1)));
-    let text = text.with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(text.len() as u64 <= LONGEST_FILE, "{} is longer than {} MiB", path.display(), LONGEST_FILE >> 20);
-    Ok(text.trim_start_matches('\u{feff}').into())
 }
 
 impl Results {

@@ -43,10 +43,6 @@ struct Report {
     pairs: Vec<(usize, Result<Figures, String>)>,
 }
 
-pub fn join(setup: &Setup) -> estafet::Result<World> {
-    estafet::init_with(&Vec::from_iter(setup.given.iter().map(|(name, text)| (&name[..], &text[..]))))
-}
-
 /// The first rank of each host. On a single host, the first few ranks.
 fn participants(world: &World) -> Result<Vec<usize>> {
     let own = Address::local("")?;

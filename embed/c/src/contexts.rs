@@ -1,6 +1,6 @@
 //! The members of a host's communicators.
 
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char, c_void};
 
 use estafet_engine::{Context, JobId, Member, Members, Peer, PeerId, Scope};
 
@@ -59,4 +59,30 @@ pub unsafe extern "C" fn estafet_declare_context(
 #[unsafe(no_mangle)]
 pub extern "C" fn estafet_discard_context(endpoint: Option<&estafet_endpoint>, context: u32) -> estafet_code {
     code(|| non_null(endpoint, "endpoint").map(|it| it.engine.end_scope(Scope::Context(Context(context)))))
+}
+
+/// Has `estafet stuck` call contexts by the names that the program has given them. `name_of` writes the name of
+/// `context`, with its NUL, into the `room` bytes at `name`, or leaves those alone. It runs on a thread of Estafet's at
+/// any time until the endpoint is closed, and must not call Estafet. Only the first such call counts.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn estafet_name_contexts(
+    endpoint: Option<&estafet_endpoint>,
+    name_of: Option<unsafe extern "C" fn(user_data: *mut c_void, context: u32, name: *mut c_char, room: usize)>,
+    user_data: *mut c_void,
+) -> estafet_code {
+    code(|| {
+        let (name_of, user_data) = (non_null(name_of, "name_of")?, user_data.expose_provenance());
+        non_null(endpoint, "endpoint")?.engine.name_contexts(move |Context(context)| {
+            let mut name = [0u8; 128];
+            // SAFETY: the caller lets it be called with `user_data` from any thread, and `name` has that much room.
+            unsafe {
+                name_of(std::ptr::with_exposed_provenance_mut(user_data), context, name.as_mut_ptr().cast(), name.len())
+            };
+            CStr::from_bytes_until_nul(&name)
+                .ok()
+                .filter(|name| !name.is_empty())
+                .map(|name| name.to_string_lossy().into())
+        });
+        Ok(())
+    })
 }

@@ -66,7 +66,12 @@ fn tag_decoder(tag_names: Vec<Option<String>>) -> TagDecoder {
         let (Tag(tag), ignored) = pattern.tag();
         let name = || tag_names.get(!tag as usize).cloned().flatten().unwrap_or(format!("the library's tag {tag}"));
         let communicator = pattern.context().0.into();
-        Heading { communicator, tag: (ignored == 0).then_some(tag), purpose: (tag < 0).then(name) }
+        Heading {
+            communicator,
+            tag: (ignored == 0).then_some(tag),
+            purpose: (tag < 0).then(name),
+            ..Heading::default()
+        }
     })
 }
 

@@ -23,6 +23,11 @@ pub fn of_host() -> TagDecoder {
         };
         // Each communicator has the next context for its collectives.
         let purpose = (communicator % 2 == 1).then(|| format!("a collective with tag {tag}"));
-        Heading { communicator: communicator & !1, tag: (ignored & 1 == 0).then_some(tag), purpose }
+        Heading {
+            communicator: communicator & !1,
+            tag: (ignored & 1 == 0).then_some(tag),
+            purpose,
+            ..Heading::default()
+        }
     })
 }

@@ -121,6 +121,8 @@ int add_comm(ompi_communicator_t *comm)
         calloc(1, sizeof *comm->c_pml_comm + (size_t)comm->c_remote_group->grp_proc_count * sizeof(uint32_t));
     if (comm->c_pml_comm == NULL) return OMPI_ERR_OUT_OF_RESOURCE;
     comm->c_pml_comm->context = context;
+    list_communicator(comm);
+    if (endpoint != NULL) estafet_name_contexts(endpoint, name_context, NULL);
     return OMPI_SUCCESS;
 }
 
@@ -152,7 +154,9 @@ int del_comm(ompi_communicator_t *comm)
         opal_hash_table_remove_value_uint64(digests, comm->c_pml_comm->context);
         pthread_mutex_unlock(&lock);
     }
-    if (comm->c_pml_comm != NULL) estafet_free_team(comm->c_pml_comm->team);
+    if (comm->c_pml_comm == NULL) return OMPI_SUCCESS;
+    unlist_communicator(comm);
+    estafet_free_team(comm->c_pml_comm->team);
     free(comm->c_pml_comm);
     comm->c_pml_comm = NULL;
     return OMPI_SUCCESS;

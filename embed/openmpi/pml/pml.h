@@ -123,9 +123,16 @@ struct mca_pml_comm_t {
     bool is_declared;
     /* Null until its first collective or window. */
     estafet_team *team;
+    /* Its communicator, and its neighbours in the list of all. */
+    ompi_communicator_t *comm;
+    struct mca_pml_comm_t *older, *newer;
     /* Each remote rank's peer plus one, or zero until it is first used. */
     uint32_t peers[];
 };
+
+void list_communicator(ompi_communicator_t *comm);
+void unlist_communicator(ompi_communicator_t *comm);
+void name_context(void *unused, uint32_t context, char *name, size_t room);
 
 /* For an intracommunicator. */
 ALWAYS_INLINE estafet_team *team_of(ompi_communicator_t *comm)

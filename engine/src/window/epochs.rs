@@ -7,6 +7,7 @@ use estafet_sys::lock;
 
 use super::Window;
 use crate::api::Result;
+use crate::profiler::Call;
 use crate::state::Runnable;
 use crate::waits::Awaited;
 
@@ -16,6 +17,7 @@ const LOCK_SPINS: u32 = 1024;
 impl<C: Runnable> Window<C> {
     /// Ends every rank's operations. Unless it `is_last`, an epoch on all targets follows.
     pub fn fence(&self, host: &impl Host, is_last: bool) -> Result<()> {
+        let _timer = self.group.local.time(Call::Epoch);
         self.require(
             self.epochs.is_free() && !self.epochs.is_exposed(),
             Fault::Sync("a fence comes inside another epoch"),
@@ -94,6 +96,7 @@ impl<C: Runnable> Window<C> {
 
     /// With `is_unchecked`, the program promises that no other lock conflicts.
     pub fn lock(&self, host: &impl Host, rank: u32, kind: LockKind, is_unchecked: bool) -> Result<()> {
+        let _timer = self.group.local.time(Call::Epoch);
         self.target(rank)?;
         let is_allowed =
             matches!(self.epochs.epoch(), Epoch::None | Epoch::Fence) && self.epochs.access(rank) == Access::None;
@@ -107,6 +110,7 @@ impl<C: Runnable> Window<C> {
 
     /// Ends the operations on `rank`, and gives its lock back.
     pub fn unlock(&self, host: &impl Host, rank: u32) -> Result<()> {
+        let _timer = self.group.local.time(Call::Epoch);
         self.target(rank)?;
         let is_single = matches!(self.epochs.epoch(), Epoch::None | Epoch::Fence);
         let is_locked = matches!(self.epochs.access(rank), Access::Holding(_) | Access::Unchecked);
@@ -118,6 +122,7 @@ impl<C: Runnable> Window<C> {
 
     /// Takes this rank's own lock now, since the program may load and store there, and each other one when it is needed.
     pub fn lock_all(&self, host: &impl Host, is_unchecked: bool) -> Result<()> {
+        let _timer = self.group.local.time(Call::Epoch);
         self.require(self.epochs.is_free(), Fault::Sync("all targets are locked while an access epoch is open"))?;
         if !is_unchecked {
             self.acquire(host, self.group.ranks.own, LockKind::Shared)?;
@@ -128,6 +133,7 @@ impl<C: Runnable> Window<C> {
 
     /// Ends all operations, and gives back every lock.
     pub fn unlock_all(&self, host: &impl Host) -> Result<()> {
+        let _timer = self.group.local.time(Call::Epoch);
         let is_locked = matches!(self.epochs.epoch(), Epoch::LockAll | Epoch::LockAllUnchecked);
         self.require(is_locked, Fault::Sync("all targets are unlocked, and were not all locked"))?;
         self.epochs.set_epoch(Epoch::None);
@@ -165,6 +171,7 @@ impl<C: Runnable> Window<C> {
 
     /// Opens an exposure epoch for `origins`. With `is_unchecked`, they are not told, and do not ask.
     pub fn post(&self, host: &impl Host, origins: &[u32], is_unchecked: bool) -> Result<()> {
+        let _timer = self.group.local.time(Call::Epoch);
         self.require(!self.epochs.is_exposed(), Fault::Sync("a window is posted twice"))?;
         let remotes = self.remotes(origins)?;
         self.sync(host);
@@ -176,6 +183,7 @@ impl<C: Runnable> Window<C> {
 
     /// Opens an access epoch on `targets`, once they have posted.
     pub fn start_epoch(&self, host: &impl Host, targets: &[u32], is_unchecked: bool) -> Result<()> {
+        let _timer = self.group.local.time(Call::Epoch);
         self.require(self.epochs.is_free(), Fault::Sync("an access epoch is started inside another"))?;
         let remotes = self.remotes(targets)?;
         self.epochs.set_epoch(Epoch::Start);
@@ -185,6 +193,7 @@ impl<C: Runnable> Window<C> {
 
     /// Ends that epoch and its operations, and tells the targets.
     pub fn complete_epoch(&self, host: &impl Host) -> Result<()> {
+        let _timer = self.group.local.time(Call::Epoch);
         self.require(
             self.epochs.epoch() == Epoch::Start,
             Fault::Sync("an access epoch that has not been started is completed"),
@@ -199,6 +208,7 @@ impl<C: Runnable> Window<C> {
 
     /// Ends the exposure epoch if its origins have completed, and says so. With `waits`, it returns only then.
     pub fn end_exposure(&self, host: &impl Host, waits: bool) -> Result<bool> {
+        let _timer = self.group.local.time(Call::Epoch);
         self.require(self.epochs.is_exposed(), Fault::Sync("a window that has not been posted is waited for"))?;
         if !waits {
             self.poll(host);

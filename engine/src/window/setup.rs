@@ -18,6 +18,7 @@ use crate::collective_args::Collective;
 use crate::collectives::Blocking;
 use crate::group::Group;
 use crate::local::Counter;
+use crate::profiler::Call;
 use crate::state::Runnable;
 
 /// What memory a window has.
@@ -76,6 +77,8 @@ impl<C: Runnable> Window<C> {
         unit: u32,
         custom: Option<CustomUpdate>,
     ) -> Result<Self> {
+        let local = Arc::clone(&group.local);
+        let _timer = local.time(Call::Epoch);
         let (rank, size) = (group.ranks.own(), group.ranks.size());
         let mut segment = None;
         let (memory, own, len) = match flavor {

@@ -57,6 +57,22 @@ fn a_hang_is_explained_in_mpis_own_terms_under_each() {
 }
 
 #[test]
+fn a_job_is_found_by_its_launchers_pid_and_its_communicators_by_their_names() {
+    let scratch = tempfile::tempdir().unwrap();
+    let stuck = format!("{} stuck", prefix().join("bin/estafet").display());
+    for (launcher, hangs) in hosts("hangs", &[Mpi::OpenMpi5], scratch.path()) {
+        let ask = format!("for _ in $(seq 200); do {stuck} $! 2>&1 | grep -q 'Near miss' && break; sleep 0.3; done");
+        let lines = format!("{launcher} -n 2 \"$@\" > /dev/null 2>&1 & {ask}; {stuck} $! && ! {stuck} 999999");
+        let text =
+            finish(&mut script(&lines, program(&hangs).arg("wrong_communicator"))).ok().stdout.replace("\n    ", " ");
+        assert!(
+            text.contains("on communicator 0 from rank 0") && text.contains("tag 5 on communicator \"halo\" ("),
+            "{text}"
+        );
+    }
+}
+
+#[test]
 fn the_collective_and_the_lock_that_ranks_wait_for_are_named() {
     let scratch = tempfile::tempdir().unwrap();
     let stuck = format!("{} stuck", prefix().join("bin/estafet").display());

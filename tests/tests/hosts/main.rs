@@ -3,4 +3,5 @@
 mod builds;
 mod diagnosis;
 mod mpis;
+mod profile;
 mod provider;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use estafet_tests::{Ended, estafet, finish, root};
+use estafet_tests::{TWO_HOSTS, on_hosts, Ended, estafet, finish, root};
 
 fn bench(directory: &Path, words: &str) -> Ended {
     finish(estafet().current_dir(directory).arg("bench").args(words.split(' ')))
@@ -88,6 +88,33 @@ fn a_sweep_gives_each_value_its_own_jobs_and_its_results_open_again() {
 }
 
 #[test]
+fn a_sweep_of_two_parameters_runs_between_hosts_and_ends_in_a_parameter_file() {
+    let scratch = tempfile::tempdir().unwrap();
+    let place = "exec sh \"$0\" on $(echo ab | cut -c $((ESTAFET_RANK + 1))) \"$@\"";
+    let words = "bench pingpong -msglog 3:4 -iter 5 --mca pml_show_counters 1 --rounds 3 --json - --save-best best.conf \
+                 --sweep btl_tcp_eager_limit 0 64k --sweep pml_peer_credit 1m";
+    let mut job = estafet();
+    job.args(["run", "-n", "2", "sh", "-c", place]).arg(root().join("tests/hosts.sh")).arg(estafet().get_program());
+    let swept = finish(on_hosts(TWO_HOSTS, job.args(words.split_whitespace())).current_dir(scratch.path())).ok();
+    let saved: serde_json::Value = serde_json::from_str(&swept.stdout).unwrap();
+    assert_eq!(saved["runs"][1]["label"], "btl_tcp_eager_limit=0 pml_peer_credit=1m");
+    assert!(swept.stderr.contains("# btl_tcp_eager_limit differs: [1] "), "{}", swept.stderr);
+    assert_eq!(swept.counters("rendezvous_sends").iter().filter(|&&sends| sends > 0).count(), 2 * 3);
+    let best = scratch.path().join("best.conf");
+    assert!(fs::read_to_string(&best).unwrap().starts_with("# "));
+    finish(estafet().args(["info", "--mca", "mca_base_param_files"]).arg(best)).quiet();
+}
+
+#[test]
+fn results_go_to_standard_output_and_an_unwritable_path_is_refused_before_the_run() {
+    let scratch = tempfile::tempdir().unwrap();
+    let ended = bench(scratch.path(), "pingpong -msglog 1 -iter 5 --json -").ok().saying(&["Benchmarking PingPong"]);
+    assert_eq!(serde_json::from_str::<serde_json::Value>(&ended.stdout).unwrap()["format"], 1);
+    assert_eq!(bench(scratch.path(), "--csv a.csv --json nowhere/a.json").failed(&["cannot write nowhere/a.json"]).stdout, "");
+    assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 0);
+}
+
+#[test]
 fn results_of_the_first_format_compare_with_new_ones_and_their_text_stays_text() {
     let scratch = tempfile::tempdir().unwrap();
     let path = scratch.path();
@@ -100,7 +127,7 @@ fn results_of_the_first_format_compare_with_new_ones_and_their_text_stays_text()
     assert!(text.contains("[2] new ") && rows[1][1] == "-" && rows[2][1..3] == ["1000.000", "±10%"], "{text}");
     fs::write(path.join("slow.json"), old.replace("0.001", "0.002")).unwrap();
     let starred = bench(path, "--compare old.json slow.json").quiet().stdout;
-    assert_eq!(tables(&starred)[0].1[2][1..], ["0.001", "±", "0%", "*", "0.002", "±", "0%"]);
+    assert_eq!(tables(&starred)[0].1[2][1..], ["0.001", "±", "0%", "*", "0.002", "±", "0%", "0.50x"]);
     assert!(read("both.csv").contains("\n'=1+1 <b>&,PingPong,2,2,10,0.5,0.001,0.75,0.0,1.0,2.0,3.0,0\n"));
     assert!(read("both.svg").contains("=1+1 &lt;b&gt;&amp;") && read("both.svg").contains("PingPong, 2 ranks"));
 
@@ -108,6 +135,5 @@ fn results_of_the_first_format_compare_with_new_ones_and_their_text_stays_text()
     bench(path, "--compare later.json").failed(&["later.json has format 2"]);
     bench(path, "--compare both.csv").failed(&["both.csv does not hold results"]);
     bench(path, "-multi 1").failed(&["'--multi'"]);
-    finish(estafet().args(["bench", "--sweep", "btl", "sm"]).env("PMI_FD", "9")).failed(&["leave out the launcher"]);
     bench(path, "-msglen both.csv").failed(&["both.csv:1: this is not a length"]);
 }

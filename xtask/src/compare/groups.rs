@@ -6,6 +6,9 @@ use clap::ValueEnum;
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Group {
     Sm,
+    Halos,
+    Collectives,
+    Windows,
     Overlap,
     Threads,
     Tcp,
@@ -50,8 +53,12 @@ impl Group {
                  turns:2000 idle:500",
                 "flood:500000",
             ],
-            Self::Overlap => &["both-ways:65536 both-ways:1048576 strided:65536 strided:1048576 busy-sender:4194304 \
-                                busy-receiver:65536 busy-receiver:4194304 both-asleep:4194304"],
+            Self::Halos => &["halo:8 halo:1024 halo:16384 halo:262144 halo:4194304 both-ways:65536 both-ways:1048576 \
+                              strided:65536 strided:1048576 strided-doubles:65536"],
+            Self::Collectives => &["barrier bcast:8 bcast:262144 pair-allreduce:8 pair-allreduce:4096 \
+                                    pair-allreduce:262144 allgather:8 pair-alltoall:8 pair-alltoall:262144"],
+            Self::Windows => &["put:8 get:8 get:262144 fetch-and-op:8 accumulate:262144 fence:8"],
+            Self::Overlap => &["busy-sender:4194304 busy-receiver:65536 busy-receiver:4194304 both-asleep:4194304"],
             Self::Threads => &["threads:1 threads:2 threads:4 threads:8 threads-sharing:4 threads-sharing:8"],
             Self::Tcp => &["latency:8 latency:4096 latency:65536 latency:1048576 rate:8 bandwidth:4096 \
                             bandwidth:65536 bandwidth:1048576 idle:500 bare-tcp-latency:8 bare-tcp-latency:4096 \

@@ -42,11 +42,17 @@ impl Output {
         starts.filter_map(|text| text.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()).collect()
     }
 
-    /// By Estafet's counters: how many ranks have reported, and how many messages they have sent.
+    /// By Estafet's counters: how many ranks have reported, and how many messages, collectives and one-sided calls they have made.
     pub fn traffic(&self) -> (usize, u64) {
         let words = || self.stderr.split_whitespace();
         let counter = |name| words().filter_map(move |word| word.strip_prefix(name)?.parse::<u64>().ok());
-        (counter("eager_sends=").count(), counter("eager_sends=").chain(counter("rendezvous_sends=")).sum())
+        (
+            counter("eager_sends=").count(),
+            ["eager_sends=", "rendezvous_sends=", "collectives=", "one_sided_calls="]
+                .into_iter()
+                .flat_map(counter)
+                .sum(),
+        )
     }
 }
 
@@ -140,7 +146,7 @@ pub fn compare(title: &str, jobs: impl Iterator<Item = Job>, mark_of_success: &s
             on_neither += 1;
         }
     }
-    println!("{title}: {passed} pass, with {messages} messages through Estafet; {on_neither} fail on ob1 too");
+    println!("{title}: {passed} pass, with {messages} operations through Estafet; {on_neither} fail on ob1 too");
     ensure!(on_ob1_alone.is_empty(), "these pass on ob1 alone: {on_ob1_alone:?}");
     ensure!(messages > 0, "Estafet carried nothing");
     Ok(())
