@@ -203,6 +203,20 @@ impl Receivers {
         missed.fold(0, |bits, peer| bits | bit_of(peer))
     }
 
+    /// Whether a poll would find nothing, and change nothing. If so, this counts as that poll.
+    #[inline(always)]
+    pub fn is_idle(&mut self) -> bool {
+        let is_quiet =
+            |ring: &Inbound| ring.reader.is_empty() && !ring.has_ended && !matches!(ring.state, PollState::Signalled);
+        let polls = self.polls.wrapping_add(1);
+        let is_idle = !polls.is_multiple_of(POLLS_PER_SWEEP)
+            && self.listed.iter().all(|&peer| self.get(peer).is_some_and(is_quiet));
+        if is_idle {
+            self.polls = polls;
+        }
+        is_idle
+    }
+
     /// Gives each listed ring its turn. Says whether any delivered anything.
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut impl Sink, mailbox: &Mailbox) -> bool {

@@ -71,6 +71,12 @@ impl SmBtl {
         self.wakeups.as_fd()
     }
 
+    /// Whether a poll would find nothing.
+    #[inline(always)]
+    pub fn is_idle(&mut self) -> bool {
+        !self.mailbox.has_rung() && self.receivers.is_idle()
+    }
+
     /// Says whether the local ranks outnumber their CPUs.
     pub fn set_oversubscribed(&mut self, is_oversubscribed: bool) {
         self.senders.set_oversubscribed(is_oversubscribed);

@@ -112,6 +112,12 @@ impl TcpBtl {
         }
     }
 
+    /// Whether a poll has nothing to look at.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.links.len() == 0 && !self.has_events()
+    }
+
     #[inline(always)]
     fn has_events(&self) -> bool {
         self.manager.has_events() || !self.links.severed.is_empty()
@@ -239,7 +245,7 @@ unsafe impl Transport for TcpBtl {
 
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        (self.links.len() > 0 || self.has_events()) && self.poll_links(sink)
+        !self.is_idle() && self.poll_links(sink)
     }
 
     #[inline]

@@ -12,6 +12,12 @@ use crate::state::{Life, NO_LINK, Report, VerbsBtl};
 use crate::wire::{self, Head};
 
 impl VerbsBtl {
+    /// Whether a poll has nothing to look at.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.links.is_empty() && !self.has_work()
+    }
+
     #[inline(never)]
     pub(crate) fn poll_links(&mut self, sink: &mut impl Sink) -> bool {
         self.end_burst();
@@ -76,7 +82,7 @@ unsafe impl Transport for VerbsBtl {
 
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) -> bool {
-        (!self.links.is_empty() || self.has_work())
+        !self.is_idle()
             && match self.life {
                 Life::Open => self.poll_links(sink),
                 Life::Closing => self.advance_closing(),

@@ -58,8 +58,9 @@ impl SelfBtl {
         Self { own: own.clone(), limits, link: Link::Idle, queue: VecDeque::new(), spare: Vec::new(), registry }
     }
 
+    /// Whether a poll would do anything.
     #[inline(always)]
-    fn has_work(&self) -> bool {
+    pub fn has_work(&self) -> bool {
         !self.queue.is_empty() || matches!(self.link, Link::Connecting | Link::Severed(..))
     }
 

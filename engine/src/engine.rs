@@ -190,12 +190,12 @@ impl<C: Runnable> Engine<C> {
     /// Polls once and runs the completions. Says whether anything happened.
     #[inline]
     pub fn poll(&self) -> bool {
-        if self.is_profiled { self.poll_with_profiler() } else { self.progress.poll() }
+        // A program that tests in a loop finds nothing nearly every time.
+        (self.is_profiled || !self.progress.poll_if_idle(State::is_idle)) && self.poll_fully()
     }
 
-    #[cold]
     #[inline(never)]
-    fn poll_with_profiler(&self) -> bool {
+    fn poll_fully(&self) -> bool {
         let _timer = self.local.profiler.as_ref().and_then(|profiler| profiler.sample_poll());
         self.progress.poll()
     }

@@ -67,6 +67,14 @@ impl<C: Runnable> State<C> {
         Self { endpoint, pml, osc: Osc::default(), waits: Waits::default(), is_waiting: false, profiler }
     }
 
+    /// Whether [`poll_all`](Self::poll_all) is sure to do nothing, and no completion is left to run.
+    #[inline(always)]
+    pub fn is_idle(&mut self) -> bool {
+        let has_messages = self.pml.has_completions() || self.pml.has_starved_senders();
+        let has_work = has_messages || self.endpoint.peers().has_work() || self.osc.is_serving();
+        !has_work && self.waits.has_no_tasks() && self.endpoint.transport_mut().is_idle()
+    }
+
     #[inline(always)]
     pub fn poll_all(&mut self) -> bool {
         let is_active = self.poll_messages() | (self.osc.is_serving() && self.serve_windows());

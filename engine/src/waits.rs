@@ -94,6 +94,12 @@ impl Waits {
         self.suspended > 0
     }
 
+    /// Whether no task is suspended, or ready to go on.
+    #[inline(always)]
+    pub fn has_no_tasks(&self) -> bool {
+        !self.has_suspended() && self.ready.is_empty()
+    }
+
     /// Has `task` run by the next poll.
     pub fn schedule(&mut self, task: Resume) {
         self.ready.push_back(task);

@@ -228,6 +228,12 @@ impl<S: Pollable, Z: Sleep> Progress<S, Z> {
         f(&state.engine, was_used || state.poller != NOBODY || state.asleep == Asleep::EventLoop)
     }
 
+    /// Stands in for a [`poll`](Self::poll) if that takes only plain stores and `is_idle` holds. Says whether it has.
+    #[inline(always)]
+    pub fn poll_if_idle(&self, is_idle: impl FnOnce(&mut S) -> bool) -> bool {
+        self.try_with(|engine| is_idle(engine).then(|| self.was_polled.store(true, Relaxed))).is_some()
+    }
+
     /// Polls once and runs the completions, from any thread. Says whether anything happened.
     #[inline]
     pub fn poll(&self) -> bool {

@@ -37,8 +37,14 @@ fn a_profile_is_taken_under_srun() {
     let scratch = tempfile::tempdir().unwrap();
     let mut job = estafet_tests::program("sh");
     job.arg(estafet_tests::root().join("tests/slurm.sh")).arg(estafet().get_program());
-    job.args("profile --mca btl self,sm srun --mpi pmix -n 3".split(' ')).arg(compile("profile", scratch.path())).arg("chain");
-    finish(job.current_dir(scratch.path())).ok().saying(&["Profile of profile: 3 ranks,", "20 messages with", "rank 2 (pid "]);
+    job.args("profile --mca btl self,sm srun --mpi pmix -n 3".split(' '))
+        .arg(compile("profile", scratch.path()))
+        .arg("chain");
+    finish(job.current_dir(scratch.path())).ok().saying(&[
+        "Profile of profile: 3 ranks,",
+        "20 messages with",
+        "rank 2 (pid ",
+    ]);
 }
 
 /// With more tasks than the node has real CPUs, Open MPI 5 does not start, with or without Estafet.

@@ -49,7 +49,8 @@ fn launcher(stack: Stack, ranks: usize, ours: &[&str]) -> Result<Command> {
     if stack == Stack::Estafet {
         command.arg(prefix().join("bin/estafet")).args(ours);
     }
-    command.args("mpirun.openmpi --allow-run-as-root --mca oob_tcp_if_include lo --mca btl_tcp_if_include lo".split(' '));
+    command
+        .args("mpirun.openmpi --allow-run-as-root --mca oob_tcp_if_include lo --mca btl_tcp_if_include lo".split(' '));
     match stack {
         Stack::Ob1 => command.args(["--mca", "pml", "ob1"]),
         Stack::Ucx => command
@@ -59,7 +60,11 @@ fn launcher(stack: Stack, ranks: usize, ours: &[&str]) -> Result<Command> {
     };
     // Open MPI then has its waiting ranks yield.
     let is_oversubscribed = ranks > std::thread::available_parallelism()?.get();
-    command.args(if is_oversubscribed { &["--oversubscribe", "--bind-to", "none"][..] } else { &["--bind-to", "core"] });
+    command.args(if is_oversubscribed {
+        &["--oversubscribe", "--bind-to", "none"][..]
+    } else {
+        &["--bind-to", "core"]
+    });
     command.args(["-n", &ranks.to_string()]);
     Ok(command)
 }
@@ -99,11 +104,16 @@ pub fn apps(options: &Options) -> Result<()> {
     ensure!(options.ranks.iter().all(|ranks| [2, 4, 8].contains(ranks)), "the cases are made for 2, 4 or 8 ranks");
     let home = directory();
     std::fs::create_dir_all(&home)?;
-    let applications = if options.applications.is_empty() { Application::value_variants() } else { &options.applications };
+    let applications =
+        if options.applications.is_empty() { Application::value_variants() } else { &options.applications };
     applications.iter().try_for_each(|application| application.build(&home))?;
     for &size in if options.size.is_empty() { Size::value_variants() } else { &options.size } {
-        println!("\n{size:?}\n\n| Seconds | Ranks | ob1 | UCX | Estafet | Times as fast as the better |\n|---|---|---|---|---|---|");
-        for (&application, &ranks) in applications.iter().flat_map(|it| options.ranks.iter().map(move |ranks| (it, ranks))) {
+        println!(
+            "\n{size:?}\n\n| Seconds | Ranks | ob1 | UCX | Estafet | Times as fast as the better |\n|---|---|---|---|---|---|"
+        );
+        for (&application, &ranks) in
+            applications.iter().flat_map(|it| options.ranks.iter().map(move |ranks| (it, ranks)))
+        {
             println!("{}", measure(application, size, ranks, options, &home)?);
         }
     }

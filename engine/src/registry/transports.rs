@@ -147,6 +147,17 @@ impl Transports {
         built_in.chain(lookup).chain(self.added.iter().map(|added| added.descriptor()))
     }
 
+    /// Whether a poll is sure to find nothing. It makes no call, and so needs no stack frame.
+    #[inline(always)]
+    pub fn is_idle(&mut self) -> bool {
+        self.added.is_empty()
+            && self.lookup.is_none()
+            && !self.own.has_work()
+            && self.tcp.as_ref().is_none_or(TcpBtl::is_idle)
+            && self.verbs.as_deref().is_none_or(VerbsBtl::is_idle)
+            && self.sm.as_mut().is_none_or(SmBtl::is_idle)
+    }
+
     /// Says whether the local ranks outnumber their CPUs.
     pub fn set_oversubscribed(&mut self, is_oversubscribed: bool) {
         if let Some(sm) = &mut self.sm {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use estafet_tests::{TWO_HOSTS, on_hosts, Ended, estafet, finish, root};
+use estafet_tests::{Ended, TWO_HOSTS, estafet, finish, on_hosts, root};
 
 fn bench(directory: &Path, words: &str) -> Ended {
     finish(estafet().current_dir(directory).arg("bench").args(words.split(' ')))
@@ -110,7 +110,10 @@ fn results_go_to_standard_output_and_an_unwritable_path_is_refused_before_the_ru
     let scratch = tempfile::tempdir().unwrap();
     let ended = bench(scratch.path(), "pingpong -msglog 1 -iter 5 --json -").ok().saying(&["Benchmarking PingPong"]);
     assert_eq!(serde_json::from_str::<serde_json::Value>(&ended.stdout).unwrap()["format"], 1);
-    assert_eq!(bench(scratch.path(), "--csv a.csv --json nowhere/a.json").failed(&["cannot write nowhere/a.json"]).stdout, "");
+    assert_eq!(
+        bench(scratch.path(), "--csv a.csv --json nowhere/a.json").failed(&["cannot write nowhere/a.json"]).stdout,
+        ""
+    );
     assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 0);
 }
 

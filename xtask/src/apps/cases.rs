@@ -72,12 +72,22 @@ impl Application {
                 require(&["libpetsc-real3.18-dev"])?;
                 let flags = output(Command::new("pkg-config").args(["--cflags", "--libs", "PETSc"]))?;
                 let mut compiler = Command::new("mpicc.openmpi");
-                compiler.args(["-O2", "-Wall", "-Wextra", "-Werror"]).arg(source("poisson.c")).args(flags.split_whitespace());
+                compiler
+                    .args(["-O2", "-Wall", "-Wextra", "-Werror"])
+                    .arg(source("poisson.c"))
+                    .args(flags.split_whitespace());
                 output(compiler.args(["-o", "poisson"]).current_dir(home)).map(drop)
             }
             Self::Coarrays => {
                 require(&["gfortran", "libcoarrays-openmpi-dev"])?;
-                output(Command::new("caf.openmpi").arg("-O2").arg(source("heat.f90")).args(["-o", "heat"]).current_dir(home)).map(drop)
+                output(
+                    Command::new("caf.openmpi")
+                        .arg("-O2")
+                        .arg(source("heat.f90"))
+                        .args(["-o", "heat"])
+                        .current_dir(home),
+                )
+                .map(drop)
             }
         }
     }
@@ -128,7 +138,8 @@ impl Application {
             let others: Result<f64> = HPCC_KERNELS.iter().map(|mark| number_after(&report, mark)).sum();
             return Ok((fft + others?, "success".into()));
         }
-        let result = printed.lines().find_map(|line| line.strip_prefix("result ")).context("it has printed no result")?;
+        let result =
+            printed.lines().find_map(|line| line.strip_prefix("result ")).context("it has printed no result")?;
         Ok((number_after(printed, if self == Self::Lammps { "Loop time of " } else { "seconds " })?, result.into()))
     }
 }
