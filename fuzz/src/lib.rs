@@ -1,9 +1,10 @@
-//! What a fuzzer drives: the real decoders, through real sockets. `cargo xtask fuzz` runs it.
+//! What a fuzzer drives: the real decoders of what peers send. `cargo xtask fuzz` runs it.
 //!
 //! Each module also makes inputs that are nearly right. They seed the fuzzer, and are its quick test.
 
 pub mod frames;
 pub mod handshake;
+pub mod layouts;
 
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;

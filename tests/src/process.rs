@@ -160,7 +160,9 @@ impl Ended {
     #[track_caller]
     pub fn quiet(self) -> Self {
         let ended = self.ok();
-        assert!(ended.stderr.lines().all(|line| line.contains(" eager_sends=")), "{}", ended.stderr);
+        // `mpirun` complains when the daemon that it has forked for another host has already called `exec`.
+        let is_expected = |line: &str| line.contains(" eager_sends=") || line.contains("plm:rsh: Warning: setpgid");
+        assert!(ended.stderr.lines().all(is_expected), "{}", ended.stderr);
         ended
     }
 

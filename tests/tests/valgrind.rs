@@ -2,9 +2,10 @@
 
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 use estafet_tests::c::{self, provider_client};
-use estafet_tests::{around, compile, estafet, finish, mpirun, prefix, program, root};
+use estafet_tests::{around, compile, estafet, finish, mpirun, prefix, program, root, start};
 
 /// Memcheck cannot see another process write by CMA, and would take those bytes for undefined.
 fn checked(client: &Path, leaks: &str) -> Command {
@@ -61,4 +62,21 @@ fn the_plug_in_is_clean() {
         finish(&mut under(mpirun(2), &rank)).carried_by_estafet(2);
     }
     finish(&mut under(mpirun(2), checked(&pvars, "no").arg("early"))).carried_by_estafet(2);
+}
+
+#[test]
+fn datatypes_collectives_and_windows_are_clean() {
+    let scratch = tempfile::tempdir().unwrap();
+    let programs: [(_, &[_]); 5] = [
+        ("datatypes", &["1", "40"]),
+        ("collectives", &["random_calls"]),
+        ("collectives", &["outstanding"]),
+        ("windows", &["everything"]),
+        ("windows", &["mistakes"]),
+    ];
+    for (name, words) in programs {
+        let mut rank = checked(&compile(name, scratch.path()), "no");
+        let mut job = under(mpirun(3), rank.args(words));
+        start(&mut job).within(Duration::from_secs(600)).finish().ok();
+    }
 }

@@ -15,7 +15,7 @@ pub fn fuzz(seconds: u32) -> Result<()> {
     }
     let home = target().join("fuzz");
     run(cargo("run --locked -p estafet-fuzz --example samples").arg(&home).arg(SAMPLES.to_string()))?;
-    for name in ["handshake", "frames"] {
+    for name in ["handshake", "frames", "layouts"] {
         // Sanitizers need a nightly compiler. The targets guard their buffers themselves.
         let mut command = cargo("fuzz run --sanitizer none --debug-assertions --features libfuzzer-sys");
         command.arg(name).arg(home.join(name)).args(["--", &format!("-max_total_time={seconds}")]);

@@ -100,7 +100,7 @@ enum Task {
     },
     /// Build for aarch64, and run the unit and shared-memory tests under qemu-user
     Arm,
-    /// Fuzz the decoders of the handshake and of frames
+    /// Fuzz the decoders of the handshake, of frames and of layouts
     Fuzz {
         /// For how long, each
         #[arg(long, default_value_t = 300)]
@@ -121,9 +121,7 @@ fn main() -> Result<()> {
         Task::Valgrind => test::prepare().and_then(|()| test::valgrind()),
         Task::Prepare => test::prepare(),
         Task::Test => test::test(),
-        Task::Suites { suites, over } => {
-            test::prepare().and_then(|()| suites::suites(&suites, &over, suites::Extent::Whole))
-        }
+        Task::Suites { suites, over } => test::prepare().and_then(|()| suites::suites(&suites, &over)),
         Task::Verbs { filters, kernel } => {
             test::prepare().and_then(|()| kernel.iter().try_for_each(|kernel| verbs::verbs(kernel, &filters)))
         }

@@ -45,20 +45,6 @@ pub enum Network {
     Hosts,
 }
 
-/// How much of each suite to run.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Extent {
-    Sample,
-    Whole,
-}
-
-impl Extent {
-    /// Every tenth of `tests` in a sample.
-    fn pick<T>(self, tests: impl IntoIterator<Item = T>) -> impl Iterator<Item = T> {
-        tests.into_iter().step_by(if self == Self::Sample { 10 } else { 1 })
-    }
-}
-
 fn directory(name: &str) -> Result<PathBuf> {
     let path = target().join("suites").join(name);
     std::fs::create_dir_all(&path)?;
@@ -66,19 +52,19 @@ fn directory(name: &str) -> Result<PathBuf> {
 }
 
 /// Runs `chosen`, or all, against the tests' installation, over `networks`, or all.
-pub fn suites(chosen: &[Suite], networks: &[Network], extent: Extent) -> Result<()> {
+pub fn suites(chosen: &[Suite], networks: &[Network]) -> Result<()> {
     let mut failed = Vec::new();
     for &network in if networks.is_empty() { Network::value_variants() } else { networks } {
         println!("over {network:?}:");
         for &suite in if chosen.is_empty() { Suite::value_variants() } else { chosen } {
             let result = match suite {
-                Suite::Mpi4py => python::mpi4py(network, extent),
+                Suite::Mpi4py => python::mpi4py(network),
                 Suite::H5py => python::h5py(network),
-                Suite::Mpich => mpich::suite(network, extent),
-                Suite::Lammps => applications::lammps(network, extent),
-                Suite::Coarrays => applications::coarrays(network, extent),
-                Suite::ColdStarts => cold_starts(network, extent),
-                _ if network != Network::Sm || extent == Extent::Sample => Ok(()),
+                Suite::Mpich => mpich::suite(network),
+                Suite::Lammps => applications::lammps(network),
+                Suite::Coarrays => applications::coarrays(network),
+                Suite::ColdStarts => cold_starts(network),
+                _ if network != Network::Sm => Ok(()),
                 Suite::Imb => hosts::imb(),
                 Suite::Mpi4pyOnOpenMpi5 => hosts::mpi4py(Conda::OpenMpi),
                 Suite::Mpi4pyOnMpich => hosts::mpi4py(Conda::Mpich),
@@ -95,11 +81,18 @@ pub fn suites(chosen: &[Suite], networks: &[Network], extent: Extent) -> Result<
     Ok(())
 }
 
-fn cold_starts(network: Network, extent: Extent) -> Result<()> {
-    let test = match (network, extent) {
-        (Network::Sm, Extent::Whole) => "from_a_cold_start",
-        (Network::Hosts, Extent::Whole) => "make_a_cold_start",
-        _ => return Ok(()),
+/// What is quick enough for `cargo xtask test`.
+pub fn sample() -> Result<()> {
+    [Network::Sm, Network::Hosts]
+        .into_iter()
+        .try_for_each(|network| python::mpi4py_sample(network).and(python::h5py(network)))
+}
+
+fn cold_starts(network: Network) -> Result<()> {
+    let test = match network {
+        Network::Sm => "from_a_cold_start",
+        Network::Hosts => "make_a_cold_start",
+        Network::Tcp => return Ok(()),
     };
     run(cargo_test("openmpi").arg(test).env("COLD_STARTS", "40"))
 }

@@ -10,8 +10,7 @@ use crate::install::Choice;
 use crate::machine::{Machine, Need};
 use crate::packages::Conda;
 use crate::shell::{cargo, cargo_test, prefix, root, run, target};
-use crate::suites::{Extent, Network, Suite, suites};
-use crate::{install, packages, verbs};
+use crate::{install, packages, suites, verbs};
 
 const PACKAGES: &[&str] = &[
     "binutils",
@@ -28,6 +27,8 @@ const PACKAGES: &[&str] = &[
     "nftables",
     "openmpi-bin",
     "pkgconf",
+    "python3-h5py-mpi",
+    "python3-venv",
     "strace",
     "tcsh",
     "util-linux",
@@ -62,18 +63,25 @@ pub fn builds(chosen: &[String]) -> Result<()> {
     run(cargo_test("hosts").args(["builds::", "--", "--nocapture"]).env("TEST_BUILDS", builds.join(" ")))
 }
 
-/// The example of a transport in a crate that is not in the workspace.
-fn outside_transport() -> Result<()> {
-    let home = root().join("examples/btl-unix");
-    let products = target().join("btl-unix");
+/// Checks and builds the example of a transport in a crate that is not in the workspace.
+fn build_outside_transport() -> Result<()> {
     // So that it builds with the versions that the workspace has.
-    fs::copy(root().join("Cargo.lock"), home.join("Cargo.lock"))?;
-    for arguments in ["fmt --check", "clippy --all-targets -- -D warnings", "test"] {
-        run(cargo(arguments).current_dir(&home).env("CARGO_TARGET_DIR", &products))?;
-    }
+    fs::copy(root().join("Cargo.lock"), root().join("examples/btl-unix/Cargo.lock"))?;
+    ["fmt --check", "clippy --all-targets -- -D warnings", "test --no-run"]
+        .into_iter()
+        .try_for_each(in_outside_transport)
+}
+
+fn in_outside_transport(arguments: &str) -> Result<()> {
+    let home = root().join("examples/btl-unix");
+    run(cargo(arguments).current_dir(home).env("CARGO_TARGET_DIR", target().join("btl-unix")))
+}
+
+fn run_outside_transport() -> Result<()> {
+    in_outside_transport("test")?;
     let mut job = Command::new("timeout");
     job.arg("60").arg(prefix().join("bin/estafet")).args(["run", "-n", "3", "--mca", "btl", "self,unix"]);
-    run(job.args(["--mca", "btl_unix_eager_limit", "2k"]).arg(products.join("debug/btl-unix")))
+    run(job.args(["--mca", "btl_unix_eager_limit", "2k"]).arg(target().join("btl-unix/debug/btl-unix")))
 }
 
 /// The README's Rust program, built from its own lines of `Cargo.toml` and run as it says.
@@ -153,19 +161,23 @@ pub fn test() -> Result<()> {
     std::thread::scope(|scope| {
         // The other packages arrive while the checks run.
         let fetching = scope.spawn(|| {
-            machine.find(Need::Packages, packages::require(PACKAGES))?;
+            machine.find(Need::Packages, packages::require(&[PACKAGES, verbs::PACKAGES].concat()))?;
             machine.find(Need::Conda, fetch_from_conda_forge())
         });
         check(&machine).and(fetching.join().expect("it has said why it panicked"))
     })?;
     machine.find_kernel_features()?;
-    install::install(&prefix(), Choice::default())?;
+    std::thread::scope(|scope| {
+        // Link-time optimisation leaves a core idle.
+        let building = scope.spawn(build_outside_transport);
+        install::install(&prefix(), Choice::default()).and(building.join().expect("it has said why it panicked"))
+    })?;
 
     let crates = if machine.has(Need::Cxx) { "" } else { " --exclude estafet-fuzz" };
     let mut tests = cargo(&format!("test --locked --workspace{crates} --no-fail-fast"));
     // The examples in the docs open endpoints too.
     machine.run_tests(tests.env("ESTAFET_MCA_btl_tcp_if_include", "lo"))?;
-    outside_transport()?;
+    run_outside_transport()?;
     readme_program()?;
     if machine.allows("a trial of `cargo xtask compare`", &[Need::Packages, Need::Conda, Need::Namespaces]) {
         compare::compare(&[Group::Overlap], &[Stack::Estafet], 0)?;
@@ -174,8 +186,7 @@ pub fn test() -> Result<()> {
         verbs::quick()?;
     }
     if machine.allows("the outside suites", &[Need::Packages, Need::Namespaces]) {
-        suites(&[], &[Network::Sm], Extent::Sample)?;
-        suites(&[Suite::Mpi4py, Suite::H5py], &[Network::Hosts], Extent::Sample)?;
+        suites::sample()?;
     }
     machine.list_what_was_left_out();
     Ok(())

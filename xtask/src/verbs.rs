@@ -7,7 +7,7 @@ use crate::shell::{cargo_test, run};
 
 pub const KERNELS: [&str; 2] = ["6.12", "6.1"];
 /// What boots the guest, and what it takes from this machine's root.
-const PACKAGES: &[&str] =
+pub const PACKAGES: &[&str] =
     &["busybox-static", "cpio", "ibverbs-providers", "kmod", "libibverbs-dev", "librdmacm1", "xz-utils"];
 /// Unless libfabric's verbs is told that the job is small, it asks Soft-RoCE for too long a queue.
 const SMALL: &str = "env FI_UNIVERSE_SIZE=16";

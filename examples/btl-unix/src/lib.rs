@@ -28,7 +28,7 @@ pub struct UnixBtl {
     /// It watches every socket, edge-triggered.
     epoll: OwnedFd,
     /// There may be work for which no further edge will come.
-    is_stirred: bool,
+    may_have_work: bool,
     connections: Connections,
     calls: HashMap<Call, OwnedFd>,
     connecting: HashMap<Identity, PeerId>,
@@ -80,7 +80,7 @@ impl Component for UnixBtl {
         Ok(Self {
             listener: watch(&epoll, listener)?,
             epoll,
-            is_stirred: false,
+            may_have_work: false,
             connections: Connections::new(own, Token::random()?),
             calls: HashMap::new(),
             connecting: HashMap::new(),
@@ -104,12 +104,12 @@ impl UnixBtl {
     fn has_work(&mut self) -> bool {
         let mut events = [MaybeUninit::uninit(); 64];
         let fired = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default())).is_ok_and(|it| !it.0.is_empty());
-        self.is_stirred |= fired || self.connections.deadline().is_some_and(|due| due <= Instant::now());
-        self.is_stirred
+        self.may_have_work |= fired || self.connections.deadline().is_some_and(|due| due <= Instant::now());
+        self.may_have_work
     }
 
     /// Feeds the handshake what has happened, and does what it asks.
-    fn shake_hands(&mut self, sink: &mut impl Sink) {
+    fn run_handshakes(&mut self, sink: &mut impl Sink) {
         let now = Instant::now();
         self.connections.tick(now);
         while let Ok(caller) = net::accept_with(&self.listener, FLAGS).and_then(|it| watch(&self.epoll, it)) {
@@ -118,16 +118,18 @@ impl UnixBtl {
         for (&call, socket) in &self.calls {
             if let Some(message) = read(socket, &mut self.packet[..LONGEST_MESSAGE], RecvFlags::empty()) {
                 self.connections.heard(call, message, now);
-                self.is_stirred = true;
+                self.may_have_work = true;
             }
         }
         while let Some(action) = self.connections.next_action() {
-            self.is_stirred = true;
+            self.may_have_work = true;
             match action {
                 Action::Dial(call, peer) => self.dial(call, peer, now),
                 Action::Say(call, bytes) | Action::Offer(call, _, bytes) => {
                     // A new socket has room.
-                    for socket in self.calls.get(&call) { _ = write(socket, &bytes); }
+                    if let Some(socket) = self.calls.get(&call) {
+                        _ = write(socket, &bytes);
+                    }
                 }
                 Action::Up(call, identity, name) => {
                     self.links.extend(sink.connected(identity, &name, self.limits).zip(self.calls.remove(&call)));
@@ -175,7 +177,7 @@ unsafe impl Transport for UnixBtl {
     fn connect(&mut self, peer: PeerId, address: &Address) -> Result<(), Failure> {
         self.connecting.insert(address.token.identity(), peer);
         self.connections.dial(address.token, &address.name, Instant::now());
-        self.is_stirred = true;
+        self.may_have_work = true;
         Ok(())
     }
 
@@ -198,20 +200,22 @@ unsafe impl Transport for UnixBtl {
         if !self.has_work() {
             return false;
         }
-        self.is_stirred = false;
-        self.shake_hands(sink);
+        self.may_have_work = false;
+        self.run_handshakes(sink);
         self.links.retain(|&peer, socket| {
             let delivered = deliver(peer, socket, &mut self.packet, sink);
-            self.is_stirred |= delivered == Ok(true);
+            self.may_have_work |= delivered == Ok(true);
             delivered.map_err(|failure| sink.lost(peer, failure)).is_ok()
         });
-        for (peer, failure) in self.failed.drain(..) { sink.lost(peer, failure); }
+        for (peer, failure) in self.failed.drain(..) {
+            sink.lost(peer, failure);
+        }
         true
     }
 
     fn sever(&mut self, peer: PeerId, failure: Failure) {
         self.failed.extend(self.links.remove(&peer).map(|_| (peer, failure)));
-        self.is_stirred = true;
+        self.may_have_work = true;
     }
 
     fn arm(&mut self) -> Armed {

@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use estafet::{ANY_SOURCE, Communicator, Error, init};
+use estafet::{ANY_SOURCE, Communicator, Error, Layout, LockKind, Op, init};
 use estafet_tests::{Job, TWO_HOSTS, estafet, finish, noise, start};
 
 use crate::{barrier, descriptors};
@@ -19,7 +19,7 @@ fn duration() -> Duration {
 }
 
 /// Every rank draws the same, and so knows what comes from whom.
-fn rounds(world: &Communicator, pool: &[u8], mut rng: fastrand::Rng) {
+fn messages(world: &Communicator, pool: &[u8], rng: &mut fastrand::Rng) {
     let me = world.rank();
     let size = world.size();
     for tag in 0..ROUNDS {
@@ -50,6 +50,33 @@ fn rounds(world: &Communicator, pool: &[u8], mut rng: fastrand::Rng) {
     }
 }
 
+/// A layout, a team and a window, each of which is made, used and freed.
+fn layouts_collectives_and_windows(world: &Communicator, pool: &[u8], rng: &mut fastrand::Rng) {
+    let (me, size) = (world.rank(), world.size());
+    let (next, previous) = ((me + 1) % size, (me + size - 1) % size);
+    let (blocks, block) = (rng.usize(1..2000), rng.usize(1..100));
+    let bytes_of = |rank: usize| &pool[rank..][..2 * blocks * block];
+
+    let layout = Layout::vector(blocks, block, 2 * block);
+    let send = world.isend_strided(next, 0, bytes_of(me).to_vec(), &layout).unwrap();
+    let mut packed = vec![0; blocks * block];
+    world.recv(previous, 0, &mut packed).and(send.wait()).unwrap();
+    assert!(packed.chunks(block).eq(bytes_of(previous).chunks(block).step_by(2)));
+
+    let ranks = world.iallreduce(Op::Sum, vec![1u32; blocks]).unwrap();
+    let mut sums = vec![me as u64; blocks * block / 8];
+    world.allreduce_in_place(Op::Sum, &mut sums).unwrap();
+    assert!(sums.iter().all(|&sum| sum == (0..size as u64).sum::<u64>()));
+    assert!(ranks.wait().unwrap() == vec![size as u32; blocks]);
+
+    let mut seen = vec![0; bytes_of(me).len()];
+    let window = world.allocate_window::<u8>(seen.len()).unwrap();
+    window.fence().and(window.put(next, 0, bytes_of(me))).and(window.fence()).unwrap();
+    window.lock(next, LockKind::Exclusive).and(window.get(next, 0, &mut seen)).and(window.unlock(next)).unwrap();
+    assert!(seen == bytes_of(me));
+    window.free().unwrap();
+}
+
 /// KiB allocated beside the test's `own` bytes, KiB resident, and open descriptors. The threads' freed buffers are
 /// first given back, since malloc keeps megabytes of them.
 #[expect(unsafe_code)]
@@ -76,9 +103,12 @@ fn memory_is_flat_and_no_descriptor_is_lost_and_nothing_stalls() {
             std::thread::scope(|scope| {
                 for thread in 1..=THREADS {
                     let world = world.with_context(thread);
-                    let rng = fastrand::Rng::with_seed(samples.len() as u64 * 8 + u64::from(thread));
+                    let mut rng = fastrand::Rng::with_seed(samples.len() as u64 * 8 + u64::from(thread));
                     let pool = &pool;
-                    scope.spawn(move || rounds(&world, pool, rng));
+                    scope.spawn(move || {
+                        messages(&world, pool, &mut rng);
+                        layouts_collectives_and_windows(&world, pool, &mut rng);
+                    });
                 }
                 if world.rank() == 0 && samples.len().is_multiple_of(16) {
                     let asked = finish(estafet().arg("stuck")).quiet().stdout;

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use super::launch::{Job, compare};
-use super::{Extent, Network, directory};
+use super::{Network, directory};
 use crate::packages::{apt_in, require};
 use crate::shell::output;
 
@@ -88,14 +88,13 @@ fn jobs(network: Network, directory: &Path) -> Result<Vec<Job>> {
     Ok(jobs)
 }
 
-pub fn suite(network: Network, extent: Extent) -> Result<()> {
+pub fn suite(network: Network) -> Result<()> {
     let tests = configured()?;
     let results = LISTS.map(|list| {
         let directory = tests.join(list);
-        let jobs: Vec<_> = extent.pick(jobs(network, &directory)?).collect();
+        let jobs = jobs(network, &directory)?;
         // Programs that call MPI-4 do not build, and are left out.
-        let programs = jobs.iter().filter(|_| extent == Extent::Sample).map(|job| &job.words[0]);
-        let _ = output(make(&directory).args(programs));
+        let _ = output(&mut make(&directory));
         compare(
             &format!("MPICH {list}"),
             jobs.into_iter().filter(|job| directory.join(&job.words[0]).exists()),

@@ -6,14 +6,13 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use super::launch::{Job, Pml};
-use super::{Extent, Network, directory};
+use super::{Network, directory};
 use crate::packages::require;
 use crate::shell::{output, root, run};
 
 const MPI4PY: &str = "4.1.2";
 /// What that version runs and skips on ob1. More skips would hide failures.
 const TESTS: usize = 2083;
-const TESTS_BETWEEN_HOSTS: usize = 2004;
 const SKIPPED_ON_OB1: usize = 443;
 const SYSTEM_PYTHON: &str = "/usr/bin/python3";
 
@@ -45,32 +44,29 @@ pub fn mpi4py_and_source() -> Result<(PathBuf, PathBuf)> {
     Ok((home.join("bin/python"), home.join(format!("mpi4py-{MPI4PY}"))))
 }
 
-pub fn mpi4py(network: Network, extent: Extent) -> Result<()> {
+/// Runs the tests that `selection` picks. Returns how many each rank has run.
+fn run_mpi4py(network: Network, ranks: usize, selection: &str) -> Result<usize> {
     let (python, directory) = mpi4py_and_source()?;
-    // Its spawn tests hang on ob1 as well.
-    let (ranks, selection) = match (extent, network) {
-        (Extent::Sample, _) => (2, "-i p2p -i request -i threads"),
-        // Windows between hosts refuse threads, and `util_sync` hangs in them on ob1 too. One test needs a name server.
-        (_, Network::Hosts) => (4, "-e spawn -e util_sync -x testJoin --thread-level serialized"),
-        _ => (2, "-e spawn"),
-    };
     let mut words = vec![python.into(), "test/main.py".into()];
     words.extend(selection.split(' ').map(Into::into));
     let output = Job { network, ranks, words, directory, seconds: 900 }.expect(Pml::Estafet)?;
     let ran = output.numbers_after("Ran ");
     let skipped = output.numbers_after("skipped=");
     println!("mpi4py: {ran:?} run, {skipped:?} skipped, with {} messages through Estafet", output.traffic().1);
-    let enough = |&ran: &usize| {
-        if extent == Extent::Sample {
-            ran > 0
-        } else {
-            ran == if network == Network::Hosts { TESTS_BETWEEN_HOSTS } else { TESTS }
-        }
-    };
-    ensure!(
-        ran.len() == ranks && ran.iter().all(enough) && skipped.iter().all(|&n| n <= SKIPPED_ON_OB1),
-        "tests went missing"
-    );
+    let is_whole = ran.len() == ranks && ran.iter().all(|&count| count == ran[0] && count > 0);
+    ensure!(is_whole && skipped.iter().all(|&count| count <= SKIPPED_ON_OB1), "tests went missing");
+    Ok(ran[0])
+}
+
+pub fn mpi4py_sample(network: Network) -> Result<()> {
+    run_mpi4py(network, 2, "-i p2p -i request -i threads").map(drop)
+}
+
+pub fn mpi4py(network: Network) -> Result<()> {
+    // Its spawn tests hang on ob1 as well, and between hosts one test needs a name server.
+    let (ranks, selection, expected) =
+        if network == Network::Hosts { (4, "-e spawn -x testJoin", TESTS - 1) } else { (2, "-e spawn", TESTS) };
+    ensure!(run_mpi4py(network, ranks, selection)? == expected, "it should have run {expected} tests");
     Ok(())
 }
 
