@@ -25,7 +25,7 @@ use crate::wait::{Armed, Asleep, BRIEF_SLEEP, Locked, NOBODY, Pollable, Progress
 
 /// The service thread holds the engine's lock for at most this many polls.
 const POLLS_PER_LOCK: usize = 16;
-/// With `progress_background`, the period grows to this fraction of the time for which the program has kept polling.
+/// With `progress_background`, every other period grows to this fraction of the time for which the program has polled.
 const BACKOFF_DIVISOR: u32 = 8;
 
 /// An engine that the service thread can drive. That thread runs none of the program's code.
@@ -41,8 +41,14 @@ pub trait AsyncPollable: Pollable {
 #[derive(Clone, Copy)]
 enum Mode {
     Idle,
-    Watching { since: Instant, next_check: Instant },
+    Watching { since: Instant, next_check: Instant, period: Duration },
     Driving { next_poll: Option<Instant> },
+}
+
+/// The time until the next check. A long period is followed by a short one, since a program that computes for less than
+/// the long one would otherwise seem to poll without pause for ever.
+fn next_period(last: Duration, polled_for: Duration, shortest: Duration, longest: Duration) -> Duration {
+    if last > shortest { shortest } else { (polled_for / BACKOFF_DIVISOR).min(longest).max(shortest) }
 }
 
 /// The service thread's task of polling the engine.
@@ -75,10 +81,11 @@ impl<S: AsyncPollable> AsyncProgress<S> {
         }
     }
 
-    fn watch(&self, since: Instant, now: Instant) -> Mode {
+    fn watch(&self, since: Instant, now: Instant, last: Duration) -> Mode {
         let shortest = self.progress.first_async_delay(self.period);
         let longest = self.progress.longest_async_delay(self.period);
-        Mode::Watching { since, next_check: now + ((now - since) / BACKOFF_DIVISOR).min(longest).max(shortest) }
+        let period = next_period(last, now - since, shortest, longest);
+        Mode::Watching { since, next_check: now + period, period }
     }
 
     /// Polls. Then, if `takes_over` and no other thread polls, arms the engine for the service thread.
@@ -126,7 +133,7 @@ impl<S: AsyncPollable> AsyncProgress<S> {
             state.engine.disarm();
             if !state.engine.poll_async() {
                 state.is_watched = true;
-                return Mode::Watching { since: now, next_check: now + self.period };
+                return Mode::Watching { since: now, next_check: now + self.period, period: self.period };
             }
             state.events += 1;
         }
@@ -149,14 +156,14 @@ impl<S: AsyncPollable + Send> ServiceTask for AsyncProgress<S> {
 
     fn run(&mut self, now: Instant) -> TaskResult {
         if self.progress.timer.as_ref().is_some_and(Timer::has_fired) {
-            self.mode = Mode::Watching { since: now, next_check: now };
+            self.mode = Mode::Watching { since: now, next_check: now, period: Duration::ZERO };
         }
         let mut takes_over = false;
-        if let Mode::Watching { since, next_check } = self.mode
+        if let Mode::Watching { since, next_check, period } = self.mode
             && now >= next_check
         {
             takes_over = !self.progress.was_polled.swap(false, Relaxed);
-            self.mode = self.watch(since, now);
+            self.mode = self.watch(since, now, period);
         }
         if takes_over || now >= self.next_tick || matches!(self.mode, Mode::Driving { .. }) {
             self.poll(now, takes_over);
@@ -167,5 +174,18 @@ impl<S: AsyncPollable + Send> ServiceTask for AsyncProgress<S> {
     fn poll_engine(&mut self, now: Instant) -> Option<Instant> {
         self.poll(now, true);
         self.deadline()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn short_checks_go_on_however_long_the_program_has_polled() {
+        let [shortest, longest, polled_for] = [50, 4000, 60_000_000].map(Duration::from_micros);
+        let next = |&last: &Duration| Some(next_period(last, polled_for, shortest, longest));
+        let periods = Vec::from_iter(std::iter::successors(Some(shortest), next).take(4));
+        assert_eq!(periods, [shortest, longest, shortest, longest]);
     }
 }

@@ -185,8 +185,8 @@ fn job_html(job: &Job) -> String {
         ),
     };
     let mut html = format!(
-        "<h1>{}</h1>{}<table class=\"facts\">{facts}</table>\n<h2>Time in MPI, by rank</h2><p><b class=\"waiting\">Waiting \
-         for a peer</b> stands on <b class=\"moving\">moving data</b>. A rank with a low bar holds the others up.{bars}</p>{}\n",
+        "<h1>{}</h1>{}<table class=\"facts\">{facts}</table>\n<h2>Time in MPI, by rank</h2><p>Bars have <b class=\"waiting\">waiting \
+         for a peer</b> above <b class=\"moving\">moving data</b>. A rank with a low bar holds the others up.{bars}</p>{}\n",
         escape(&title(job)),
         times_table(job),
         ranks_plot(job, cells)

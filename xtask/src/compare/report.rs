@@ -47,7 +47,18 @@ impl Samples {
         Some(values[values.len() / 2])
     }
 
-    /// In Markdown. Each cell is near / far, and the best of a row is bold.
+    /// The distances that this machine has. One with under a tenth of the samples is noise in measuring the other.
+    fn places(&self) -> Vec<usize> {
+        let mut counts = [0; PLACES.len()];
+        for ((case, _, place), values) in &self.values {
+            if self.cases.iter().any(|(known, _, has_places)| known == case && *has_places) {
+                counts[*place] += values.len();
+            }
+        }
+        (0..PLACES.len()).filter(|&place| 10 * counts[place] >= counts.iter().sum()).collect()
+    }
+
+    /// In Markdown. On a machine with both, each cell is near / far. The best of a row is bold.
     pub fn table(&self, stacks: &[Stack]) -> String {
         let titles: String = stacks.iter().map(|stack| format!(" {} |", stack.title())).collect();
         let mut text = format!("| |{titles}\n|{}\n", "---|".repeat(stacks.len() + 1));
@@ -59,8 +70,8 @@ impl Samples {
                 let mark = if stacks.iter().all(beats) { "**" } else { "" };
                 format!("{mark}{value:.*}{mark}", (2.0 - value.abs().log10().floor()).clamp(0.0, 3.0) as usize)
             };
-            let cell =
-                |stack| Vec::from_iter((0..=usize::from(*has_places)).map(|place| figure(stack, place))).join(" / ");
+            let places = if *has_places { self.places() } else { vec![0] };
+            let cell = |stack| Vec::from_iter(places.iter().map(|&place| figure(stack, place))).join(" / ");
             let cells: String = stacks.iter().map(|&stack| format!(" {} |", cell(stack))).collect();
             text += &format!("| `{case}` ({unit}) |{cells}\n");
         }
@@ -69,6 +80,7 @@ impl Samples {
 
     /// Draws the `touched` cases, through a file of results for `estafet bench`.
     pub fn plot(&self, stacks: &[Stack], svg: &Path) -> Result<()> {
+        let places = self.places();
         let table = |stack, place: usize| {
             let row = |(case, ..): &(String, _, _)| {
                 let size = case.strip_prefix("touched:")?.parse::<usize>().ok()?;
@@ -76,11 +88,12 @@ impl Samples {
                 Some(json!({"size": size, "repetitions": 0, "t_min": time, "t_avg": time, "t_max": [time]}))
             };
             let rows: Vec<_> = self.cases.iter().filter_map(row).collect();
-            json!({"benchmark": format!("One way, data touched, {} cores", PLACES[place]), "processes": 2, "rows": rows})
+            let cores = if places.len() > 1 { format!(", {} cores", PLACES[place]) } else { String::new() };
+            json!({"benchmark": format!("One way, data touched{cores}"), "processes": 2, "rows": rows})
         };
         let run = |&stack: &Stack| {
             let machine = json!({"host": "", "cpu": "", "kernel": ""});
-            let tables = [0, 1].map(|place| table(stack, place));
+            let tables = Vec::from_iter(places.iter().map(|&place| table(stack, place)));
             json!({"label": stack.title(), "version": "", "machine": machine, "parameters": {}, "tables": tables})
         };
         let saved = svg.with_extension("json");

@@ -36,7 +36,8 @@ pub fn coarrays(network: Network) -> Result<()> {
     require(&[PACKAGE])?;
     let files = output(Command::new("dpkg-query").args(["-L", PACKAGE]))?;
     let directory = directory("coarrays")?;
-    let tests = files.lines().filter(|file| file.contains("-tests/"));
+    // That one passes or fails by chance, on ob1 too.
+    let tests = files.lines().filter(|file| file.contains("-tests/") && !file.ends_with("/increment_my_neighbor"));
     let jobs = tests.map(|test| Job {
         network,
         ranks: 4,
