@@ -1,6 +1,6 @@
 //! `cargo xtask compare`: the programs in `benches/mpi` on Estafet and on its peers, in turn.
 //!
-//! It prints the tables of `docs/performance.md`, and draws the README's plot.
+//! It prints the tables of `docs/performance.md`, and draws its plot.
 
 mod groups;
 mod report;
