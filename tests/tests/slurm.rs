@@ -54,7 +54,9 @@ fn the_other_mpis_run_on_estafet() {
     for (mpi, plug_in) in [(Mpi::OpenMpi5, "pmix"), (Mpi::Mpich, "pmi2"), (Mpi::Intel, "pmi2")] {
         let mut rank = estafet();
         let home = mpi.home();
-        rank.args(["exec", "--mca", "pml_show_counters", "1"]).arg(mpi.compile("jobs", scratch.path())).arg("ring");
+        // Without `btl`, MPICH and Intel MPI would keep local traffic to themselves.
+        rank.args(["exec", "--mca", "btl", "self,sm,tcp", "--mca", "pml_show_counters", "1"]);
+        rank.arg(mpi.compile("jobs", scratch.path())).arg("ring");
         rank.env("PATH", format!("{}/bin:/usr/bin:/bin", home.display())).env("I_MPI_ROOT", home);
         finish(&mut srun(plug_in, 2, &rank)).carried_by_estafet(2);
     }
