@@ -206,15 +206,18 @@ impl Receivers {
     /// Whether a poll would find nothing, and change nothing. If so, this counts as that poll.
     #[inline(always)]
     pub fn is_idle(&mut self) -> bool {
-        let is_quiet =
-            |ring: &Inbound| ring.reader.is_empty() && !ring.has_ended && !matches!(ring.state, PollState::Signalled);
-        let polls = self.polls.wrapping_add(1);
-        let is_idle = !polls.is_multiple_of(POLLS_PER_SWEEP)
-            && self.listed.iter().all(|&peer| self.get(peer).is_some_and(is_quiet));
-        if is_idle {
-            self.polls = polls;
+        for &peer in &self.listed {
+            let Some(ring) = self.get(peer) else { continue };
+            if !ring.reader.is_empty() || ring.has_ended || matches!(ring.state, PollState::Signalled) {
+                return false;
+            }
         }
-        is_idle
+        let polls = self.polls.wrapping_add(1);
+        if polls.is_multiple_of(POLLS_PER_SWEEP) {
+            return false;
+        }
+        self.polls = polls;
+        true
     }
 
     /// Gives each listed ring its turn. Says whether any delivered anything.

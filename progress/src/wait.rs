@@ -231,7 +231,9 @@ impl<S: Pollable, Z: Sleep> Progress<S, Z> {
     /// Stands in for a [`poll`](Self::poll) if that takes only plain stores and `is_idle` holds. Says whether it has.
     #[inline(always)]
     pub fn poll_if_idle(&self, is_idle: impl FnOnce(&mut S) -> bool) -> bool {
-        self.try_with(|engine| is_idle(engine).then(|| self.was_polled.store(true, Relaxed))).is_some()
+        let Some(mut state) = self.state.lock_if_biased() else { return false };
+        self.was_polled.store(true, Relaxed);
+        state.asleep == Asleep::Nobody && is_idle(&mut state.engine)
     }
 
     /// Polls once and runs the completions, from any thread. Says whether anything happened.
