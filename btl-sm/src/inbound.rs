@@ -27,6 +27,8 @@ const POLLS_PER_SWEEP: u32 = 1024;
 /// So few rings cost too little to poll to be worth demoting.
 const ALWAYS_POLLED: usize = 4;
 const MOST_POLLED: usize = 32;
+/// While the local ranks share CPUs. Each polled ring then costs a TLB miss after every context switch.
+const MOST_POLLED_OVERSUBSCRIBED: usize = 8;
 /// A poll takes at most this many pieces from one ring, so that no peer starves the others.
 const PIECES_PER_TURN: usize = 64;
 
@@ -123,7 +125,7 @@ pub struct Receivers {
     rings: Vec<Option<Box<Inbound>>>,
     /// The rings that the next poll looks at: all that are not [`PollState::Unpolled`].
     listed: Vec<PeerId>,
-    most_polled: usize,
+    is_oversubscribed: bool,
     polls: u32,
     last_demotion: Instant,
 }
@@ -133,7 +135,7 @@ impl Receivers {
         Self {
             rings: Vec::new(),
             listed: Vec::new(),
-            most_polled: MOST_POLLED,
+            is_oversubscribed: false,
             polls: 0,
             last_demotion: Instant::now(),
         }
@@ -150,7 +152,7 @@ impl Receivers {
     }
 
     pub fn insert(&mut self, peer: PeerId, mut ring: Inbound) {
-        ring.reader.set_compact(self.most_polled == 0);
+        ring.reader.set_compact(self.is_oversubscribed);
         self.rings.resize_with(self.rings.len().max(peer.index() + 1), || None);
         self.rings[peer.index()] = Some(Box::new(ring));
         self.listed.push(peer);
@@ -161,9 +163,10 @@ impl Receivers {
         self.rings.get_mut(peer.index())?.take()
     }
 
-    /// When the local ranks share CPUs, no ring stays polled, so that a rank can sleep soundly at once.
+    /// When the local ranks share CPUs, only [`take_next`](Self::take_next) promotes a ring. So a rank whose waits are
+    /// long has no polled ring, and can sleep soundly at once.
     pub fn set_oversubscribed(&mut self, is_oversubscribed: bool) {
-        self.most_polled = if is_oversubscribed { 0 } else { MOST_POLLED };
+        self.is_oversubscribed = is_oversubscribed;
         for ring in self.rings.iter_mut().flatten() {
             ring.reader.set_compact(is_oversubscribed);
         }
@@ -233,7 +236,7 @@ impl Receivers {
                 ring.drain(peer, sink, mailbox);
                 if ring.reader.position() != before {
                     active = true;
-                    if !matches!(ring.state, PollState::Polled { .. }) {
+                    if !matches!(ring.state, PollState::Polled { .. }) && !self.is_oversubscribed {
                         self.promote(peer);
                     }
                 }
@@ -263,10 +266,14 @@ impl Receivers {
         Some(taken)
     }
 
+    fn most_polled(&self) -> usize {
+        if self.is_oversubscribed { MOST_POLLED_OVERSUBSCRIBED } else { MOST_POLLED }
+    }
+
     /// A ring that is not polled has delivered a frame.
     #[cold]
     fn promote(&mut self, peer: PeerId) {
-        if self.listed.len() >= self.most_polled {
+        if self.listed.len() >= self.most_polled() {
             return;
         }
         self.signal(peer);
@@ -279,8 +286,9 @@ impl Receivers {
     /// Demotes the rings that have been idle since the last sweep.
     #[cold]
     fn sweep(&mut self) {
-        if self.listed.len() > ALWAYS_POLLED.min(self.most_polled) {
-            self.demote(self.most_polled == 0);
+        if self.listed.len() > ALWAYS_POLLED {
+            // New rings start as polled, however many there are.
+            self.demote(self.is_oversubscribed && self.listed.len() > MOST_POLLED_OVERSUBSCRIBED);
         }
     }
 

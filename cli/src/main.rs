@@ -152,7 +152,8 @@ fn act(Cli { params: early, action }: Cli) -> Result<ExitCode> {
 
 fn main() -> ExitCode {
     act(Cli::parse_from(bench::with_long_flags(std::env::args_os().collect()))).unwrap_or_else(|error| {
-        eprintln!("estafet: {error:#}");
+        // One write, since every rank of `bench` or `doctor` may fail at once.
+        let _ = std::io::stderr().write_all(format!("estafet: {error:#}\n").as_bytes());
         ExitCode::FAILURE
     })
 }

@@ -105,8 +105,8 @@ pub trait Runtime {
     fn host(&self) -> Option<Host>;
     /// The number by which that rank's arena is known, unless the rank cannot be found.
     fn owner_of(&self, rank: u32) -> Option<u64>;
-    /// How often to look at shared memory before waiting for it.
-    fn spins(&self) -> u32;
+    /// Gives `rank` a moment, if that is worth it, to make `is_over` true in shared memory.
+    fn spin(&self, rank: u32, is_over: impl FnMut() -> bool);
     /// Waits until `wait` is over, or its rank is lost.
     fn wait(&self, wait: StepWait, kind: Kind) -> impl Future<Output = ()>;
     /// Wakes a rank of this host that has [asked for that](StepWait::ask_for_wakeup).

@@ -160,13 +160,15 @@ impl Steps {
         let word = self.members.blocks[member].word(cell(step));
         // Acquire, with the Release in `commit`.
         let mut found = word.load(Acquire);
-        for _ in 0..if found < step { runtime.spins() } else { 0 } {
-            // Reading without a pause would take the line from its owner between two of its stores.
-            std::hint::spin_loop();
-            found = word.load(Acquire);
-            if found >= step {
-                break;
-            }
+        if found < step {
+            runtime.spin(
+                self.ranks()[member],
+                #[inline(always)]
+                || {
+                    found = word.load(Acquire);
+                    found >= step
+                },
+            );
         }
         (step..FAILED).contains(&found).then_some(found)
     }

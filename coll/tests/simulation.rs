@@ -98,9 +98,7 @@ impl Runtime for Rank<'_> {
         Some(rank.into())
     }
 
-    fn spins(&self) -> u32 {
-        0
-    }
+    fn spin(&self, _: u32, _: impl FnMut() -> bool) {}
 
     async fn wait(&self, wait: StepWait, _: Kind) {
         self.until(wait.rank(), || wait.is_over()).await;

@@ -57,6 +57,25 @@ fn require_elements(reduction: &Reduction, len: usize) -> Result<()> {
 }
 
 impl Collective<'_> {
+    /// The length of its longest buffer. Blocks of uneven lengths count as one.
+    #[inline(always)]
+    pub(crate) fn longest_buffer(self) -> usize {
+        let read = |blocks: &[Region]| blocks.iter().map(|block| block.len()).sum::<usize>();
+        let written = |blocks: &[RegionMut]| blocks.iter().map(|block| block.capacity()).sum::<usize>();
+        match self {
+            Self::Barrier => 0,
+            Self::Bcast(data, _) => data.capacity(),
+            Self::Reduce(_, input, output, _)
+            | Self::ReduceScatter(_, input, output)
+            | Self::Gather(input, output, _)
+            | Self::Scatter(input, output, _)
+            | Self::Alltoall(input, output) => input.len().max(output.capacity()),
+            Self::Gatherv(own, all, _) => own.len().max(written(all)),
+            Self::Scatterv(all, own, _) => read(all).max(own.capacity()),
+            Self::Alltoallv(input, output) => read(input).max(written(output)),
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn check(self, ranks: &Ranks) -> Result<()> {
         const BLOCKS: &str = "one block for each rank";

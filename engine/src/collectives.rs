@@ -130,13 +130,25 @@ impl<C: Runnable, W: Waiter<C>> Runtime for Series<'_, C, W> {
     }
 
     #[inline(always)]
-    fn spins(&self) -> u32 {
+    fn spin(&self, rank: u32, mut is_over: impl FnMut() -> bool) {
         let local = &self.group.local;
         // The awaited rank may first need an answer from one of this rank's windows.
-        if W::BLOCKS && !local.yields_when_idle.load(Relaxed) && local.served_windows.load(Relaxed) == 0 {
-            SPINS
-        } else {
-            0
+        if !W::BLOCKS || local.yields_when_idle.load(Relaxed) || local.served_windows.load(Relaxed) > 0 {
+            return;
+        }
+        let profiler = local.profiler.as_ref().filter(|profiler| profiler.is_timing());
+        if let Some(profiler) = profiler {
+            profiler.begin_wait(self.group.ranks.known_peer(rank));
+        }
+        for _ in 0..SPINS {
+            // Reading without a pause would take the line from its owner between two of its stores.
+            std::hint::spin_loop();
+            if is_over() {
+                break;
+            }
+        }
+        if let Some(profiler) = profiler {
+            profiler.end_wait();
         }
     }
 
@@ -202,7 +214,8 @@ impl<C: Runnable> Blocking<C> {
     pub fn run(&mut self, host: &impl Host, collective: Collective<'_>) -> Result<()> {
         collective.check(&self.group.ranks)?;
         self.group.local.collectives.add();
-        let _timer = self.group.local.profiler.as_ref().map(|profiler| profiler.time(call_of(&collective)));
+        let profiler = self.group.local.profiler.as_ref();
+        let _timer = profiler.map(|profiler| profiler.sample(call_of(&collective), collective.longest_buffer()));
         let series = &Series { group: &self.group, number: self.number, waiter: host };
         let team = &mut self.team;
         let outcome = match collective {
@@ -277,7 +290,7 @@ impl<C: Runnable> Nonblocking<C> {
     pub fn start(self: &Arc<Self>, collective: OwnedCollective, done: Done) -> Result<()> {
         self.check(&collective)?;
         self.group.local.collectives.add();
-        let _timer = self.group.local.time(Call::Nonblocking);
+        let _timer = self.group.local.sample(Call::Nonblocking, collective.borrowed().longest_buffer());
         let mut queue = lock(&self.queue);
         let Some(team) = queue.team.take() else {
             queue.waiting.push_back((collective, done));

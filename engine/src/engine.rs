@@ -62,7 +62,7 @@ pub struct Engine<C> {
     /// The numbers below this have been handed out for peers.
     pub(crate) peer_count: AtomicU32,
     pub(crate) local: Arc<Local>,
-    /// The fast paths decline, so that they need no timers.
+    /// Whether `local` has a profiler. The fast paths find it here with one load fewer.
     pub(crate) is_profiled: bool,
     /// Its job, if a launcher has told, and the size of that.
     job: Option<String>,
@@ -190,14 +190,45 @@ impl<C: Runnable> Engine<C> {
     /// Polls once and runs the completions. Says whether anything happened.
     #[inline]
     pub fn poll(&self) -> bool {
+        if self.is_profiled {
+            return self.poll_with_profiler();
+        }
         // A program that tests in a loop finds nothing nearly every time.
-        (self.is_profiled || !self.progress.poll_if_idle(State::is_idle)) && self.poll_fully()
+        !self.poll_if_idle() && self.poll_fully()
+    }
+
+    #[inline(always)]
+    #[expect(clippy::redundant_closure, reason = "the function alone is not inlined")]
+    fn poll_if_idle(&self) -> bool {
+        self.progress.poll_if_idle(
+            #[inline(always)]
+            |state| State::is_idle(state),
+        )
     }
 
     #[inline(never)]
     fn poll_fully(&self) -> bool {
-        let _timer = self.local.profiler.as_ref().and_then(|profiler| profiler.sample_poll());
+        let _timer = self.local.time(Call::Messages);
         self.progress.poll()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn poll_with_profiler(&self) -> bool {
+        let profiler = self.profiler();
+        let timer = profiler.sample(Call::Messages, 0);
+        if timer.is_some() {
+            profiler.begin_wait(None);
+        }
+        let is_idle = self.poll_if_idle();
+        if !is_idle && timer.is_some() {
+            profiler.end_wait();
+        }
+        !is_idle && self.poll_fully()
+    }
+
+    pub(crate) fn profiler(&self) -> &Profiler {
+        self.local.profiler.as_ref().expect("`is_profiled` says so")
     }
 
     /// Waits until `done`, which runs under the lock on any waiting thread, returns a value.

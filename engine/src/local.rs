@@ -51,6 +51,12 @@ impl Local {
     pub fn time(&self, call: Call) -> Option<Timer<'_>> {
         self.profiler.as_ref()?.time(call)
     }
+
+    /// The same for a call that moves `len` bytes. Any wait in it must call [`time`](Self::time).
+    #[inline(always)]
+    pub fn sample(&self, call: Call, len: usize) -> Option<Timer<'_>> {
+        self.profiler.as_ref()?.sample(call, len)
+    }
 }
 
 /// It costs no atomic read-modify-write, so threads that count at the same instant may count once.

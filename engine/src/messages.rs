@@ -12,7 +12,7 @@ use estafet_pml::{
 use estafet_progress::{Host, WaitError};
 
 use crate::engine::Engine;
-use crate::profiler::Call;
+use crate::profiler::{Call, Timer};
 use crate::state::{Requests, Runnable, State};
 
 /// What a probe is to look for, and how.
@@ -36,6 +36,7 @@ pub enum Queue {
 }
 
 impl Probe {
+    #[inline(always)]
     fn look<C: Runnable>(self, state: &mut State<C>, waiting_since: Option<usize>) -> Option<(Status, Option<Claim>)> {
         let status = state.pml.probe(&mut state.endpoint, self.from, self.pattern, waiting_since)?;
         Some((status, self.claims.then(|| state.pml.claim(self.pattern)).flatten()))
@@ -50,9 +51,9 @@ impl<C: Runnable> Engine<C> {
         let injected = self.progress.try_with(
             #[inline(always)]
             |State { endpoint, pml, .. }| {
-                (to != Self::SELF).then(
+                (to != Self::SELF && !self.is_profiled).then(
                     #[inline(always)]
-                    || pml.inject(endpoint, to, info, bytes),
+                    || pml.inject_uncounted(endpoint, to, info, bytes),
                 )
             },
         );
@@ -62,6 +63,7 @@ impl<C: Runnable> Engine<C> {
     #[cold]
     #[inline(never)]
     fn inject_slowly(&self, to: PeerId, info: MatchInfo, bytes: &[u8]) -> bool {
+        let _timer = self.local.sample(Call::Messages, bytes.len());
         self.progress.with(|state| state.pml.inject(&mut state.endpoint, to, info, bytes))
     }
 
@@ -93,7 +95,7 @@ impl<C: Runnable> Engine<C> {
         completion: Option<C>,
         started: impl FnOnce(RequestId) -> R,
     ) -> R {
-        let _timer = self.local.time(Call::Messages);
+        let _timer = self.local.sample(Call::Messages, buffer.len());
         self.progress.with(|state| {
             let request = state.send(to, info, buffer, mode, completion);
             if state.endpoint.peers().has_backlog() {
@@ -107,14 +109,40 @@ impl<C: Runnable> Engine<C> {
     /// [`receive`](Self::receive). `from` may be any number.
     #[inline(always)]
     pub fn receive_now(&self, from: PeerId, pattern: Pattern, into: RegionMut) -> Option<Status> {
-        if self.is_profiled {
-            return None;
-        }
         self.flush();
+        let _timer = self
+            .needs_preparation()
+            .then(|| self.prepare_fast_receive(move |state| (!state.pml.has_message(&pattern)).then_some(from)));
         self.progress.try_alone(
             #[inline(always)]
             |state, spin| state.pml.receive_now(&mut state.endpoint, from, pattern, into, spin),
         )
+    }
+
+    #[inline(always)]
+    fn needs_preparation(&self) -> bool {
+        self.is_profiled || self.yields_when_idle()
+    }
+
+    /// Starts the profile's timer, and yields if the receive is going to wait among ranks that share a CPU. A wait would
+    /// yield too, but touches far more pages, which counts after a context switch. `awaited` finds the receive's peer,
+    /// unless its message has been taken in.
+    #[cold]
+    #[inline(never)]
+    fn prepare_fast_receive(&self, awaited: impl Fn(&mut State<C>) -> Option<PeerId>) -> Option<Timer<'_>> {
+        let timer = self.local.sample(Call::Messages, 0);
+        if timer.is_some()
+            && self.profiler().is_timing()
+            && let Some(late) = self.progress.try_alone(|state, _| awaited(state).filter(|&it| state.is_silent(it)))
+        {
+            self.profiler().begin_wait(Some(late));
+        }
+        if self.yields_when_idle()
+            && self.progress.try_alone(|state, _| awaited(state).filter(|_| state.is_idle())).is_some()
+        {
+            rustix::thread::sched_yield();
+        }
+        timer
     }
 
     /// Receives, and returns when the request has ended. With an error, it never began.
@@ -163,7 +191,7 @@ impl<C: Runnable> Engine<C> {
         completion: Option<C>,
         started: impl FnOnce(RequestId) -> R,
     ) -> R {
-        let _timer = self.local.time(Call::Messages);
+        let _timer = self.local.sample(Call::Messages, buffer.capacity());
         self.progress.with(
             #[inline(always)]
             |state| started(state.pml.receive(&mut state.endpoint, from, pattern, buffer, completion)),
@@ -184,9 +212,7 @@ impl<C: Runnable> Engine<C> {
     where
         C: Copy,
     {
-        if self.is_profiled {
-            return false;
-        }
+        let _timer = self.is_profiled.then(|| self.profiler().sample(Call::Messages, 0));
         let ended = self.progress.try_start(
             #[inline(always)]
             |state| match state.pml.receive_or_post(&mut state.endpoint, from, pattern, into, || completion)? {
@@ -208,9 +234,9 @@ impl<C: Runnable> Engine<C> {
     /// See [`Pml::finish_now`](estafet_pml::Pml::finish_now).
     #[inline(always)]
     pub fn finish_now(&self, request: RequestId) -> bool {
-        if self.is_profiled {
-            return false;
-        }
+        let _timer = self
+            .needs_preparation()
+            .then(|| self.prepare_fast_receive(move |state| state.pml.source_of_oldest(request)));
         let finished = self.progress.try_alone(
             #[inline(always)]
             |state, spin| state.pml.finish_now(&mut state.endpoint, request, spin).then_some(()),
@@ -258,6 +284,7 @@ impl<C: Runnable> Engine<C> {
     }
 
     /// Looks among the messages that have been taken in, without polling.
+    #[inline(always)]
     pub fn peek(&self, probe: Probe) -> Option<(Status, Option<Claim>)> {
         self.progress.with(|state| probe.look(state, None))
     }

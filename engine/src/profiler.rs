@@ -1,7 +1,10 @@
 //! Timing calls for `estafet profile`.
 //!
-//! While it is on, the fast paths decline, and each of the others is timed unless it is inside another. Time counts as
-//! *waiting* from a poll that finds nothing, with no transfer under way, until a poll finds something or the wait ends.
+//! Two readings of the clock cost more than a short send. So the calls that are sure to be short are sampled, and all
+//! others are timed. A short call that turns into a wait is timed from then on.
+//!
+//! Time counts as *waiting* while a thread spins for a peer, and from a poll that finds nothing, with no transfer under
+//! way, until a poll finds something or the wait ends.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -18,9 +21,12 @@ use estafet_sys::lock;
 
 use crate::state::{Runnable, State};
 
-/// Programs that test in a loop poll millions of times a second, so only one poll in this many is timed. It is prime, so
-/// as not to keep step with such a loop.
-const POLLS_PER_SAMPLE: u32 = 31;
+/// A call that moves at most this many bytes, and does not wait, takes a few microseconds.
+const SHORT_LEN: usize = 64 << 10;
+/// A thread's first short calls are all timed, since a sample of a few says little.
+const CALLS_BEFORE_SAMPLING: u64 = 1000;
+/// It is prime, so that the samples do not keep step with a program's loop.
+const CALLS_PER_SAMPLE: u32 = 61;
 
 macro_rules! calls {
     ($($call:ident $kind:ident $name:literal,)*) => {
@@ -48,54 +54,72 @@ calls! {
     Epoch Windows "window synchronisation",
 }
 
-/// What a thread is doing.
 #[derive(Clone, Copy)]
-struct Thread {
-    /// How many calls the one that is being timed stands for. It is zero outside any.
+enum Activity {
+    Moving,
+    /// Without a peer, it is charged to the next one to send a frame.
+    Waiting(Option<PeerId>),
+}
+
+/// The part of a timed call that has not been charged yet.
+#[derive(Clone, Copy)]
+struct Interval {
+    since: Instant,
+    activity: Activity,
+    /// How many calls this one stands for.
     weight: u32,
-    /// Since when it has had nothing to do, and the peer that it awaits in shared memory.
-    idle: Option<(Instant, Option<PeerId>)>,
-    /// The waiting of the call so far.
-    waiting: Duration,
-    /// Waiting that the next peer to send a frame will be charged with.
-    unattributed: Duration,
-    polls: u32,
+}
+
+/// What a thread is doing.
+struct Thread {
+    /// The outermost call that it is in.
+    call: Cell<Option<Call>>,
+    interval: Cell<Option<Interval>>,
+    short_calls: Cell<u64>,
+    /// Waiting that no peer has been charged with yet.
+    unattributed: Cell<Duration>,
 }
 
 thread_local! {
-    static THREAD: Cell<Thread> = const {
-        Cell::new(Thread { weight: 0, idle: None, waiting: Duration::ZERO, unattributed: Duration::ZERO, polls: 0 })
+    static THREAD: Thread = const {
+        Thread {
+            call: Cell::new(None),
+            interval: Cell::new(None),
+            short_calls: Cell::new(0),
+            unattributed: Cell::new(Duration::ZERO),
+        }
     };
+}
+
+impl Thread {
+    fn start_timing(&self, weight: u32) {
+        self.interval.set(Some(Interval { since: Instant::now(), activity: Activity::Moving, weight }));
+    }
 }
 
 /// One engine's times. Its atomics are relaxed sums.
 pub struct Profiler {
     directory: PathBuf,
     began: Mutex<Instant>,
-    /// By call: the nanoseconds in all, and of waiting.
+    /// By call: the nanoseconds of moving data, and of waiting.
     nanoseconds: [[AtomicU64; 2]; CALLS.len()],
     waited_for: Mutex<BTreeMap<PeerId, Duration>>,
     /// What two readings of the clock show when nothing lies between them.
     clock_cost: Duration,
 }
 
-/// Charges the time until it is dropped.
-pub struct Timer<'a>(&'a Profiler, Call, Instant);
+/// Ends a call when it is dropped.
+pub struct Timer<'a>(&'a Profiler);
 
 impl Drop for Timer<'_> {
     #[inline(never)]
     fn drop(&mut self) {
-        let Self(profiler, call, began) = *self;
-        let now = Instant::now();
-        let mut thread = THREAD.get();
-        profiler.end_idling(&mut thread, now);
-        // A sampled poll is short, and has read the clock once more itself.
-        let cost = profiler.clock_cost * if thread.weight > 1 { 2 } else { 0 };
-        let all = (now - began).saturating_sub(cost);
-        for (sum, time) in profiler.nanoseconds[call as usize].iter().zip([all, thread.waiting.min(all)]) {
-            sum.fetch_add((time * thread.weight).as_nanos() as u64, Relaxed);
-        }
-        THREAD.set(Thread { weight: 0, waiting: Duration::ZERO, ..thread });
+        THREAD.with(|thread| {
+            if let Some(interval) = thread.interval.take() {
+                self.0.charge(thread, interval, Instant::now());
+            }
+            thread.call.set(None);
+        });
     }
 }
 
@@ -112,68 +136,118 @@ impl Profiler {
         self.nanoseconds.iter().flatten().for_each(|sum| sum.store(0, Relaxed));
     }
 
+    /// Times a call. Inside another, it has the rest of that one timed.
     #[cold]
     pub fn time(&self, call: Call) -> Option<Timer<'_>> {
-        self.start(call, 1)
-    }
-
-    #[cold]
-    pub fn sample_poll(&self) -> Option<Timer<'_>> {
-        let mut thread = THREAD.get();
-        thread.polls = (thread.polls + 1) % POLLS_PER_SAMPLE;
-        THREAD.set(thread);
-        (thread.polls == 0).then(|| self.start(Call::Messages, POLLS_PER_SAMPLE))?
-    }
-
-    fn start(&self, call: Call, weight: u32) -> Option<Timer<'_>> {
-        let thread = THREAD.get();
-        (thread.weight == 0).then(|| {
-            THREAD.set(Thread { weight, ..thread });
-            Timer(self, call, Instant::now())
+        THREAD.with(|thread| {
+            match thread.interval.get() {
+                Some(Interval { weight: 1, .. }) => return None,
+                Some(sample) => self.charge(thread, sample, Instant::now()),
+                None => {}
+            }
+            thread.start_timing(1);
+            self.enter(thread, call)
         })
     }
 
-    fn end_idling(&self, thread: &mut Thread, now: Instant) {
-        let Some((since, peer)) = thread.idle.take() else { return };
-        thread.waiting += now - since;
-        match peer {
-            Some(peer) => *lock(&self.waited_for).entry(peer).or_default() += (now - since) * thread.weight,
-            None => thread.unattributed += (now - since) * thread.weight,
+    /// The same for a call that moves `len` bytes and does not wait. If they are few, it is only sampled.
+    #[cold]
+    pub fn sample(&self, call: Call, len: usize) -> Option<Timer<'_>> {
+        if len > SHORT_LEN {
+            return self.time(call);
         }
+        THREAD.with(|thread| {
+            let timer = self.enter(thread, call)?;
+            match thread.short_calls.replace(thread.short_calls.get() + 1) {
+                ..CALLS_BEFORE_SAMPLING => thread.start_timing(1),
+                calls if calls.is_multiple_of(CALLS_PER_SAMPLE.into()) => thread.start_timing(CALLS_PER_SAMPLE),
+                _ => {}
+            }
+            Some(timer)
+        })
+    }
+
+    fn enter(&self, thread: &Thread, call: Call) -> Option<Timer<'_>> {
+        thread.call.get().is_none().then(|| {
+            thread.call.set(Some(call));
+            Timer(self)
+        })
+    }
+
+    fn charge(&self, thread: &Thread, Interval { since, activity, weight }: Interval, until: Instant) {
+        let time = (until - since).saturating_sub(self.clock_cost) * weight;
+        let [moving, waiting] = &self.nanoseconds[thread.call.get().expect("an interval lies within a call") as usize];
+        let sum = match activity {
+            Activity::Moving => moving,
+            Activity::Waiting(Some(peer)) => {
+                *lock(&self.waited_for).entry(peer).or_default() += time;
+                waiting
+            }
+            Activity::Waiting(None) => {
+                thread.unattributed.update(|earlier| earlier + time);
+                waiting
+            }
+        };
+        sum.fetch_add(time.as_nanos() as u64, Relaxed);
+    }
+
+    /// Has the time from `now` on count as `activity`, if this thread's call is timed.
+    fn switch(&self, activity: Activity, now: impl FnOnce() -> Instant) {
+        THREAD.with(|thread| {
+            let Some(interval) = thread.interval.get() else { return };
+            let since = now();
+            self.charge(thread, interval, since);
+            thread.interval.set(Some(Interval { since, activity, ..interval }));
+        });
+    }
+
+    fn activity() -> Option<Activity> {
+        THREAD.with(|thread| thread.interval.get()).map(|interval| interval.activity)
+    }
+
+    /// Whether this thread is in a call that is being timed.
+    pub fn is_timing(&self) -> bool {
+        Self::activity().is_some()
+    }
+
+    /// This thread has nothing to do but wait for `peer`, or for anybody.
+    #[cold]
+    pub fn begin_wait(&self, peer: Option<PeerId>) {
+        self.switch(Activity::Waiting(peer), Instant::now);
     }
 
     /// A wait has ended inside a call that goes on.
     #[cold]
     pub fn end_wait(&self) {
-        let mut thread = THREAD.get();
-        self.end_idling(&mut thread, Instant::now());
-        THREAD.set(thread);
+        if let Some(Activity::Waiting(_)) = Self::activity() {
+            self.switch(Activity::Moving, Instant::now);
+        }
     }
 
     /// Polls `state`, and notes whether this thread has anything to do.
     pub fn poll<C: Runnable>(&self, state: &mut State<C>) -> bool {
-        let before = (THREAD.get().weight > 0).then(Instant::now);
-        let is_active = state.poll_all();
-        let mut thread = THREAD.get();
-        match before {
-            Some(before) if is_active => self.end_idling(&mut thread, before),
-            Some(before) if thread.idle.is_none() && !state.pml.is_transferring() => {
-                thread.idle = Some((before, state.waits.awaited_step()));
+        let activity = Self::activity();
+        let waited_until = matches!(activity, Some(Activity::Waiting(_))).then(Instant::now);
+        if !state.poll_all() {
+            if matches!(activity, Some(Activity::Moving)) && !state.pml.is_transferring() {
+                self.begin_wait(state.waits.awaited_step());
             }
-            _ => {}
+            return false;
         }
-        if is_active && !thread.unattributed.is_zero() {
-            *lock(&self.waited_for).entry(state.pml.last_sender()).or_default() +=
-                std::mem::take(&mut thread.unattributed);
+        if let Some(until) = waited_until {
+            self.switch(Activity::Moving, || until);
         }
-        THREAD.set(thread);
-        is_active
+        let waited = THREAD.with(|thread| thread.unattributed.take());
+        if !waited.is_zero() {
+            *lock(&self.waited_for).entry(state.pml.last_sender()).or_default() += waited;
+        }
+        true
     }
 
     fn calls(&self) -> Vec<Calls> {
         let calls = |(&(kind, name), sums): (&(CallKind, &str), &[AtomicU64; 2])| {
-            let [all, waiting] = sums.each_ref().map(|sum| sum.load(Relaxed) as f64 / 1e9);
-            (all > 0.0).then(|| Calls { name: name.into(), kind, seconds: Times { waiting, moving: all - waiting } })
+            let [moving, waiting] = sums.each_ref().map(|sum| sum.load(Relaxed) as f64 / 1e9);
+            (moving + waiting > 0.0).then(|| Calls { name: name.into(), kind, seconds: Times { waiting, moving } })
         };
         CALLS.iter().zip(&self.nanoseconds).filter_map(calls).collect()
     }

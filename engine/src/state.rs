@@ -75,6 +75,18 @@ impl<C: Runnable> State<C> {
         !has_work && self.waits.has_no_tasks() && self.endpoint.transport_mut().is_idle()
     }
 
+    /// Whether `peer`, which may be any number, is up and has no frame ready to be taken.
+    pub fn is_silent(&mut self, peer: PeerId) -> bool {
+        let mut is_silent = self.endpoint.peers().get(peer).is_some_and(|peer| peer.is_up());
+        if is_silent {
+            self.endpoint.transport_mut().take_next::<()>(peer, 0, |_| {
+                is_silent = false;
+                None
+            });
+        }
+        is_silent
+    }
+
     #[inline(always)]
     pub fn poll_all(&mut self) -> bool {
         let is_active = self.poll_messages() | (self.osc.is_serving() && self.serve_windows());

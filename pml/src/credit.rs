@@ -82,7 +82,6 @@ pub struct Credits {
     /// The same for extensions.
     spare: isize,
     per_peer: isize,
-    may_inject: bool,
 }
 
 impl Credits {
@@ -92,13 +91,7 @@ impl Credits {
             pool: settings.get(&TOTAL_CREDIT) as isize,
             spare: settings.get(&UNEXPECTED_LIMIT) as isize,
             per_peer: settings.get(&PEER_CREDIT) as isize,
-            may_inject: true,
         }
-    }
-
-    /// For the links that come up from now on.
-    pub fn forbid_injection(&mut self) {
-        self.may_inject = false;
     }
 
     fn account(&mut self, peer: PeerId) -> &mut Account {
@@ -121,7 +114,6 @@ impl Credits {
         let window = (self.pool / SHARES as isize).max(FLOOR as isize).min(self.per_peer);
         self.pool -= window;
         let credit = self.advance();
-        let injects = limits.injects && self.may_inject;
         let account = self.account(peer);
         *account = Account {
             credit,
@@ -129,7 +121,7 @@ impl Credits {
             window,
             eager_limit: limits.eager.try_into().unwrap_or(u32::MAX),
             is_up: true,
-            injects,
+            injects: limits.injects,
             ..*account
         };
         account.update_inject_limit();

@@ -80,6 +80,16 @@ impl<C: Completion> Pml<C> {
         Some(Posting::Pending(state.matching.post_inline(Some(from), pattern, into, completion())))
     }
 
+    /// Whether a message that has been taken in matches `pattern`.
+    pub fn has_message(&mut self, pattern: &Pattern) -> bool {
+        self.state.matching.find_message(pattern).is_some()
+    }
+
+    /// The peer of `request`, if [`finish_now`](Self::finish_now) might complete it.
+    pub fn source_of_oldest(&mut self, request: RequestId) -> Option<PeerId> {
+        self.state.matching.oldest_inline(request).map(|(from, ..)| from)
+    }
+
     /// If `request` is the oldest of a few posted receives, completes it as [`receive_now`](Self::receive_now) would.
     /// With false it has done nothing.
     #[inline(always)]

@@ -79,6 +79,22 @@ impl<C: Completion> Pml<C> {
         info: MatchInfo,
         bytes: &[u8],
     ) -> bool {
+        let is_sent = self.inject_uncounted(endpoint, to, info, bytes);
+        if is_sent && let Some(traffic) = &mut self.traffic {
+            traffic.count(to, bytes.len(), endpoint.peers()[to].limits().eager);
+        }
+        is_sent
+    }
+
+    /// The same, for a caller that knows that [traffic](Self::start_counting_traffic) is not being counted.
+    #[inline(always)]
+    pub fn inject_uncounted(
+        &mut self,
+        endpoint: &mut Endpoint<impl Transport>,
+        to: PeerId,
+        info: MatchInfo,
+        bytes: &[u8],
+    ) -> bool {
         self.eager.inject(&mut self.state, endpoint.transport_mut(), to, info, bytes)
     }
 

@@ -37,9 +37,8 @@ impl Traffic {
 }
 
 impl<C: Completion> Pml<C> {
-    /// From now on every send is a request, and is counted. Call it before the first link comes up.
+    /// Counts the sends from now on.
     pub fn start_counting_traffic(&mut self) {
-        self.state.credits.forbid_injection();
         self.traffic = Some(Box::default());
     }
 

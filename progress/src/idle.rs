@@ -90,6 +90,10 @@ impl Backoff {
         if active || policy.yield_when_idle == Some(false) {
             return Step::Spin;
         }
+        // Most such waits end after one yield, and reading the clock is slow after a context switch.
+        if yields_when_idle && self.idle_polls == 1 && policy.yields > 0 {
+            return Step::Yield;
+        }
         let now = Instant::now();
         let (began, yielded) = self.idle_since.get_or_insert((now, now));
         if yields_when_idle {

@@ -10,9 +10,9 @@ pub(crate) use real::*;
 mod real {
     pub use std::sync::atomic::{AtomicBool, AtomicUsize};
     pub use std::sync::{Arc, Mutex, MutexGuard};
-    pub use std::thread::yield_now;
 
     pub use estafet_sys::arch::thread_id;
+    pub use rustix::thread::sched_yield as yield_now;
 
     use std::sync::atomic::{AtomicU32, Ordering, compiler_fence};
     use std::time::{Duration, Instant};

@@ -377,6 +377,7 @@ impl<S: Pollable, Z: Sleep> Progress<S, Z> {
                 }
             }
             self.unlock(state);
+            let due = host_busy || host.is_awaited() || backoff.polls.is_multiple_of(POLLS_PER_HOST_CALL);
             // The host may yield too, but it polls us first. So every yield is followed by a poll.
             if (step == Step::Yield && !hands_over) || (step == Step::Sleep && host_busy) {
                 yield_now();
@@ -385,10 +386,13 @@ impl<S: Pollable, Z: Sleep> Progress<S, Z> {
                 if done(&mut state.engine) {
                     return (state, Some(Ok(())));
                 }
+                // After a context switch, a call into an idle host costs more than a message.
+                if !due && yields {
+                    continue;
+                }
                 self.unlock(state);
             }
-            let due = host.is_awaited() || backoff.polls.is_multiple_of(POLLS_PER_HOST_CALL);
-            if due || active || host_busy || step != Step::Spin {
+            if due || active || step != Step::Spin {
                 host_busy = host.progress();
             }
             state = if active { self.state.lock() } else { self.state.lock_idle() };

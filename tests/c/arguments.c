@@ -133,7 +133,10 @@ int main(void)
     CHECK(estafet_arm(endpoint) == 0 && estafet_arm(endpoint) != 0);
     FAILS(estafet_wait(endpoint, has_run, &callback, 1, 0), ESTAFET_TIMED_OUT, "deadline");
     CHECK(estafet_probe(endpoint, self, from(0, 1), 0, NULL, NULL) == ESTAFET_NO_MESSAGE);
+    CHECK(estafet_probe(endpoint, self, from(0, 1), ESTAFET_PROBE_PEEK, NULL, NULL) == ESTAFET_NO_MESSAGE);
     for (int n = 0; n < 2; n++) OK(estafet_send(endpoint, self, from(0, 1), &buffer, 0, NULL));
+    while (estafet_poll(endpoint)) continue;
+    OK(estafet_probe(endpoint, self, from(0, 1), ESTAFET_PROBE_PEEK, NULL, NULL));
     CHECK(strcmp(estafet_describe_counter(0)->name, "eager_sends") == 0 && estafet_read_counter(endpoint, 0) == 2);
     FAILS(estafet_recv(endpoint, self, from(0, 1), &short_one, &status), ESTAFET_TRUNCATED, "8 bytes from rank 0");
     OK(estafet_probe(endpoint, ESTAFET_ANY_SOURCE, from(ESTAFET_ANY_SOURCE, 1), ESTAFET_PROBE_WAIT, &claim, NULL));

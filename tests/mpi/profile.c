@@ -4,8 +4,10 @@
 enum { ROUNDS = 10, LEN = 1000 };
 static char out[LEN], in[LEN];
 
+/* The probes are so many that short calls are only sampled. The waits that follow must still be timed. */
 static void be_late(void)
 {
+    for (int probe = 0, found; probe < 1000; probe++) MPI_Iprobe(rank, 1, WORLD, &found, MPI_STATUS_IGNORE);
     if (rank == size - 1) usleep(1000000 / ROUNDS);
 }
 

@@ -18,6 +18,37 @@ static void wait_by(int kind, MPI_Request requests[2])
     CHECK(requests[0] == MPI_REQUEST_NULL && requests[1] == MPI_REQUEST_NULL);
 }
 
+/* One test, testany, testsome or testall. Says whether it has completed the first of the three requests. */
+static bool test_by(int kind, MPI_Request requests[3])
+{
+    int indices[3] = {0}, done = -1;
+    if (kind == 0) MPI_Test(requests, &done, MPI_STATUS_IGNORE);
+    if (kind == 1) MPI_Testany(3, requests, indices, &done, MPI_STATUS_IGNORE);
+    if (kind == 2) MPI_Testsome(3, requests, &done, indices, MPI_STATUSES_IGNORE);
+    if (kind == 3) MPI_Testall(3, requests, &done, MPI_STATUSES_IGNORE);
+    CHECK(done == (requests[0] == MPI_REQUEST_NULL) && indices[0] == (kind == 1 && !done ? MPI_UNDEFINED : 0));
+    return done;
+}
+
+/* Beside a null request and an inactive one, a receive of ours and then a collective of the host's are only tested. */
+static void tests(void)
+{
+    MPI_Request requests[3] = {MPI_REQUEST_NULL, MPI_REQUEST_NULL};
+    MPI_Recv_init(NULL, 0, MPI_INT, OTHER, 9, WORLD, &requests[2]);
+    for (int kind = 0; kind < KINDS; kind++) {
+        int in = -1, ranks[2];
+        MPI_Irecv(&in, 1, MPI_INT, OTHER, 0, WORLD, requests);
+        for (int again = 0; again < 1000; again++) CHECK(!test_by(kind, requests));
+        MPI_Barrier(WORLD);
+        MPI_Send(&kind, 1, MPI_INT, OTHER, 0, WORLD);
+        while (!test_by(kind, requests)) continue;
+        MPI_Iallgather(&rank, 1, MPI_INT, ranks, 1, MPI_INT, WORLD, requests);
+        while (!test_by(kind, requests)) continue;
+        CHECK(in == kind && ranks[OTHER] == OTHER);
+    }
+    MPI_Request_free(&requests[2]);
+}
+
 static void *lane(void *argument)
 {
     MPI_Comm comm = *(MPI_Comm *)argument;
@@ -193,7 +224,7 @@ static void duplicates(void)
 
 int main(int argc, char **argv)
 {
-    const case_t cases[] = {CASE(threads), CASE(sleeping),        CASE(one_sided), CASE(never_idle),
-                            CASE(mixed),   CASE(freed_meanwhile), CASE(duplicates)};
+    const case_t cases[] = {CASE(tests),      CASE(threads), CASE(sleeping),        CASE(one_sided),
+                            CASE(never_idle), CASE(mixed),   CASE(freed_meanwhile), CASE(duplicates)};
     return run_case(argc, argv, cases, COUNT(cases));
 }

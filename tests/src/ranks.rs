@@ -1,5 +1,7 @@
 //! What the ranks of many tests do.
 
+use std::fmt::Display;
+use std::io::Write;
 use std::time::Duration;
 
 use estafet::{Communicator, Error, PeerErrorKind, Result};
@@ -14,6 +16,11 @@ pub const UNNOTICED: &[&str] =
 /// Before the rank has joined its job.
 pub fn own_rank() -> usize {
     std::env::var("ESTAFET_RANK").unwrap().parse().unwrap()
+}
+
+/// Prints a line in one write, so that those of several ranks do not mix.
+pub fn say(line: impl Display) {
+    std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
 }
 
 /// Ends this rank as a crash would.

@@ -16,9 +16,11 @@ enum Stack {
     Ob1,
     Ucx,
     Estafet,
+    /// Estafet under `estafet profile`.
+    Profiled,
 }
 
-const STACKS: [Stack; 3] = [Stack::Ob1, Stack::Ucx, Stack::Estafet];
+const STACKS: [Stack; 4] = [Stack::Ob1, Stack::Ucx, Stack::Estafet, Stack::Profiled];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -33,7 +35,7 @@ pub struct Options {
     /// How often each stack runs each case
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
-    /// Take a profile of each case too, into target/apps
+    /// Time each case under `estafet profile` too, and keep its last profile in target/apps
     #[arg(long)]
     profile: bool,
 }
@@ -42,13 +44,15 @@ fn directory() -> PathBuf {
     target().join("apps")
 }
 
-/// `ours` are the words between `estafet` and the launcher.
-fn launcher(stack: Stack, ranks: usize, ours: &[&str]) -> Result<Command> {
+/// A profile gets that `name`.
+fn launcher(stack: Stack, ranks: usize, name: &str) -> Result<Command> {
     let mut command = Command::new("timeout");
     command.current_dir(directory()).arg("300").envs([("OMP_NUM_THREADS", "1"), ("OPENBLAS_NUM_THREADS", "1")]);
-    if stack == Stack::Estafet {
-        command.arg(prefix().join("bin/estafet")).args(ours);
-    }
+    match stack {
+        Stack::Estafet => command.arg(prefix().join("bin/estafet")).arg("exec"),
+        Stack::Profiled => command.arg(prefix().join("bin/estafet")).args(["profile", "--output", name]),
+        Stack::Ob1 | Stack::Ucx => &mut command,
+    };
     command
         .args("mpirun.openmpi --allow-run-as-root --mca oob_tcp_if_include lo --mca btl_tcp_if_include lo".split(' '));
     match stack {
@@ -56,7 +60,7 @@ fn launcher(stack: Stack, ranks: usize, ours: &[&str]) -> Result<Command> {
         Stack::Ucx => command
             .env("UCX_TLS", "self,sm")
             .args("--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any".split(' ')),
-        Stack::Estafet => &mut command,
+        Stack::Estafet | Stack::Profiled => &mut command,
     };
     // Open MPI then has its waiting ranks yield.
     let is_oversubscribed = ranks > std::thread::available_parallelism()?.get();
@@ -79,24 +83,26 @@ fn median_and_spread(mut times: Vec<f64>) -> (f64, f64) {
 /// One row of the table.
 fn measure(application: Application, size: Size, ranks: usize, options: &Options, home: &Path) -> Result<String> {
     let words = application.prepare_case(size, ranks, home)?;
-    let run = |stack, ours: &[&str]| application.read(&output(launcher(stack, ranks, ours)?.args(&words))?, home);
-    let mut times = STACKS.map(|_| Vec::new());
+    let name = format!("{application:?}-{size:?}-{ranks}").to_lowercase();
+    let stacks = &STACKS[..if options.profile { 4 } else { 3 }];
+    let mut times = vec![Vec::new(); stacks.len()];
     let mut expected = None;
     for round in 0..usize::from(options.rounds) {
         // Each stack takes its turn at going first.
-        for at in (0..STACKS.len()).map(|step| (round + step) % STACKS.len()) {
-            let (seconds, result) = run(STACKS[at], &["exec"])?;
+        for at in (0..stacks.len()).map(|step| (round + step) % stacks.len()) {
+            let printed = output(launcher(stacks[at], ranks, &name)?.args(&words))?;
+            let (seconds, result) = application.read(&printed, home)?;
             let expected = expected.get_or_insert_with(|| result.clone());
             ensure!(result == *expected, "{application:?} has given {result} in one run, and {expected} on ob1");
             times[at].push(seconds);
         }
     }
-    if options.profile {
-        run(Stack::Estafet, &["profile", "--output", &format!("{application:?}-{size:?}-{ranks}").to_lowercase()])?;
-    }
-    let figures @ [ob1, ucx, ours] = times.map(median_and_spread);
-    let cells = String::from_iter(figures.map(|(median, spread)| format!(" {median:.3} ± {:.0}% |", 100.0 * spread)));
-    Ok(format!("| {} | {ranks} |{cells} {:.2} |", application.title(size), ob1.0.min(ucx.0) / ours.0))
+    let figures = Vec::from_iter(times.into_iter().map(median_and_spread));
+    let cell = |(median, spread): &(f64, f64)| format!(" {median:.3} ± {:.0}% |", 100.0 * spread);
+    let (compared, profiled) = figures.split_at(3);
+    let [compared, profiled] = [compared, profiled].map(|figures| String::from_iter(figures.iter().map(cell)));
+    let gain = figures[0].0.min(figures[1].0) / figures[2].0;
+    Ok(format!("| {} | {ranks} |{compared} {gain:.2} |{profiled}", application.title(size)))
 }
 
 /// Prints a table in Markdown for each size.
@@ -108,9 +114,9 @@ pub fn apps(options: &Options) -> Result<()> {
         if options.applications.is_empty() { Application::value_variants() } else { &options.applications };
     applications.iter().try_for_each(|application| application.build(&home))?;
     for &size in if options.size.is_empty() { Size::value_variants() } else { &options.size } {
-        println!(
-            "\n{size:?}\n\n| Seconds | Ranks | ob1 | UCX | Estafet | Times as fast as the better |\n|---|---|---|---|---|---|"
-        );
+        let (column, rule) = if options.profile { (" Profiled |", "---|") } else { ("", "") };
+        println!("\n{size:?}\n\n| Seconds | Ranks | ob1 | UCX | Estafet | Times as fast as the better |{column}");
+        println!("|---|---|---|---|---|---|{rule}");
         for (&application, &ranks) in
             applications.iter().flat_map(|it| options.ranks.iter().map(move |ranks| (it, ranks)))
         {

@@ -18,6 +18,8 @@ use crate::types::{
 pub const ESTAFET_SEND_SYNCHRONOUS: u32 = 1;
 /// A flag of `estafet_probe`: it waits for a message.
 pub const ESTAFET_PROBE_WAIT: u32 = 1;
+/// Another, for a caller that polls for itself: it only looks among the messages that have been taken in.
+pub const ESTAFET_PROBE_PEEK: u32 = 2;
 
 fn mode(flags: u32) -> Result<Mode, estafet_code> {
     Ok(if is_set(flags, ESTAFET_SEND_SYNCHRONOUS)? { Mode::Synchronous } else { Mode::Standard })
@@ -209,11 +211,13 @@ pub extern "C" fn estafet_probe(
 ) -> estafet_code {
     code(|| {
         let endpoint = non_null(endpoint, "endpoint")?;
-        let wait = is_set(flags, ESTAFET_PROBE_WAIT)?;
         let probe = Probe { from: endpoint.source(peer)?, pattern: envelope.pattern(), claims: claim.is_some() };
-        let (found, claimed) = match wait {
-            true => endpoint.engine.probe(&endpoint.host, probe, None).map_err(Error::from)?,
-            false => endpoint.engine.try_probe(&endpoint.host, probe).ok_or(ESTAFET_NO_MESSAGE)?,
+        let (found, claimed) = if flags == ESTAFET_PROBE_PEEK {
+            endpoint.engine.peek(probe).ok_or(ESTAFET_NO_MESSAGE)?
+        } else if is_set(flags, ESTAFET_PROBE_WAIT)? {
+            endpoint.engine.probe(&endpoint.host, probe, None).map_err(Error::from)?
+        } else {
+            endpoint.engine.try_probe(&endpoint.host, probe).ok_or(ESTAFET_NO_MESSAGE)?
         };
         if let Some((into, Claim(claimed))) = claim.zip(claimed) {
             into.write(claimed as u64);

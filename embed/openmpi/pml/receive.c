@@ -111,6 +111,15 @@ static int irecv_init(void *base, size_t count, ompi_datatype_t *type, int rank,
     return error == OMPI_SUCCESS ? new_persistent(comm, &plan, out) : error;
 }
 
+/* A probe that does not wait leaves the host's progress out, as a test does, unless that would yield. */
+static estafet_code probe_engine(route_t route, bool wait, uint64_t *claim, estafet_status *status)
+{
+    const uint32_t flags = wait ? ESTAFET_PROBE_WAIT : opal_progress_yield_when_idle ? 0 : ESTAFET_PROBE_PEEK;
+    const estafet_code code = estafet_probe(endpoint, route.peer, route.envelope, flags, claim, status);
+    if (code != ESTAFET_NO_MESSAGE || flags != ESTAFET_PROBE_PEEK || !estafet_poll(endpoint)) return code;
+    return estafet_probe(endpoint, route.peer, route.envelope, flags, claim, status);
+}
+
 /* With a `message`, it is a matched probe. */
 static int probe_message(int rank, int tag, ompi_communicator_t *comm, bool wait, int *found, ompi_message_t **message,
                          ompi_status_public_t *into)
@@ -125,8 +134,7 @@ static int probe_message(int rank, int tag, ompi_communicator_t *comm, bool wait
     /* For as long as we wait, and then for the message. */
     retain(comm);
     drive_host_if_due();
-    const estafet_code code = estafet_probe(endpoint, route.peer, route.envelope, wait ? ESTAFET_PROBE_WAIT : 0,
-                                            message ? &claim : NULL, &status);
+    const estafet_code code = probe_engine(route, wait, message ? &claim : NULL, &status);
     if (code != ESTAFET_NO_MESSAGE) *found = (error = report_call(code, &status, into)) == MPI_SUCCESS;
     if (!*found || message == NULL) {
         release(comm);

@@ -164,33 +164,58 @@ static int wait_all(size_t count, ompi_request_t **list, ompi_status_public_t *s
     return collect_all(&process_spares, all, pending.at, statuses);
 }
 
-/* The host's tests make progress only for requests that are pending. */
+/* Whether some request is pending, and all that are pending are ours. Unless the test is `for_all`, none has ended. */
+ALWAYS_INLINE bool only_ours_are_pending(span_t span, bool for_all)
+{
+    bool pending = false;
+    for (; span.at < span.end; span.at++) {
+        const ompi_request_t *request = *span.at;
+        if (is_inactive(request) || (for_all && is_complete(request))) continue;
+        if (!is_ours(request) || is_complete(request)) return false;
+        pending = true;
+    }
+    return pending;
+}
+
+/* The short way for a test that finds nothing, as nearly all do. The host's would yield if it has been told to. With
+ * false, its function must follow, which makes progress only for requests that are pending. */
+ALWAYS_INLINE bool is_in_vain(size_t count, ompi_request_t **list, bool for_all)
+{
+    drive_host_if_due();
+    if (!opal_progress_yield_when_idle && only_ours_are_pending((span_t){list, list + count}, for_all) &&
+        !estafet_poll(endpoint))
+        return true;
+    estafet_flush(endpoint);
+    return false;
+}
+
 static int test_one(ompi_request_t **request, int *done, ompi_status_public_t *status)
 {
-    estafet_flush(endpoint);
-    drive_host_if_due();
-    return host.req_test(request, done, status);
+    if (!is_in_vain(1, request, false)) return host.req_test(request, done, status);
+    *done = false;
+    return OMPI_SUCCESS;
 }
 
 static int test_any(size_t count, ompi_request_t **list, int *index, int *done, ompi_status_public_t *status)
 {
-    estafet_flush(endpoint);
-    drive_host_if_due();
-    return host.req_test_any(count, list, index, done, status);
+    if (!is_in_vain(count, list, false)) return host.req_test_any(count, list, index, done, status);
+    *index = MPI_UNDEFINED;
+    *done = false;
+    return OMPI_SUCCESS;
 }
 
 static int test_some(size_t count, ompi_request_t **list, int *done, int *indices, ompi_status_public_t *statuses)
 {
-    estafet_flush(endpoint);
-    drive_host_if_due();
-    return host.req_test_some(count, list, done, indices, statuses);
+    if (!is_in_vain(count, list, false)) return host.req_test_some(count, list, done, indices, statuses);
+    *done = 0;
+    return OMPI_SUCCESS;
 }
 
 static int test_all(size_t count, ompi_request_t **list, int *done, ompi_status_public_t *statuses)
 {
-    estafet_flush(endpoint);
-    drive_host_if_due();
-    return host.req_test_all(count, list, done, statuses);
+    if (!is_in_vain(count, list, true)) return host.req_test_all(count, list, done, statuses);
+    *done = false;
+    return OMPI_SUCCESS;
 }
 
 void hook_waits(void)

@@ -4,7 +4,7 @@ use estafet::init;
 use estafet_tests::costs::{ALLOCATIONS, Counting, LIVE_BYTES, allow_only, leave};
 use estafet_tests::{Job, case};
 
-use crate::{await_signal, signal};
+use crate::{await_signal, say, signal};
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -84,7 +84,7 @@ fn a_peer_that_is_never_named_takes_under_a_hundred_bytes() {
             let before = LIVE_BYTES.get();
             let world = init().unwrap();
             if world.rank() == 1 {
-                eprintln!("bytes={}", LIVE_BYTES.get() - before);
+                say(format!("bytes={}", LIVE_BYTES.get() - before));
             }
         });
         ended.ok().counters("bytes")[0]

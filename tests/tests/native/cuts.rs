@@ -7,7 +7,7 @@ use estafet_tests::{Job, TWO_HOSTS, case, hosts_command, noise};
 use rustix::process::{Pid, Signal, getpid, kill_process};
 
 use crate::{
-    UNNOTICED, all_threads_are, assert_lost, await_signal, barrier, die, signal, swap_with_all, tcp_sockets, until,
+    UNNOTICED, all_threads_are, assert_lost, await_signal, barrier, die, say, signal, swap_with_all, tcp_sockets, until,
 };
 
 const THREE_HOSTS: &str = "host a b c; wire a b e0 10.0.0.x/24; wire a c e1 10.0.1.x/24";
@@ -64,7 +64,7 @@ fn a_cut_link_fails_what_depends_on_it_at_every_stage_and_nothing_else() {
             }
             if case() != "closing" {
                 let result = before.map_or_else(|| world.recv::<u8>(1, 1, &mut []), |send| send.wait().map(|it| it.1));
-                eprintln!("{}", assert_lost(result, 1, PeerErrorKind::Died));
+                say(assert_lost(result, 1, PeerErrorKind::Died));
                 assert_lost(world.recv::<u8>(ANY_SOURCE, 1, &mut []), 1, PeerErrorKind::Died);
             }
             signal(&world, 2);
@@ -83,7 +83,7 @@ fn a_path_that_drops_only_long_packets_is_an_error() {
         let world = init().unwrap();
         barrier(&world);
         match world.rank() {
-            0 => eprintln!("{}", assert_lost(world.ssend(1, 1, &[0u8; 5000]), 1, PeerErrorKind::Died)),
+            0 => say(assert_lost(world.ssend(1, 1, &[0u8; 5000]), 1, PeerErrorKind::Died)),
             _ => _ = assert_lost(world.recv(0, 1, &mut [0u8; 5000]), 0, PeerErrorKind::Died),
         }
     });
@@ -98,7 +98,7 @@ fn a_rank_that_has_ended_on_another_host_is_named_connected_or_not() {
             0 => {
                 await_signal(&world, 1);
                 assert_lost(world.recv::<u8>(1, 1, &mut []), 1, PeerErrorKind::Died);
-                return eprintln!("{}", assert_lost(world.recv::<u8>(2, 1, &mut []), 2, PeerErrorKind::Unreachable));
+                return say(assert_lost(world.recv::<u8>(2, 1, &mut []), 2, PeerErrorKind::Unreachable));
             }
             1 => world.ssend::<u8>(0, 99, &[]).unwrap(),
             // The launcher would tell of a death.
@@ -168,7 +168,7 @@ fn a_cut_rail_is_an_error_if_it_held_data_and_otherwise_only_missed() {
             let mut bytes = vec![0u8; 8 << 20];
             let result =
                 if world.rank() == 0 { world.send(1, 1, &bytes) } else { world.recv(0, 1, &mut bytes).map(drop) };
-            eprintln!("{}", assert_lost(result, 1 - world.rank(), PeerErrorKind::Died));
+            say(assert_lost(result, 1 - world.rank(), PeerErrorKind::Died));
         });
         job.ok().saying(if state == "busy" { &["is cut off: TCP to 10.0.1.2:"] } else { &[] });
     }

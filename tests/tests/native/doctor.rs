@@ -3,7 +3,7 @@
 use estafet::init;
 use estafet_tests::{Ended, Job, Sandbox, TWO_HOSTS, around, conda, estafet, estafet_in, finish, on_hosts};
 
-use crate::barrier;
+use crate::{barrier, say};
 
 #[track_caller]
 fn assert_finds(ended: &Ended, parts: &[&str]) {
@@ -92,7 +92,7 @@ fn in_strict_mode_a_warning_fails_the_check() {
 fn without_an_rdma_device_a_job_is_quiet_unless_it_requires_verbs_or_asks_why() {
     let body = || match init() {
         Ok(world) => barrier(&world),
-        Err(error) => eprintln!("{error}"),
+        Err(error) => say(error),
     };
     let job = Job::of(3).on_hosts(TWO_HOSTS, "aab");
     job.clone().run(body).quiet();

@@ -7,8 +7,8 @@ use estafet_tests::{Job, case, noise};
 use rustix::process::{Pid, Resource, Rlimit, Signal, getpid, kill_process, setrlimit};
 
 use crate::{
-    METHODS, UNNOTICED, all_threads_are, assert_lost, await_signal, die, own_rank, signal, swap_pids, swap_with_all,
-    until,
+    METHODS, UNNOTICED, all_threads_are, assert_lost, await_signal, die, own_rank, say, signal, swap_pids,
+    swap_with_all, until,
 };
 
 #[test]
@@ -191,10 +191,7 @@ fn ranks_use_what_transport_they_have_in_common_or_say_that_there_is_none() {
             return (0..2).for_each(|from| await_signal(&world, from));
         }
         signal(&world, 2);
-        eprintln!(
-            "{}",
-            assert_lost(world.send(1 - world.rank(), 0, b"hello"), 1 - world.rank(), PeerErrorKind::Unreachable)
-        );
+        say(assert_lost(world.send(1 - world.rank(), 0, b"hello"), 1 - world.rank(), PeerErrorKind::Unreachable));
     });
     job.ok().saying(&["its transports are self,tcp and this rank's are self,sm", "`btl` parameter"]);
 }

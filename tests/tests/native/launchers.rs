@@ -10,7 +10,7 @@ use estafet_tests::launchers::{Launcher, script};
 use estafet_tests::{Job, as_rank, estafet, finish};
 use rustix::process::{Signal, getppid, kill_process};
 
-use crate::{UNNOTICED, assert_lost, die, swap_with_all};
+use crate::{UNNOTICED, assert_lost, die, say, swap_with_all};
 
 fn launched_rank() -> usize {
     std::env::var("PMIX_RANK").or(std::env::var("PMI_RANK")).unwrap().parse().unwrap()
@@ -103,7 +103,7 @@ fn a_pmi_launcher_that_talks_nonsense_is_named() {
         ("key=estafet-address-1", "value=dGNw cmd=get_result", "returned 3 bytes that are damaged"),
         ("key=estafet-address-1", &endless, "goes on past 32768 bytes"),
     ] {
-        let mut rank = as_rank("", || eprintln!("{}", init().and_then(|it| it.send(1, 0, b"")).unwrap_err()));
+        let mut rank = as_rank("", || say(init().and_then(|it| it.send(1, 0, b"")).unwrap_err()));
         let (mut ours, theirs) = UnixStream::pair().unwrap();
         rank.envs([("PMI_FD", "0"), ("PMI_RANK", "0"), ("PMI_SIZE", "2")]);
         let rank = estafet_tests::start_with(&mut rank, OwnedFd::from(theirs).into());

@@ -3,7 +3,7 @@
 use estafet::{PeerErrorKind, init};
 use estafet_tests::{Job, TWO_HOSTS, case};
 
-use crate::{SIZES, UNNOTICED, assert_lost, die, swap_with_all};
+use crate::{SIZES, UNNOTICED, assert_lost, die, say, swap_with_all};
 
 fn job(ranks: usize) -> Job<'static> {
     let job = Job::of(ranks).mca("btl", "self,ofi").mca("btl_ofi_provider_include", "tcp");
@@ -35,7 +35,7 @@ fn a_death_is_an_error_that_names_the_peer() {
         if world.rank() == 1 {
             die();
         }
-        eprintln!("{}", assert_lost(world.recv::<u8>(1, 1, &mut []), 1, PeerErrorKind::Died));
+        say(assert_lost(world.recv::<u8>(1, 1, &mut []), 1, PeerErrorKind::Died));
     });
     job.ok().saying(&["libfabric's tcp", "btl_ofi_timeout"]);
 }
@@ -44,7 +44,7 @@ fn a_death_is_an_error_that_names_the_peer() {
 fn the_library_is_not_loaded_unless_it_is_wanted_and_our_own_provider_is_never_taken() {
     let body = || match init() {
         Ok(_world) => assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("libfabric")),
-        Err(error) => eprintln!("{error}"),
+        Err(error) => say(error),
     };
     Job::of(1).run(body).quiet();
     let provider = format!("FI_PROVIDER_PATH={}", estafet_tests::prefix().join("lib/libfabric").display());

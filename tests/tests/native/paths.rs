@@ -10,7 +10,7 @@ use estafet_engine::{
 };
 use estafet_tests::{Job, TWO_HOSTS, case, hosts_command, noise};
 
-use crate::{SIZES, assert_lost, await_signal, barrier, own_rank, signal, swap_with_all, tcp_sockets, until};
+use crate::{SIZES, assert_lost, await_signal, barrier, own_rank, say, signal, swap_with_all, tcp_sockets, until};
 
 const DROP_SYNS: &str = "'tcp flags == syn drop'";
 
@@ -129,11 +129,9 @@ fn a_firewall_in_both_directions_is_an_error_with_addresses_ports_and_remedy() {
     let job = Job::of(2).on_hosts(&setup, "ab").mca("btl_tcp_timeout", "2s");
     let job = job.mca("btl_tcp_port_min_v4", "5000").mca("btl_tcp_port_min_v6", "6000");
     let body = || match init() {
-        Ok(world) if world.rank() == 0 => {
-            eprintln!("{}", assert_lost(world.send(1, 1, b"x"), 1, PeerErrorKind::Unreachable))
-        }
+        Ok(world) if world.rank() == 0 => say(assert_lost(world.send(1, 1, b"x"), 1, PeerErrorKind::Unreachable)),
         Ok(world) => drop(assert_lost(world.recv(0, 1, &mut [0u8]), 0, PeerErrorKind::Unreachable)),
-        Err(error) => eprintln!("at start-up: {error}"),
+        Err(error) => say(format!("at start-up: {error}")),
     };
     let story = [
         " on b) cannot be reached: by TCP, 10.0.0.2:5000: no answer, [fd00::2]:6000: no answer",
@@ -153,7 +151,7 @@ fn two_ports_for_four_ranks_leave_one_pair_with_an_error() {
         let world = init().unwrap();
         let sends: Vec<_> = (0..4).map(|to| world.isend(to, 1, vec![0u8]).unwrap()).collect();
         for error in (0..4).filter_map(|from| world.recv(from, 1, &mut [0u8]).err()) {
-            eprintln!("{error}");
+            say(error);
         }
         wait_all(&sends, None).unwrap();
     });

@@ -9,7 +9,7 @@ use estafet_mca::{Assignment, Level, Sources};
 use estafet_tests::{Job, case, noise};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::{SIZES, assert_lost, await_signal, barrier, descriptors, signal, swap_with_all, tcp_sockets, until};
+use crate::{SIZES, assert_lost, await_signal, barrier, descriptors, say, signal, swap_with_all, tcp_sockets, until};
 
 fn over_tcp<'a>(ranks: usize) -> Job<'a> {
     Job::of(ranks).mca("btl", "self,tcp").mca("btl_tcp_if_include", "127.0.0.1")
@@ -179,7 +179,7 @@ fn a_listener_without_descriptors_tells_its_caller_and_does_not_spin() {
             }
             _ => {
                 await_signal(&world, 1);
-                eprintln!("{}", assert_lost(world.send(0, 1, b"x"), 0, PeerErrorKind::Unreachable));
+                say(assert_lost(world.send(0, 1, b"x"), 0, PeerErrorKind::Unreachable));
                 signal(&world, 1);
             }
         }

@@ -117,6 +117,13 @@ fn threads_return_from_all_four_kinds_of_wait() {
 }
 
 #[test]
+fn each_kind_of_test_finds_nothing_too_early_and_is_enough_to_make_progress() {
+    for options in [&[][..], &TCP, &["--mca", "mpi_yield_when_idle", "1"]] {
+        run(2, options, &["waits", "tests"]).quiet().carried_by_estafet(2);
+    }
+}
+
+#[test]
 fn a_wait_for_all_copes_with_the_hosts_requests_and_their_failures() {
     run(2, &[], &["waits", "mixed", THREADS]).carried_by_estafet(2);
 }
