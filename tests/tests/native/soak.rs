@@ -139,6 +139,8 @@ fn memory_is_flat_and_no_descriptor_is_lost_and_nothing_stalls() {
         let is_flat = |kib: &[usize]| began.elapsed() < WARM_AFTER || kib[3] <= kib[1] + kib[1] / 20;
         assert!(open[3] <= open[1] && is_flat(&heap) && is_flat(&resident));
     });
+    // `malloc_trim` leaves megabytes in every arena but the first, and a thread may come to use another at any time.
+    job.env("MALLOC_ARENA_MAX", "1");
     let ended = start(&mut job).within(duration() + Duration::from_secs(240)).finish().quiet();
     for line in ended.stdout.lines().filter(|line| line.starts_with("rank")) {
         println!("{line}");
