@@ -215,7 +215,7 @@ impl<C: Runnable> Blocking<C> {
         collective.check(&self.group.ranks)?;
         self.group.local.collectives.add();
         let profiler = self.group.local.profiler.as_ref();
-        let _timer = profiler.map(|profiler| profiler.sample(call_of(&collective), collective.longest_buffer()));
+        let _timer = profiler.map(|profiler| profiler.time(call_of(&collective), collective.longest_buffer()));
         let series = &Series { group: &self.group, number: self.number, waiter: host };
         let team = &mut self.team;
         let outcome = match collective {
@@ -290,7 +290,7 @@ impl<C: Runnable> Nonblocking<C> {
     pub fn start(self: &Arc<Self>, collective: OwnedCollective, done: Done) -> Result<()> {
         self.check(&collective)?;
         self.group.local.collectives.add();
-        let _timer = self.group.local.sample(Call::Nonblocking, collective.borrowed().longest_buffer());
+        let _timer = self.group.local.time(Call::Nonblocking, collective.borrowed().longest_buffer());
         let mut queue = lock(&self.queue);
         let Some(team) = queue.team.take() else {
             queue.waiting.push_back((collective, done));

@@ -175,7 +175,7 @@ impl<C: Runnable> Engine<C> {
     #[cold]
     #[inline(never)]
     fn flush_now(&self) {
-        let _timer = self.local.time(Call::Messages);
+        let _timer = self.local.time(Call::Messages, 0);
         self.progress.with(|state| {
             self.needs_flush.store(false, Relaxed);
             state.flush();
@@ -190,43 +190,37 @@ impl<C: Runnable> Engine<C> {
     /// Polls once and runs the completions. Says whether anything happened.
     #[inline]
     pub fn poll(&self) -> bool {
-        if self.is_profiled {
-            return self.poll_with_profiler();
+        if self.is_profiled && self.profiler().is_poll_due() {
+            return self.poll_with_timer();
         }
         // A program that tests in a loop finds nothing nearly every time.
         !self.poll_if_idle() && self.poll_fully()
     }
 
     #[inline(always)]
-    #[expect(clippy::redundant_closure, reason = "the function alone is not inlined")]
     fn poll_if_idle(&self) -> bool {
         self.progress.poll_if_idle(
             #[inline(always)]
-            |state| State::is_idle(state),
+            |state| state.is_idle(),
         )
     }
 
     #[inline(never)]
     fn poll_fully(&self) -> bool {
-        let _timer = self.local.time(Call::Messages);
+        let _timer = self.local.time(Call::Messages, 0);
         self.progress.poll()
     }
 
     #[cold]
     #[inline(never)]
-    fn poll_with_profiler(&self) -> bool {
-        let profiler = self.profiler();
-        let timer = profiler.sample(Call::Messages, 0);
-        if timer.is_some() {
-            profiler.begin_wait(None);
-        }
+    fn poll_with_timer(&self) -> bool {
+        let timer = self.profiler().time_idle_poll();
         let is_idle = self.poll_if_idle();
-        if !is_idle && timer.is_some() {
-            profiler.end_wait();
-        }
+        drop(timer);
         !is_idle && self.poll_fully()
     }
 
+    #[inline(always)]
     pub(crate) fn profiler(&self) -> &Profiler {
         self.local.profiler.as_ref().expect("`is_profiled` says so")
     }
@@ -249,7 +243,7 @@ impl<C: Runnable> Engine<C> {
         deadline: Option<Instant>,
         mut done: impl FnMut(&mut State<C>) -> Option<R> + Send,
     ) -> Result<R, WaitError> {
-        let _timer = self.local.time(Call::Messages);
+        let _timer = self.local.time(Call::Messages, 0);
         let mut result = None;
         self.flush();
         self.progress.wait(host, deadline, |state| done(state).map(|value| result = Some(value)).is_some())?;

@@ -54,7 +54,7 @@ impl<C: Runnable> Group<C> {
     /// Waits on this thread, perhaps as part of a collective of that `kind`. It cannot fail, since peers may be using buffers.
     #[inline(never)]
     pub(crate) fn block(&self, host: &impl Host, awaited: Awaited, kind: Option<Kind>) {
-        let _timer = self.local.time(Call::Epoch);
+        let _timer = self.local.time(Call::Epoch, 0);
         let wait = self.wait_for(awaited, kind);
         let key = self.progress.with(|state| state.waits.insert(wait, None));
         if self.progress.wait(host, None, |state| state.end_wait(key)).is_err() {
@@ -71,7 +71,7 @@ impl<C: Runnable> Group<C> {
 
     /// Waits on this thread until `deadline` at most, and says whether `awaited` is over.
     pub(crate) fn block_until(&self, host: &impl Host, awaited: &Awaited, deadline: Instant) -> bool {
-        let _timer = self.local.time(Call::Epoch);
+        let _timer = self.local.time(Call::Epoch, 0);
         let outcome: Result<(), WaitError> = self.progress.wait(host, Some(deadline), |state| state.is_over(awaited));
         outcome.is_ok()
     }

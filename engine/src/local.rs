@@ -46,16 +46,10 @@ impl Local {
         }
     }
 
-    /// Charges the time until the result is dropped to `call`, if a profile is being taken.
+    /// Charges the time until the result is dropped to a `call` that moves `len` bytes, if a profile is being taken.
     #[inline(always)]
-    pub fn time(&self, call: Call) -> Option<Timer<'_>> {
-        self.profiler.as_ref()?.time(call)
-    }
-
-    /// The same for a call that moves `len` bytes. Any wait in it must call [`time`](Self::time).
-    #[inline(always)]
-    pub fn sample(&self, call: Call, len: usize) -> Option<Timer<'_>> {
-        self.profiler.as_ref()?.sample(call, len)
+    pub fn time(&self, call: Call, len: usize) -> Option<Timer<'_>> {
+        self.profiler.as_ref()?.time(call, len)
     }
 }
 

@@ -63,7 +63,7 @@ impl<C: Runnable> Engine<C> {
     #[cold]
     #[inline(never)]
     fn inject_slowly(&self, to: PeerId, info: MatchInfo, bytes: &[u8]) -> bool {
-        let _timer = self.local.sample(Call::Messages, bytes.len());
+        let _timer = self.local.time(Call::Messages, bytes.len());
         self.progress.with(|state| state.pml.inject(&mut state.endpoint, to, info, bytes))
     }
 
@@ -77,7 +77,7 @@ impl<C: Runnable> Engine<C> {
         buffer: SendBuffer,
         mode: Mode,
     ) -> Result<Status, WaitError> {
-        self.start_and_finish(host, |state| {
+        self.start_and_finish(host, buffer.len(), |state| {
             let request = state.send(to, info, buffer, mode, None);
             state.flush();
             request
@@ -95,7 +95,7 @@ impl<C: Runnable> Engine<C> {
         completion: Option<C>,
         started: impl FnOnce(RequestId) -> R,
     ) -> R {
-        let _timer = self.local.sample(Call::Messages, buffer.len());
+        let _timer = self.local.time(Call::Messages, buffer.len());
         self.progress.with(|state| {
             let request = state.send(to, info, buffer, mode, completion);
             if state.endpoint.peers().has_backlog() {
@@ -130,7 +130,7 @@ impl<C: Runnable> Engine<C> {
     #[cold]
     #[inline(never)]
     fn prepare_fast_receive(&self, awaited: impl Fn(&mut State<C>) -> Option<PeerId>) -> Option<Timer<'_>> {
-        let timer = self.local.sample(Call::Messages, 0);
+        let timer = self.local.time(Call::Messages, 0);
         if timer.is_some()
             && self.profiler().is_timing()
             && let Some(late) = self.progress.try_alone(|state, _| awaited(state).filter(|&it| state.is_silent(it)))
@@ -154,7 +154,9 @@ impl<C: Runnable> Engine<C> {
         pattern: Pattern,
         buffer: ReceiveBuffer,
     ) -> Result<Status, WaitError> {
-        self.start_and_finish(host, |state| state.pml.receive(&mut state.endpoint, from, pattern, buffer, None))
+        self.start_and_finish(host, buffer.capacity(), |state| {
+            state.pml.receive(&mut state.endpoint, from, pattern, buffer, None)
+        })
     }
 
     /// Sends and receives at the same time, and returns when both have ended. With an error, neither began.
@@ -164,7 +166,7 @@ impl<C: Runnable> Engine<C> {
         (to, info, data): (PeerId, MatchInfo, Region),
         (from, pattern, into): (Option<PeerId>, Pattern, RegionMut),
     ) -> Result<[Status; 2], WaitError> {
-        let _timer = self.local.time(Call::Messages);
+        let _timer = self.local.time(Call::Messages, data.len().max(into.capacity()));
         let start = |state: &mut State<C>| {
             let receive = state.pml.receive(&mut state.endpoint, from, pattern, ReceiveBuffer::Contiguous(into), None);
             let send = state.send(to, info, SendBuffer::Contiguous(data), Mode::Standard, None);
@@ -191,7 +193,7 @@ impl<C: Runnable> Engine<C> {
         completion: Option<C>,
         started: impl FnOnce(RequestId) -> R,
     ) -> R {
-        let _timer = self.local.sample(Call::Messages, buffer.capacity());
+        let _timer = self.local.time(Call::Messages, buffer.capacity());
         self.progress.with(
             #[inline(always)]
             |state| started(state.pml.receive(&mut state.endpoint, from, pattern, buffer, completion)),
@@ -212,7 +214,7 @@ impl<C: Runnable> Engine<C> {
     where
         C: Copy,
     {
-        let _timer = self.is_profiled.then(|| self.profiler().sample(Call::Messages, 0));
+        let _timer = self.is_profiled.then(|| self.profiler().time(Call::Messages, into.capacity()));
         let ended = self.progress.try_start(
             #[inline(always)]
             |state| match state.pml.receive_or_post(&mut state.endpoint, from, pattern, into, || completion)? {
@@ -257,12 +259,14 @@ impl<C: Runnable> Engine<C> {
         claim: impl FnOnce() -> Claim,
         buffer: ReceiveBuffer,
     ) -> Result<Status, WaitError> {
-        self.start_and_finish(host, |state| state.pml.receive_claimed(&mut state.endpoint, claim(), buffer, None))
+        self.start_and_finish(host, buffer.capacity(), |state| {
+            state.pml.receive_claimed(&mut state.endpoint, claim(), buffer, None)
+        })
     }
 
     /// Starts the receive of a claimed message.
     pub fn start_claimed(&self, claim: Claim, buffer: ReceiveBuffer, completion: C, started: impl FnOnce(RequestId)) {
-        let _timer = self.local.time(Call::Messages);
+        let _timer = self.local.time(Call::Messages, buffer.capacity());
         self.progress
             .with(|state| started(state.pml.receive_claimed(&mut state.endpoint, claim, buffer, Some(completion))));
     }
@@ -271,9 +275,10 @@ impl<C: Runnable> Engine<C> {
     fn start_and_finish(
         &self,
         host: &impl Host,
+        len: usize,
         start: impl FnOnce(&mut State<C>) -> RequestId,
     ) -> Result<Status, WaitError> {
-        let _timer = self.local.time(Call::Messages);
+        let _timer = self.local.time(Call::Messages, len);
         let mut status = None;
         self.flush();
         self.progress.start_and_wait(host, start, |state, request| {

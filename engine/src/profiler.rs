@@ -1,7 +1,7 @@
 //! Timing calls for `estafet profile`.
 //!
-//! Two readings of the clock cost more than a short send. So the calls that are sure to be short are sampled, and all
-//! others are timed. A short call that turns into a wait is timed from then on.
+//! Two readings of the clock cost more than a short send. So short calls are sampled, and all others are timed. A call
+//! that goes on polling, or sleeps, is timed from then on.
 //!
 //! Time counts as *waiting* while a thread spins for a peer, and from a poll that finds nothing, with no transfer under
 //! way, until a poll finds something or the wait ends.
@@ -10,8 +10,8 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
 use estafet_btl::PeerId;
@@ -21,10 +21,14 @@ use estafet_sys::lock;
 
 use crate::state::{Runnable, State};
 
-/// A call that moves at most this many bytes, and does not wait, takes a few microseconds.
+/// A call that moves at most this many bytes is short, unless it waits.
 const SHORT_LEN: usize = 64 << 10;
-/// A thread's first short calls are all timed, since a sample of a few says little.
-const CALLS_BEFORE_SAMPLING: u64 = 1000;
+/// A call that has polled this often has waited for about a microsecond.
+const POLLS_OF_SHORT_CALL: u32 = 32;
+/// A thread's first calls are all timed, since a sample of a few says little.
+const TIMED_AT_FIRST: u32 = 1000;
+/// So are those after the start of a long transfer, one of which is likely to do its copying.
+const TIMED_AFTER_LONG_CALL: u32 = 64;
 /// It is prime, so that the samples do not keep step with a program's loop.
 const CALLS_PER_SAMPLE: u32 = 61;
 
@@ -75,7 +79,11 @@ struct Thread {
     /// The outermost call that it is in.
     call: Cell<Option<Call>>,
     interval: Cell<Option<Interval>>,
-    short_calls: Cell<u64>,
+    /// How often that call has polled.
+    polls: Cell<u32>,
+    /// The next short calls that are timed, and then those that are skipped.
+    calls_to_time: Cell<u32>,
+    calls_to_skip: Cell<u32>,
     /// Waiting that no peer has been charged with yet.
     unattributed: Cell<Duration>,
 }
@@ -85,15 +93,29 @@ thread_local! {
         Thread {
             call: Cell::new(None),
             interval: Cell::new(None),
-            short_calls: Cell::new(0),
+            polls: Cell::new(0),
+            calls_to_time: Cell::new(TIMED_AT_FIRST),
+            calls_to_skip: Cell::new(0),
             unattributed: Cell::new(Duration::ZERO),
         }
     };
 }
 
 impl Thread {
-    fn start_timing(&self, weight: u32) {
-        self.interval.set(Some(Interval { since: Instant::now(), activity: Activity::Moving, weight }));
+    fn start_timing(&self, activity: Activity, weight: u32) {
+        self.interval.set(Some(Interval { since: Instant::now(), activity, weight }));
+    }
+
+    fn begin_short_call(&self) {
+        if let Some(left) = self.calls_to_time.get().checked_sub(1) {
+            self.calls_to_time.set(left);
+            self.start_timing(Activity::Moving, 1);
+        } else if let Some(left) = self.calls_to_skip.get().checked_sub(1) {
+            self.calls_to_skip.set(left);
+        } else {
+            self.calls_to_skip.set(CALLS_PER_SAMPLE - 1);
+            self.start_timing(Activity::Moving, CALLS_PER_SAMPLE);
+        }
     }
 }
 
@@ -106,6 +128,8 @@ pub struct Profiler {
     waited_for: Mutex<BTreeMap<PeerId, Duration>>,
     /// What two readings of the clock show when nothing lies between them.
     clock_cost: Duration,
+    /// The polls outside any wait. Threads that count at the same instant may count once.
+    polls: AtomicU32,
 }
 
 /// Ends a call when it is dropped.
@@ -126,8 +150,8 @@ impl Drop for Timer<'_> {
 impl Profiler {
     pub fn new(directory: &Path) -> Self {
         let clock_cost = (0..16).map(|_| Instant::now().elapsed()).min().unwrap_or_default();
-        let (nanoseconds, waited_for) = Default::default();
-        Self { directory: directory.into(), began: Instant::now().into(), nanoseconds, waited_for, clock_cost }
+        let (nanoseconds, waited_for, polls) = Default::default();
+        Self { directory: directory.into(), began: Instant::now().into(), nanoseconds, waited_for, clock_cost, polls }
     }
 
     /// Leaves out the time so far, which has gone into starting the job.
@@ -136,33 +160,34 @@ impl Profiler {
         self.nanoseconds.iter().flatten().for_each(|sum| sum.store(0, Relaxed));
     }
 
-    /// Times a call. Inside another, it has the rest of that one timed.
+    /// Times a call that moves `len` bytes, or samples it if they are few. Inside another call it is a part of that.
     #[cold]
-    pub fn time(&self, call: Call) -> Option<Timer<'_>> {
+    pub fn time(&self, call: Call, len: usize) -> Option<Timer<'_>> {
         THREAD.with(|thread| {
-            match thread.interval.get() {
-                Some(Interval { weight: 1, .. }) => return None,
-                Some(sample) => self.charge(thread, sample, Instant::now()),
-                None => {}
+            let timer = self.enter(thread, call);
+            if len > SHORT_LEN {
+                thread.calls_to_time.update(|calls| calls.max(TIMED_AFTER_LONG_CALL));
+                self.time_the_rest(thread);
+            } else if timer.is_some() {
+                thread.begin_short_call();
             }
-            thread.start_timing(1);
-            self.enter(thread, call)
+            timer
         })
     }
 
-    /// The same for a call that moves `len` bytes and does not wait. If they are few, it is only sampled.
-    #[cold]
-    pub fn sample(&self, call: Call, len: usize) -> Option<Timer<'_>> {
-        if len > SHORT_LEN {
-            return self.time(call);
-        }
+    /// Whether it is the turn of this poll to be timed. A program that tests in a loop makes millions a second.
+    #[inline(always)]
+    pub fn is_poll_due(&self) -> bool {
+        let polls = self.polls.load(Relaxed);
+        self.polls.store(polls.checked_sub(1).unwrap_or(CALLS_PER_SAMPLE - 1), Relaxed);
+        polls == 0
+    }
+
+    /// Times such a poll as waiting.
+    pub fn time_idle_poll(&self) -> Option<Timer<'_>> {
         THREAD.with(|thread| {
-            let timer = self.enter(thread, call)?;
-            match thread.short_calls.replace(thread.short_calls.get() + 1) {
-                ..CALLS_BEFORE_SAMPLING => thread.start_timing(1),
-                calls if calls.is_multiple_of(CALLS_PER_SAMPLE.into()) => thread.start_timing(CALLS_PER_SAMPLE),
-                _ => {}
-            }
+            let timer = self.enter(thread, Call::Messages)?;
+            thread.start_timing(Activity::Waiting(None), CALLS_PER_SAMPLE);
             Some(timer)
         })
     }
@@ -170,8 +195,22 @@ impl Profiler {
     fn enter(&self, thread: &Thread, call: Call) -> Option<Timer<'_>> {
         thread.call.get().is_none().then(|| {
             thread.call.set(Some(call));
+            thread.polls.set(0);
             Timer(self)
         })
+    }
+
+    /// The thread's call, if it is in one, has turned out not to be short.
+    fn time_the_rest(&self, thread: &Thread) {
+        match thread.interval.get() {
+            Some(Interval { weight: 1, .. }) => {}
+            Some(sample) => {
+                self.charge(thread, sample, Instant::now());
+                thread.start_timing(sample.activity, 1);
+            }
+            None if thread.call.get().is_some() => thread.start_timing(Activity::Moving, 1),
+            None => {}
+        }
     }
 
     fn charge(&self, thread: &Thread, Interval { since, activity, weight }: Interval, until: Instant) {
@@ -224,13 +263,30 @@ impl Profiler {
         }
     }
 
+    /// This thread is about to sleep, for who knows how long.
+    pub fn before_sleep<C: Runnable>(&self, state: &State<C>) {
+        THREAD.with(|thread| self.time_the_rest(thread));
+        self.wait_unless_transferring(state);
+    }
+
+    fn wait_unless_transferring<C: Runnable>(&self, state: &State<C>) {
+        if matches!(Self::activity(), Some(Activity::Moving)) && !state.pml.is_transferring() {
+            self.begin_wait(state.waits.awaited_step());
+        }
+    }
+
     /// Polls `state`, and notes whether this thread has anything to do.
     pub fn poll<C: Runnable>(&self, state: &mut State<C>) -> bool {
-        let activity = Self::activity();
-        let waited_until = matches!(activity, Some(Activity::Waiting(_))).then(Instant::now);
+        let interval = THREAD.with(|thread| {
+            if thread.polls.replace(thread.polls.get().wrapping_add(1)) == POLLS_OF_SHORT_CALL {
+                self.time_the_rest(thread);
+            }
+            thread.interval.get()
+        });
+        let waited_until = interval.filter(|it| matches!(it.activity, Activity::Waiting(_))).map(|_| Instant::now());
         if !state.poll_all() {
-            if matches!(activity, Some(Activity::Moving)) && !state.pml.is_transferring() {
-                self.begin_wait(state.waits.awaited_step());
+            if interval.is_some() {
+                self.wait_unless_transferring(state);
             }
             return false;
         }

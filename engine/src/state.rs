@@ -224,6 +224,12 @@ impl<C: Runnable> Pollable for State<C> {
         armed.min(self.waits.arm(&mut self.osc, &mut Messages { pml: &mut self.pml, endpoint: &mut self.endpoint }))
     }
 
+    fn before_sleep(&mut self) {
+        if let Some(profiler) = &self.profiler {
+            profiler.before_sleep(self);
+        }
+    }
+
     fn disarm(&mut self) {
         self.endpoint.transport_mut().disarm();
     }

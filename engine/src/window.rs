@@ -197,7 +197,7 @@ impl<C: Runnable> Window<C> {
         let len = place.size().and_then(|size| operation.len_within(size));
         let len =
             len.ok_or_else(|| self.error(Fault::Argument("the origin's and the target's data differ in length")))?;
-        let _timer = self.group.local.sample(Call::Access, len);
+        let _timer = self.group.local.time(Call::Access, len);
         match &target.shared {
             _ if len == 0 => Ok(()),
             Some(shared) => {
@@ -279,7 +279,7 @@ impl<C: Runnable> Window<C> {
     /// Waits until the buffers of the operations so far on `rank`, or on all, are free. With `at_target` they are done there too.
     #[inline(always)]
     pub fn finish(&self, host: &impl Host, rank: Option<u32>, at_target: bool) -> Result<()> {
-        let _timer = self.group.local.sample(Call::Epoch, 0);
+        let _timer = self.group.local.time(Call::Epoch, 0);
         rank.map(|rank| self.target(rank)).transpose()?;
         if self.has_requests(rank) {
             self.complete(host, rank, |origin, messages| {
@@ -346,7 +346,7 @@ impl<C: Runnable> Window<C> {
 
     /// Returns when every rank has called it, and then nothing touches its memory. It is the last call, unless it fails.
     pub fn free(&self, host: &impl Host) -> Result<()> {
-        let _timer = self.group.local.time(Call::Epoch);
+        let _timer = self.group.local.time(Call::Epoch, 0);
         self.require(
             self.epochs.is_free() && !self.epochs.is_exposed(),
             Fault::Sync("a window is freed with an epoch open"),

@@ -64,6 +64,9 @@ pub trait Pollable {
     /// Says that a thread has begun to poll without pause, or has stopped.
     fn set_waiting(&mut self, _waiting: bool) {}
 
+    /// Says that this thread is about to sleep, as the poller or as a follower.
+    fn before_sleep(&mut self) {}
+
     /// Whether a peer may come to wait for this end to be polled.
     fn has_pending(&self) -> bool {
         false
@@ -313,6 +316,7 @@ impl<S: Pollable, Z: Sleep> Progress<S, Z> {
             }
             // Our host may have work for the poller now.
             self.wake_sleeper(&mut state);
+            state.engine.before_sleep();
             let woken;
             (state, woken) =
                 Followers::follow(state, |state| &mut state.followers, || self.state.lock(), &mut done, deadline);
@@ -462,6 +466,7 @@ impl<S: Pollable, Z: Sleep> Progress<S, Z> {
         if armed == Armed::Busy {
             state.events += 1;
         } else {
+            state.engine.before_sleep();
             state.asleep = Asleep::Poller;
             self.unlock(state);
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));

@@ -4,10 +4,15 @@
 enum { ROUNDS = 10, LEN = 1000 };
 static char out[LEN], in[LEN];
 
-/* The probes are so many that short calls are only sampled. The waits that follow must still be timed. */
+/* So many short calls come first that calls are only sampled. The waits that follow must still be timed. */
 static void be_late(void)
 {
-    for (int probe = 0, found; probe < 1000; probe++) MPI_Iprobe(rank, 1, WORLD, &found, MPI_STATUS_IGNORE);
+    for (int call = 0; call < 1000; call++) {
+        MPI_Request request;
+        MPI_Irecv(in, LEN, MPI_BYTE, rank, 1, WORLD, &request);
+        MPI_Cancel(&request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    }
     if (rank == size - 1) usleep(1000000 / ROUNDS);
 }
 

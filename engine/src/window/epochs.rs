@@ -17,7 +17,7 @@ const LOCK_SPINS: u32 = 1024;
 impl<C: Runnable> Window<C> {
     /// Ends every rank's operations. Unless it `is_last`, an epoch on all targets follows.
     pub fn fence(&self, host: &impl Host, is_last: bool) -> Result<()> {
-        let _timer = self.group.local.sample(Call::Epoch, 0);
+        let _timer = self.group.local.time(Call::Epoch, 0);
         self.require(
             self.epochs.is_free() && !self.epochs.is_exposed(),
             Fault::Sync("a fence comes inside another epoch"),
@@ -96,7 +96,7 @@ impl<C: Runnable> Window<C> {
 
     /// With `is_unchecked`, the program promises that no other lock conflicts.
     pub fn lock(&self, host: &impl Host, rank: u32, kind: LockKind, is_unchecked: bool) -> Result<()> {
-        let _timer = self.group.local.sample(Call::Epoch, 0);
+        let _timer = self.group.local.time(Call::Epoch, 0);
         self.target(rank)?;
         let is_allowed =
             matches!(self.epochs.epoch(), Epoch::None | Epoch::Fence) && self.epochs.access(rank) == Access::None;
@@ -110,7 +110,7 @@ impl<C: Runnable> Window<C> {
 
     /// Ends the operations on `rank`, and gives its lock back.
     pub fn unlock(&self, host: &impl Host, rank: u32) -> Result<()> {
-        let _timer = self.group.local.sample(Call::Epoch, 0);
+        let _timer = self.group.local.time(Call::Epoch, 0);
         self.target(rank)?;
         let is_single = matches!(self.epochs.epoch(), Epoch::None | Epoch::Fence);
         let is_locked = matches!(self.epochs.access(rank), Access::Holding(_) | Access::Unchecked);
@@ -122,7 +122,7 @@ impl<C: Runnable> Window<C> {
 
     /// Takes this rank's own lock now, since the program may load and store there, and each other one when it is needed.
     pub fn lock_all(&self, host: &impl Host, is_unchecked: bool) -> Result<()> {
-        let _timer = self.group.local.sample(Call::Epoch, 0);
+        let _timer = self.group.local.time(Call::Epoch, 0);
         self.require(self.epochs.is_free(), Fault::Sync("all targets are locked while an access epoch is open"))?;
         if !is_unchecked {
             self.acquire(host, self.group.ranks.own, LockKind::Shared)?;
@@ -133,7 +133,7 @@ impl<C: Runnable> Window<C> {
 
     /// Ends all operations, and gives back every lock.
     pub fn unlock_all(&self, host: &impl Host) -> Result<()> {
-        let _timer = self.group.local.sample(Call::Epoch, 0);
+        let _timer = self.group.local.time(Call::Epoch, 0);
         let is_locked = matches!(self.epochs.epoch(), Epoch::LockAll | Epoch::LockAllUnchecked);
         self.require(is_locked, Fault::Sync("all targets are unlocked, and were not all locked"))?;
         self.epochs.set_epoch(Epoch::None);
@@ -171,7 +171,7 @@ impl<C: Runnable> Window<C> {
 
     /// Opens an exposure epoch for `origins`. With `is_unchecked`, they are not told, and do not ask.
     pub fn post(&self, host: &impl Host, origins: &[u32], is_unchecked: bool) -> Result<()> {
-        let _timer = self.group.local.sample(Call::Epoch, 0);
+        let _timer = self.group.local.time(Call::Epoch, 0);
         self.require(!self.epochs.is_exposed(), Fault::Sync("a window is posted twice"))?;
         let remotes = self.remotes(origins)?;
         self.sync(host);
@@ -183,7 +183,7 @@ impl<C: Runnable> Window<C> {
 
     /// Opens an access epoch on `targets`, once they have posted.
     pub fn start_epoch(&self, host: &impl Host, targets: &[u32], is_unchecked: bool) -> Result<()> {
-        let _timer = self.group.local.sample(Call::Epoch, 0);
+        let _timer = self.group.local.time(Call::Epoch, 0);
         self.require(self.epochs.is_free(), Fault::Sync("an access epoch is started inside another"))?;
         let remotes = self.remotes(targets)?;
         self.epochs.set_epoch(Epoch::Start);
@@ -193,7 +193,7 @@ impl<C: Runnable> Window<C> {
 
     /// Ends that epoch and its operations, and tells the targets.
     pub fn complete_epoch(&self, host: &impl Host) -> Result<()> {
-        let _timer = self.group.local.sample(Call::Epoch, 0);
+        let _timer = self.group.local.time(Call::Epoch, 0);
         self.require(
             self.epochs.epoch() == Epoch::Start,
             Fault::Sync("an access epoch that has not been started is completed"),
@@ -208,7 +208,7 @@ impl<C: Runnable> Window<C> {
 
     /// Ends the exposure epoch if its origins have completed, and says so. With `waits`, it returns only then.
     pub fn end_exposure(&self, host: &impl Host, waits: bool) -> Result<bool> {
-        let _timer = self.group.local.sample(Call::Epoch, 0);
+        let _timer = self.group.local.time(Call::Epoch, 0);
         self.require(self.epochs.is_exposed(), Fault::Sync("a window that has not been posted is waited for"))?;
         if !waits {
             self.poll(host);

@@ -78,7 +78,7 @@ impl<C: Runnable> Window<C> {
         custom: Option<CustomUpdate>,
     ) -> Result<Self> {
         let local = Arc::clone(&group.local);
-        let _timer = local.time(Call::Epoch);
+        let _timer = local.time(Call::Epoch, 0);
         let (rank, size) = (group.ranks.own(), group.ranks.size());
         let mut segment = None;
         let (memory, own, len) = match flavor {
