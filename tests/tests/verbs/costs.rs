@@ -43,7 +43,9 @@ fn a_short_send_is_one_work_request_with_no_allocation_and_no_system_call_of_our
                 let line = str::from_utf8(&text[..len]).unwrap().lines().find_map(|line| line.strip_prefix("syscw: "));
                 line.unwrap().parse::<usize>().unwrap()
             };
-            allow_only(&[libc::SYS_write, libc::SYS_futex, libc::SYS_pread64, libc::SYS_clock_nanosleep]);
+            // Reading the clock is a system call too where the guest's kernel does not trust the TSC.
+            let clock = libc::SYS_clock_gettime;
+            allow_only(&[libc::SYS_write, libc::SYS_futex, libc::SYS_pread64, libc::SYS_clock_nanosleep, clock]);
             let before = (writes(), ALLOCATIONS.get());
             for _ in 0..SENDS {
                 world.send(1, 99, &[0u8; 0]).unwrap();

@@ -74,7 +74,8 @@ mod long {
                 let mut pid = [0];
                 barrier(&world);
                 if world.rank() == 0 {
-                    for to in 1..4 {
+                    // Rank 1 comes last, since it stops this one.
+                    for to in (1..4).rev() {
                         world.send(to, 1, &[std::process::id()]).unwrap();
                     }
                     for (n, from) in (0..200).flat_map(|n| (1..4).map(move |from| (n, from))) {
