@@ -65,7 +65,10 @@ impl VerbsBtl {
         let is_read = matches!(operation, Rdma::Get(..));
         let rail = self.remotes[&peer].rail.filter(|&rail| is_read && self.links[rail].is_up());
         let with_key = |index: usize| Some((index, key_for(key, self.links[index].remote_port)?));
-        let ways = [Some(main), rail].into_iter().flatten().filter_map(with_key);
+        // Links that are equally busy take the pieces in turn.
+        let is_odd = (key.address / STRIPE as u64) % 2 == 1;
+        let ways = if is_odd { [rail, Some(main)] } else { [Some(main), rail] };
+        let ways = ways.into_iter().flatten().filter_map(with_key);
         // A link that has been made anew may lead to a port for which the peer has given no key.
         let Some((index, key)) = ways.min_by_key(|&(index, _)| self.links[index].transfers) else {
             return Started::Refused;
