@@ -54,11 +54,32 @@ static inline int class_of(int code)
     return code;
 }
 
+/* Ranks that must stay outside MPI signal each other through files in the directory TEST_FLAGS. */
+static inline const char *flag_path(const char *name)
+{
+    static char path[4096];
+    snprintf(path, sizeof path, "%s/%s", getenv("TEST_FLAGS"), name);
+    return path;
+}
+
+static inline void raise_flag(const char *name)
+{
+    CHECK(fclose(fopen(flag_path(name), "w")) == 0);
+}
+
+static inline void await_flag(const char *name)
+{
+    while (access(flag_path(name), F_OK) != 0) usleep(1000);
+}
+
 typedef struct {
     const char *name;
     void (*run)(void);
 } case_t;
-#define CASE(name) {#name, name}
+#define CASE(name)                                                                                                     \
+    {                                                                                                                  \
+#name, name                                                                                                    \
+    }
 
 /* A second argument asks for MPI_THREAD_MULTIPLE. */
 static inline int run_case(int argc, char **argv, const case_t *cases, int count)

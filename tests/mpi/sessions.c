@@ -15,6 +15,19 @@ static void swap_on(MPI_Comm comm, int seed)
     free(out);
 }
 
+/* PMIx's server takes a rank that finalizes for one that has left the fence of a faster rank's next session, and the
+ * job then hangs on any PML. So no rank begins again before all have finalized. */
+static void await_all_finalized(void)
+{
+    char name[16];
+    snprintf(name, sizeof name, "%d", rank);
+    raise_flag(name);
+    for (int other = 0; other < size; other++) {
+        snprintf(name, sizeof name, "%d", other);
+        await_flag(name);
+    }
+}
+
 int main(void)
 {
     for (int round = 0; round < 2; round++) {
@@ -45,6 +58,7 @@ int main(void)
         if (alone != MPI_COMM_NULL) MPI_Comm_free(&alone);
         MPI_Group_free(&all), MPI_Group_free(&own);
         MPI_Session_finalize(&session);
+        if (round == 0) await_all_finalized();
     }
     return 0;
 }

@@ -3,24 +3,6 @@
 
 static char in[16 << 20];
 
-/* Ranks that must stay outside MPI signal each other through files in the directory TEST_FLAGS. */
-static const char *flag_path(const char *name)
-{
-    static char path[4096];
-    snprintf(path, sizeof path, "%s/%s", getenv("TEST_FLAGS"), name);
-    return path;
-}
-
-static void raise_flag(const char *name)
-{
-    CHECK(fclose(fopen(flag_path(name), "w")) == 0);
-}
-
-static void await_flag(const char *name)
-{
-    while (access(flag_path(name), F_OK) != 0) usleep(1000);
-}
-
 static void send_all_then_receive(int count)
 {
     for (int n = 0; n < count; n++) MPI_Send(&n, 1, MPI_INT, 1 - rank, 0, WORLD);

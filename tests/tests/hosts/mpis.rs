@@ -114,7 +114,8 @@ fn a_death_under_the_provider_is_an_error_with_its_cause() {
 fn open_mpi_5_has_sessions_spawns_and_connects() {
     let scratch = tempfile::tempdir().unwrap();
     let [sessions, jobs] = ["sessions", "jobs"].map(|name| Mpi::OpenMpi5.compile(name, scratch.path()));
-    finish(&mut run(Mpi::OpenMpi5, "-n 3", &program(sessions))).quiet().carried_by_estafet(6);
+    let mut job = run(Mpi::OpenMpi5, "-n 3", &program(sessions));
+    finish(job.env("TEST_FLAGS", scratch.path())).quiet().carried_by_estafet(6);
     finish(&mut run(Mpi::OpenMpi5, "-n 2", program(&jobs).arg("spawn"))).quiet().carried_by_estafet(4);
     finish(&mut run(Mpi::OpenMpi5, "-n 4", program(&jobs).arg("halves"))).quiet().carried_by_estafet(4);
     finish(&mut run(Mpi::OpenMpi5, "--mca pml ob1 -n 2", &program("true"))).failed(&["`--mca pml ob1` conflicts"]);
