@@ -6,6 +6,7 @@
 
 mod cache;
 mod index;
+mod kernel;
 mod lru;
 mod maps;
 pub mod params;

@@ -5,7 +5,8 @@ use estafet_mca::{Param, Spec};
 pub(crate) static LEAVE_PINNED: Param<Option<bool>> = Param::switch(
     "mpi_leave_pinned",
     "Whether a buffer stays registered with the adapter after its transfer, for the next one. With `true` it \
-     does, if userfaultfd can watch it. `auto` means `true` from Linux 5.19 on.",
+     does, if userfaultfd can watch it. `auto` means `true` from Linux 5.19 on, and on an earlier kernel that \
+     proves to have its fixes.",
 );
 
 pub(crate) static SIZE_LIMIT: Param<usize> = Param::number(

@@ -30,13 +30,6 @@ pub struct Change {
     pub is_unmapped: bool,
 }
 
-/// Whether every way in which this kernel can replace a pinned page raises an event. Before 5.19, a write to a page
-/// that had been write-protected could move it in silence. Before 5.15, two threads that unmapped at once could also
-/// hide one unmapping.
-pub fn is_trustworthy(release: &str) -> bool {
-    release.split(['.', '-']).take(2).map(|number| number.parse().unwrap_or(0)).ge([5u32, 19])
-}
-
 /// A kernel without write-protect mode, such as Arm's before 6.10, would open the descriptor and then watch nothing.
 fn check_features(offered: u64) -> io::Result<()> {
     match offered & FEATURE_WRITE_PROTECT {
@@ -84,6 +77,10 @@ impl Userfault {
         let code = (Self::open as *const ()).addr() / page * page;
         opened.can_probe = opened.probe(&(code..code + page)) == Probed::Doubtful;
         Ok(opened)
+    }
+
+    pub fn can_probe(&self) -> bool {
+        self.can_probe
     }
 
     /// `range` is whole pages.
@@ -149,14 +146,6 @@ impl AsFd for Userfault {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn old_kernels_are_known_by_their_release() {
-        assert!(["5.19.0", "6.1.0", "10.0-rc1"].into_iter().all(is_trustworthy));
-        assert!(
-            !["4.18.0-553.el8_10.x86_64", "5.15.0-91-generic", "5.18.19", "5.4.0", ""].into_iter().any(is_trustworthy)
-        );
-    }
 
     #[test]
     fn a_kernel_without_write_protect_mode_is_refused() {

@@ -18,12 +18,12 @@ use std::thread::JoinHandle;
 use crossbeam_queue::ArrayQueue;
 use estafet_mca::Settings;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
-use rustix::system::uname;
 
 use crate::Monitor;
+use crate::kernel::reports_every_change;
 use crate::maps::{Mapping, Spans, around};
 use crate::params::LEAVE_PINNED;
-use crate::userfault::{Change, Probed, Userfault, is_trustworthy};
+use crate::userfault::{Change, Probed, Userfault};
 
 /// When more changes than this wait, all addresses count as changed.
 const QUEUED_CHANGES: usize = 1024;
@@ -63,7 +63,7 @@ impl Watcher {
         match settings.get(&LEAVE_PINNED) {
             Some(false) => Ok(Self::DISABLED),
             Some(true) => Self::start(),
-            None if is_trustworthy(&uname().release().to_string_lossy()) => Self::start().or(Ok(Self::DISABLED)),
+            None if reports_every_change() => Self::start().or(Ok(Self::DISABLED)),
             None => Ok(Self::DISABLED),
         }
     }

@@ -123,7 +123,11 @@ fn main() -> Result<()> {
         Task::Test => test::test(),
         Task::Suites { suites, over } => test::prepare().and_then(|()| suites::suites(&suites, &over)),
         Task::Verbs { filters, kernel } => {
-            test::prepare().and_then(|()| kernel.iter().try_for_each(|kernel| verbs::verbs(kernel, &filters)))
+            test::prepare()?;
+            if filters.is_empty() {
+                verbs::old_kernel()?;
+            }
+            kernel.iter().try_for_each(|kernel| verbs::verbs(kernel, &filters))
         }
         Task::Compare { groups, only, seconds } => {
             test::prepare().and_then(|()| compare::compare(&groups, &only, seconds))
