@@ -132,10 +132,11 @@ impl<C: Runnable, W: Waiter<C>> Runtime for Series<'_, C, W> {
     #[inline(always)]
     fn spin(&self, rank: u32, mut is_over: impl FnMut() -> bool) {
         let local = &self.group.local;
-        // The awaited rank may first need an answer from one of this rank's windows.
-        if !W::BLOCKS || local.yields_when_idle.load(Relaxed) || local.served_windows.load(Relaxed) > 0 {
+        if !W::BLOCKS || local.yields_when_idle.load(Relaxed) {
             return;
         }
+        // The awaited rank may first need an answer from one of this rank's windows.
+        let serves_windows = local.served_windows.load(Relaxed) > 0;
         let profiler = local.profiler.as_ref().filter(|profiler| profiler.is_timing());
         if let Some(profiler) = profiler {
             profiler.begin_wait(self.group.ranks.known_peer(rank));
@@ -143,7 +144,7 @@ impl<C: Runnable, W: Waiter<C>> Runtime for Series<'_, C, W> {
         for _ in 0..SPINS {
             // Reading without a pause would take the line from its owner between two of its stores.
             std::hint::spin_loop();
-            if is_over() {
+            if is_over() || (serves_windows && !self.group.is_idle()) {
                 break;
             }
         }
@@ -290,7 +291,8 @@ impl<C: Runnable> Nonblocking<C> {
     pub fn start(self: &Arc<Self>, collective: OwnedCollective, done: Done) -> Result<()> {
         self.check(&collective)?;
         self.group.local.collectives.add();
-        let _timer = self.group.local.time(Call::Nonblocking, collective.borrowed().longest_buffer());
+        let profiler = self.group.local.profiler.as_ref();
+        let _timer = profiler.map(|profiler| profiler.time(Call::Nonblocking, collective.borrowed().longest_buffer()));
         let mut queue = lock(&self.queue);
         let Some(team) = queue.team.take() else {
             queue.waiting.push_back((collective, done));

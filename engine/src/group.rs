@@ -14,7 +14,6 @@ use estafet_progress::{Host, Progress, WaitError};
 use crate::api::{Error, PeerError};
 use crate::engine::Engine;
 use crate::local::Local;
-use crate::profiler::Call;
 use crate::ranks::Ranks;
 use crate::state::{Runnable, State};
 use crate::waits::{Awaited, Wait};
@@ -54,7 +53,6 @@ impl<C: Runnable> Group<C> {
     /// Waits on this thread, perhaps as part of a collective of that `kind`. It cannot fail, since peers may be using buffers.
     #[inline(never)]
     pub(crate) fn block(&self, host: &impl Host, awaited: Awaited, kind: Option<Kind>) {
-        let _timer = self.local.time(Call::Epoch, 0);
         let wait = self.wait_for(awaited, kind);
         let key = self.progress.with(|state| state.waits.insert(wait, None));
         if self.progress.wait(host, None, |state| state.end_wait(key)).is_err() {
@@ -71,9 +69,14 @@ impl<C: Runnable> Group<C> {
 
     /// Waits on this thread until `deadline` at most, and says whether `awaited` is over.
     pub(crate) fn block_until(&self, host: &impl Host, awaited: &Awaited, deadline: Instant) -> bool {
-        let _timer = self.local.time(Call::Epoch, 0);
         let outcome: Result<(), WaitError> = self.progress.wait(host, Some(deadline), |state| state.is_over(awaited));
         outcome.is_ok()
+    }
+
+    /// Whether a poll is sure to find nothing to do.
+    #[inline(never)]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.progress.poll_if_idle(State::is_idle)
     }
 
     /// Suspends the task that awaits this, until a poll finds that `awaited` is over.

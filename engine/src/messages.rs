@@ -124,25 +124,34 @@ impl<C: Runnable> Engine<C> {
         self.is_profiled || self.yields_when_idle()
     }
 
-    /// Starts the profile's timer, and yields if the receive is going to wait among ranks that share a CPU. A wait would
-    /// yield too, but touches far more pages, which counts after a context switch. `awaited` finds the receive's peer,
-    /// unless its message has been taken in.
+    /// `awaited` finds the receive's peer, unless its message has been taken in.
     #[cold]
     #[inline(never)]
     fn prepare_fast_receive(&self, awaited: impl Fn(&mut State<C>) -> Option<PeerId>) -> Option<Timer<'_>> {
-        let timer = self.local.time(Call::Messages, 0);
-        if timer.is_some()
-            && self.profiler().is_timing()
+        let timer = self.time_fast_receive(&awaited);
+        self.yield_before_waiting(&awaited);
+        timer
+    }
+
+    /// Starts the profile's timer. The time counts as waiting if the peer has sent nothing yet.
+    fn time_fast_receive(&self, awaited: impl Fn(&mut State<C>) -> Option<PeerId>) -> Option<Timer<'_>> {
+        let timer = self.local.time(Call::Messages, 0)?;
+        if self.profiler().is_timing()
             && let Some(late) = self.progress.try_alone(|state, _| awaited(state).filter(|&it| state.is_silent(it)))
         {
             self.profiler().begin_wait(Some(late));
         }
+        Some(timer)
+    }
+
+    /// Yields if the receive is going to wait among ranks that share a CPU. The wait would yield too, but it touches far
+    /// more pages, which counts after a context switch.
+    fn yield_before_waiting(&self, awaited: impl Fn(&mut State<C>) -> Option<PeerId>) {
         if self.yields_when_idle()
             && self.progress.try_alone(|state, _| awaited(state).filter(|_| state.is_idle())).is_some()
         {
             rustix::thread::sched_yield();
         }
-        timer
     }
 
     /// Receives, and returns when the request has ended. With an error, it never began.

@@ -210,6 +210,7 @@ impl<C: Runnable> Window<C> {
     /// Takes the lock that [`Epoch::LockAll`] has put off, or else fails.
     #[cold]
     fn enter(&self, host: &impl Host, rank: u32) -> Result<()> {
+        let _timer = self.group.local.time(Call::Epoch, 0);
         self.require(self.epochs.epoch() == Epoch::LockAll, Fault::Sync("no access epoch is open on that target"))?;
         let _alone = estafet_sys::lock(&self.locking);
         if self.epochs.access(rank) == Access::None { self.acquire(host, rank, LockKind::Shared) } else { Ok(()) }

@@ -20,8 +20,6 @@ enum Stack {
     Profiled,
 }
 
-const STACKS: [Stack; 4] = [Stack::Ob1, Stack::Ucx, Stack::Estafet, Stack::Profiled];
-
 #[derive(clap::Args)]
 pub struct Options {
     /// Which of them [default: all]
@@ -84,24 +82,26 @@ fn median_and_spread(mut times: Vec<f64>) -> (f64, f64) {
 fn measure(application: Application, size: Size, ranks: usize, options: &Options, home: &Path) -> Result<String> {
     let words = application.prepare_case(size, ranks, home)?;
     let name = format!("{application:?}-{size:?}-{ranks}").to_lowercase();
-    let stacks = &STACKS[..if options.profile { 4 } else { 3 }];
-    let mut times = vec![Vec::new(); stacks.len()];
+    let mut runs = [Stack::Ob1, Stack::Ucx, Stack::Estafet, Stack::Profiled].map(|stack| (stack, Vec::new()));
+    let mut turns = Vec::from_iter(runs.iter_mut().filter(|(stack, _)| options.profile || *stack != Stack::Profiled));
     let mut expected = None;
-    for round in 0..usize::from(options.rounds) {
-        // Each stack takes its turn at going first.
-        for at in (0..stacks.len()).map(|step| (round + step) % stacks.len()) {
-            let printed = output(launcher(stacks[at], ranks, &name)?.args(&words))?;
+    for _ in 0..options.rounds {
+        for (stack, times) in &mut turns {
+            let printed = output(launcher(*stack, ranks, &name)?.args(&words))?;
             let (seconds, result) = application.read(&printed, home)?;
             let expected = expected.get_or_insert_with(|| result.clone());
             ensure!(result == *expected, "{application:?} has given {result} in one run, and {expected} on ob1");
-            times[at].push(seconds);
+            times.push(seconds);
         }
+        // Each stack takes its turn at going first.
+        turns.rotate_left(1);
     }
-    let figures = Vec::from_iter(times.into_iter().map(median_and_spread));
-    let cell = |(median, spread): &(f64, f64)| format!(" {median:.3} ± {:.0}% |", 100.0 * spread);
-    let (compared, profiled) = figures.split_at(3);
-    let [compared, profiled] = [compared, profiled].map(|figures| String::from_iter(figures.iter().map(cell)));
-    let gain = figures[0].0.min(figures[1].0) / figures[2].0;
+    let [ob1, ucx, estafet, profiled] = runs.map(|(_, times)| times);
+    let [ob1, ucx, estafet] = [ob1, ucx, estafet].map(median_and_spread);
+    let cell = |(median, spread): (f64, f64)| format!(" {median:.3} ± {:.0}% |", 100.0 * spread);
+    let compared = String::from_iter([ob1, ucx, estafet].map(cell));
+    let profiled = if options.profile { cell(median_and_spread(profiled)) } else { String::new() };
+    let gain = ob1.0.min(ucx.0) / estafet.0;
     Ok(format!("| {} | {ranks} |{compared} {gain:.2} |{profiled}", application.title(size)))
 }
 

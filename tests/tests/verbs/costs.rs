@@ -10,6 +10,8 @@ use estafet_tests::ranks::{await_signal, barrier, signal, swap_with_all};
 use crate::job;
 use crate::shim::{count, job_on};
 
+const CLOCK_SOURCE: &str = "/sys/devices/system/clocksource/clocksource0/current_clocksource";
+
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
@@ -43,9 +45,12 @@ fn a_short_send_is_one_work_request_with_no_allocation_and_no_system_call_of_our
                 let line = str::from_utf8(&text[..len]).unwrap().lines().find_map(|line| line.strip_prefix("syscw: "));
                 line.unwrap().parse::<usize>().unwrap()
             };
+            let mut allowed = vec![libc::SYS_write, libc::SYS_futex, libc::SYS_pread64, libc::SYS_clock_nanosleep];
             // Reading the clock is a system call too where the guest's kernel does not trust the TSC.
-            let clock = libc::SYS_clock_gettime;
-            allow_only(&[libc::SYS_write, libc::SYS_futex, libc::SYS_pread64, libc::SYS_clock_nanosleep, clock]);
+            if !std::fs::read_to_string(CLOCK_SOURCE).unwrap().starts_with("tsc") {
+                allowed.push(libc::SYS_clock_gettime);
+            }
+            allow_only(&allowed);
             let before = (writes(), ALLOCATIONS.get());
             for _ in 0..SENDS {
                 world.send(1, 99, &[0u8; 0]).unwrap();

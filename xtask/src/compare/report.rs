@@ -62,6 +62,7 @@ impl Samples {
     pub fn table(&self, stacks: &[Stack]) -> String {
         let titles: String = stacks.iter().map(|stack| format!(" {} |", stack.title())).collect();
         let mut text = format!("| |{titles}\n|{}\n", "---|".repeat(stacks.len() + 1));
+        let all_places = self.places();
         for (case, unit, has_places) in &self.cases {
             let sign = if unit.ends_with("/s") { -1.0 } else { 1.0 };
             let figure = |stack, place| {
@@ -70,7 +71,7 @@ impl Samples {
                 let mark = if stacks.iter().all(beats) { "**" } else { "" };
                 format!("{mark}{value:.*}{mark}", (2.0 - value.abs().log10().floor()).clamp(0.0, 3.0) as usize)
             };
-            let places = if *has_places { self.places() } else { vec![0] };
+            let places = if *has_places { &all_places[..] } else { &[0] };
             let cell = |stack| Vec::from_iter(places.iter().map(|&place| figure(stack, place))).join(" / ");
             let cells: String = stacks.iter().map(|&stack| format!(" {} |", cell(stack))).collect();
             text += &format!("| `{case}` ({unit}) |{cells}\n");
