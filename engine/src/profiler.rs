@@ -283,7 +283,12 @@ impl Profiler {
             }
             thread.interval.get()
         });
-        let waited_until = interval.filter(|it| matches!(it.activity, Activity::Waiting(_))).map(|_| Instant::now());
+        let is_waiting = interval.is_some_and(|it| matches!(it.activity, Activity::Waiting(_)));
+        // Reading the clock before every poll would make the wait slower to see its end.
+        if is_waiting && state.is_idle() {
+            return false;
+        }
+        let waited_until = is_waiting.then(Instant::now);
         if !state.poll_all() {
             if interval.is_some() {
                 self.wait_unless_transferring(state);

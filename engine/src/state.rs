@@ -71,7 +71,7 @@ impl<C: Runnable> State<C> {
     #[inline(always)]
     pub fn is_idle(&mut self) -> bool {
         let has_messages = self.pml.has_completions() || self.pml.has_starved_senders();
-        let has_work = has_messages || self.endpoint.peers().has_work() || self.osc.is_serving();
+        let has_work = has_messages || self.endpoint.peers().has_work() || self.osc.has_work(&self.pml);
         !has_work && self.waits.has_no_tasks() && self.endpoint.transport_mut().is_idle()
     }
 

@@ -28,7 +28,7 @@ use std::sync::Arc;
 
 pub use epochs::{Access, Epoch, Epochs, LockKind};
 use estafet_btl::{PeerId, Transport};
-use estafet_pml::Completion;
+use estafet_pml::{Completion, Pml};
 pub use operation::{CustomUpdate, Fault, Operation, Place, Shape, Update};
 pub use origin::{Origin, Remote};
 pub use shared::{SharedWindow, TicketWait};
@@ -76,6 +76,12 @@ impl Osc {
     #[inline(always)]
     pub fn is_serving(&self) -> bool {
         self.served > 0
+    }
+
+    /// Whether [`serve`](Self::serve) may have something to do. Requests wait among the unexpected messages of `pml`.
+    #[inline(always)]
+    pub fn has_work(&self, pml: &Pml<impl Completion>) -> bool {
+        self.is_serving() && (pml.has_unexpected() || !self.server.is_idle())
     }
 
     /// Serves the requests that have come, and says whether anything has happened.

@@ -108,6 +108,12 @@ impl Server {
         is_active
     }
 
+    /// Whether every request that it has claimed has been served and answered.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.busy == 0 && self.contended.is_empty() && self.replies.sending.is_empty()
+    }
+
     fn client(&mut self, peer: PeerId) -> &mut Client {
         let at = self.clients[..self.busy].iter().rposition(|client| client.peer == peer).unwrap_or(self.busy);
         if at == self.clients.len() {

@@ -85,6 +85,12 @@ impl<C: Completion> Pml<C> {
         self.state.matching.find_message(pattern).is_some()
     }
 
+    /// Whether any message waits for a receive.
+    #[inline(always)]
+    pub fn has_unexpected(&self) -> bool {
+        self.state.matching.message_counts().0 > 0
+    }
+
     /// The peer of `request`, if [`finish_now`](Self::finish_now) might complete it.
     pub fn source_of_oldest(&mut self, request: RequestId) -> Option<PeerId> {
         self.state.matching.oldest_inline(request).map(|(from, ..)| from)

@@ -183,6 +183,22 @@ static void serve_while_computing(void)
     CHECK(seen == cells[0]);
 }
 
+/* Rank 0 only tests for messages, which the others send when their locked updates are done. */
+static void serve_while_testing(void)
+{
+    for (int other = 1; rank == 0 && other < size; other++) {
+        MPI_Request request;
+        MPI_Irecv(NULL, 0, MPI_BYTE, other, 0, WORLD, &request);
+        for (int done = false; !done;) MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+    }
+    for (int round = 0; rank > 0 && round < 20; round++) {
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, win);
+        MPI_Accumulate(&(long){1}, 1, MPI_LONG, 0, cell(0, 0), 1, MPI_LONG, MPI_SUM, win), MPI_Win_unlock(0, win);
+    }
+    if (rank > 0) MPI_Send(NULL, 0, MPI_BYTE, 0, 0, WORLD);
+    else CHECK(cells[0] == 20 * (size - 1));
+}
+
 /* Rank 0 holds its lock for a while. The others sleep, and get it in the order in which they have asked. */
 static void wait_in_turn(void)
 {
@@ -199,7 +215,7 @@ static void wait_in_turn(void)
 
 static void passive(void)
 {
-    on_each_flavor(serve_while_computing), on_each_flavor(wait_in_turn);
+    on_each_flavor(serve_while_computing), on_each_flavor(serve_while_testing), on_each_flavor(wait_in_turn);
 }
 
 static void accumulate_often(void)
