@@ -219,7 +219,7 @@ mod tests {
 
     #[test]
     fn the_adapter_on_the_ranks_node_is_nearest_and_then_one_in_its_package() {
-        let topology = Topology::load(Some(c"package:2 numa:2 core:2 pu:2")).expect("hwloc is installed");
+        let topology = Topology::load(Some(c"package:2 numa:2 core:2 pu:2")).expect("libhwloc was not found");
         let places = ["", "12-15\n", "0-1,2,3\n", "8-11\n"].map(|list| Vec::from_iter(CpuSet::parse(list).iter()));
         let nearest = |topology, cpu| (0..places.len()).min_by_key(|&at| distance(topology, cpu, &places[at])).unwrap();
         assert_eq!([0, 5, 9, 15].map(|cpu| nearest(Some(&topology), cpu)), [2, 2, 3, 1]);

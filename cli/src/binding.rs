@@ -17,19 +17,20 @@ impl Binding {
     pub fn places(self) -> Vec<CpuSet> {
         match self {
             Self::None => Vec::new(),
-            Self::Core => cores(Topology::load(None).as_ref(), &Vec::from_iter(CpuSet::current().iter()))
-                .into_iter()
-                .map(CpuSet::from_iter)
-                .collect(),
+            Self::Core => {
+                let topology = Topology::load(None);
+                let allowed = Vec::from_iter(CpuSet::current().iter());
+                let cores = allowed_by_core(topology.iter().flat_map(Topology::cores), &allowed);
+                cores.into_iter().map(CpuSet::from_iter).collect()
+            }
         }
     }
 }
 
-/// The `allowed` CPUs, by core. Without hwloc, each counts as one.
-fn cores(topology: Option<&Topology>, allowed: &[usize]) -> Vec<Vec<usize>> {
+/// The `allowed` CPUs, by core. Without hwloc there are no `cores`, and each CPU counts as one.
+fn allowed_by_core<'a>(cores: impl IntoIterator<Item = &'a [usize]>, allowed: &[usize]) -> Vec<Vec<usize>> {
     let allowed_of = |core: &[usize]| Vec::from_iter(core.iter().copied().filter(|cpu| allowed.contains(cpu)));
-    let cores: Vec<_> =
-        topology.into_iter().flat_map(Topology::cores).map(allowed_of).filter(|core| !core.is_empty()).collect();
+    let cores: Vec<_> = cores.into_iter().map(allowed_of).filter(|core| !core.is_empty()).collect();
     if cores.is_empty() { allowed.iter().map(|&cpu| vec![cpu]).collect() } else { cores }
 }
 
@@ -39,9 +40,8 @@ mod tests {
 
     #[test]
     fn a_core_has_those_of_its_threads_that_are_allowed() {
-        let topology =
-            Topology::load(Some(c"package:1 core:4 pu:2(indexes=0,4,1,5,2,6,3,7)")).expect("hwloc is installed");
-        assert_eq!(cores(Some(&topology), &[0, 3, 4, 6]), [vec![0, 4], vec![6], vec![3]]);
-        assert_eq!(cores(None, &[0, 4]), [[0], [4]]);
+        let cores: [&[usize]; 4] = [&[0, 4], &[1, 5], &[2, 6], &[3, 7]];
+        assert_eq!(allowed_by_core(cores, &[0, 3, 4, 6]), [vec![0, 4], vec![6], vec![3]]);
+        assert_eq!(allowed_by_core([], &[0, 4]), [[0], [4]]);
     }
 }

@@ -12,8 +12,8 @@ const COMPILER: &str = "aarch64-linux-gnu-gcc";
 /// With pages of 64 KiB, as many Arm clusters have.
 const EMULATOR: &str = "qemu-aarch64 -p 65536 -L /usr/aarch64-linux-gnu";
 const TESTED: [&str; 8] = ["btl", "btl-sm", "datatype", "endpoint", "inspect", "mca", "pml", "sys"];
-/// The emulator has no hwloc, no CMA and no `mbind`.
-const LEFT_OUT: [&str; 4] = ["topology::", "cma::", "rdma_moves_exactly", "the_node_that_one_end_prefers"];
+/// The emulator has no CMA and no `mbind`.
+const LEFT_OUT: [&str; 3] = ["cma::", "rdma_moves_exactly", "the_node_that_one_end_prefers"];
 
 pub fn arm() -> Result<()> {
     require(&["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross", "qemu-user"])?;

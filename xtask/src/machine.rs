@@ -94,8 +94,7 @@ impl Machine {
         ensure!(!text.contains("process didn't exit successfully"), "a test program has crashed:\n{text}");
 
         let mut failures = String::new();
-        for (name, said) in text.split("\n---- ").skip(1).filter_map(|report| report.split_once(" stdout ----\n")) {
-            let said = said.split("\nfailures:\n").next().unwrap_or_default();
+        for (name, said) in failed_tests(&text) {
             let is_cause = |need: &Need| match need {
                 Need::Packages => NOT_INSTALLED.iter().any(|words| said.contains(words)),
                 need => said.contains(&format!("{MARKER}{need:?}")),
@@ -114,5 +113,24 @@ impl Machine {
             left_out.iter().for_each(|what| println!("    {what}"));
         }
         println!("\nAll that has run has passed.");
+    }
+}
+
+/// The name and the output of each test that has failed, from what `cargo test` has printed. That output may quote the
+/// test harnesses of a job's ranks, so only a line of Cargo's own ends a test program's last report.
+fn failed_tests(printed: &str) -> impl Iterator<Item = (&str, &str)> {
+    let programs = printed.split("\nerror: test failed");
+    programs.flat_map(|text| text.split("\n---- ").skip(1)).filter_map(|report| report.split_once(" stdout ----\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_keeps_what_follows_the_summary_of_a_rank() {
+        let said = "status 101\nfailures:\n    job\ncannot run ss\n\nfailures:\n    job\n";
+        let printed = format!("failures:\n\n---- job stdout ----\n{said}\nerror: test failed\nnot found\n");
+        assert_eq!(Vec::from_iter(failed_tests(&printed)), [("job", said)]);
     }
 }

@@ -21,6 +21,7 @@ mod paths;
 mod soak;
 mod sockets;
 mod stuck;
+mod topology;
 mod waiting;
 mod windows;
 
