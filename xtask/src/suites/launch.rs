@@ -95,7 +95,8 @@ impl Job {
                 &format!("sh {} shell", hosts_script()),
                 "--leave-session-attached",
             ]);
-            command.args(["--mca", "if_base_do_not_resolve", "1", "--host", "a:2,b:2", "--map-by", "node"]);
+            // When a spawn finds the slots used up, the two daemons can each start a process with the same rank.
+            command.args(["--mca", "if_base_do_not_resolve", "1", "--host", "a:16,b:16", "--map-by", "node"]);
             // Open MPI cannot know that these hosts have their cores in common.
             command.args(["--mca", "mpi_yield_when_idle", "1"]);
             // Debian turns off `pt2pt`, the only component that has windows between hosts.
