@@ -45,7 +45,12 @@ impl Element {
     /// Its length in bytes.
     #[inline(always)]
     pub fn size(self) -> usize {
-        [1, 2, 4, 8, 1, 2, 4, 8, 4, 8][self as usize]
+        match self {
+            Self::I8 | Self::U8 => 1,
+            Self::I16 | Self::U16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 => 8,
+        }
     }
 }
 
@@ -84,6 +89,53 @@ fn max<T: PartialOrd>(left: T, right: T) -> T {
     if left > right { left } else { right }
 }
 
+/// Expands to `$kernel!(type, function)` for the pair that `$op` and `$element` name.
+macro_rules! select_kernel {
+    ($op:expr, $element:expr, $kernel:ident) => {
+        match $op {
+            Op::Sum => select_kernel!(@arithmetic $element, $kernel, wrapping_add, Add::add),
+            Op::Product => select_kernel!(@arithmetic $element, $kernel, wrapping_mul, Mul::mul),
+            Op::Min => select_kernel!(@ordered $element, $kernel, min),
+            Op::Max => select_kernel!(@ordered $element, $kernel, max),
+            Op::BitAnd => select_kernel!(@bitwise $element, $kernel, BitAnd::bitand),
+            Op::BitOr => select_kernel!(@bitwise $element, $kernel, BitOr::bitor),
+            Op::BitXor => select_kernel!(@bitwise $element, $kernel, BitXor::bitxor),
+        }
+    };
+    (@arithmetic $element:expr, $kernel:ident, $wrapping:ident, $float:expr) => {
+        match $element {
+            Element::I8 | Element::U8 => $kernel!(u8, u8::$wrapping),
+            Element::I16 | Element::U16 => $kernel!(u16, u16::$wrapping),
+            Element::I32 | Element::U32 => $kernel!(u32, u32::$wrapping),
+            Element::I64 | Element::U64 => $kernel!(u64, u64::$wrapping),
+            Element::F32 => $kernel!(f32, $float),
+            Element::F64 => $kernel!(f64, $float),
+        }
+    };
+    (@ordered $element:expr, $kernel:ident, $choose:expr) => {
+        match $element {
+            Element::I8 => $kernel!(i8, $choose),
+            Element::I16 => $kernel!(i16, $choose),
+            Element::I32 => $kernel!(i32, $choose),
+            Element::I64 => $kernel!(i64, $choose),
+            Element::U8 => $kernel!(u8, $choose),
+            Element::U16 => $kernel!(u16, $choose),
+            Element::U32 => $kernel!(u32, $choose),
+            Element::U64 => $kernel!(u64, $choose),
+            Element::F32 => $kernel!(f32, $choose),
+            Element::F64 => $kernel!(f64, $choose),
+        }
+    };
+    (@bitwise $element:expr, $kernel:ident, $apply:expr) => {
+        match $element {
+            Element::I8 | Element::U8 => $kernel!(u8, $apply),
+            Element::I16 | Element::U16 => $kernel!(u16, $apply),
+            Element::I32 | Element::U32 | Element::F32 => $kernel!(u32, $apply),
+            Element::I64 | Element::U64 | Element::F64 => $kernel!(u64, $apply),
+        }
+    };
+}
+
 impl Op {
     /// Sets each element of `into` to the combination of those of `left` and `right`. All three have one length, and
     /// `into` is each of the others or does not overlap it.
@@ -110,43 +162,31 @@ impl Op {
                 )
             };
         }
-        macro_rules! arithmetic {
-            ($wrapping:ident, $float:expr) => {
-                match element {
-                    Element::I8 | Element::U8 => zip!(u8, u8::$wrapping),
-                    Element::I16 | Element::U16 => zip!(u16, u16::$wrapping),
-                    Element::I32 | Element::U32 => zip!(u32, u32::$wrapping),
-                    Element::I64 | Element::U64 => zip!(u64, u64::$wrapping),
-                    Element::F32 => zip!(f32, $float),
-                    Element::F64 => zip!(f64, $float),
+        select_kernel!(self, element, zip);
+    }
+
+    /// Combines the one element of `from` into that of `target`, as [`combine`](Self::combine) would, and copies what
+    /// was there to `old`.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn update_one(self, element: Element, target: RegionMut, from: Region, old: Option<RegionMut>) {
+        let len = element.size();
+        let are_whole = target.capacity() == len && from.len() == len && old.is_none_or(|old| old.capacity() == len);
+        assert!(are_whole, "the operands of an update are one element each");
+        macro_rules! update {
+            ($type:ty, $apply:expr) => {
+                // SAFETY: each region holds one element of that size, and any bytes are a number.
+                unsafe {
+                    let before = target.start().cast::<$type>().read_unaligned();
+                    let after = $apply(from.start().cast::<$type>().read_unaligned(), before);
+                    target.start().cast::<$type>().write_unaligned(after);
+                    if let Some(old) = old {
+                        old.start().cast::<$type>().write_unaligned(before);
+                    }
                 }
             };
         }
-        macro_rules! ordered {
-            ($choose:expr) => {
-                match element {
-                    Element::I8 => zip!(i8, $choose),
-                    Element::I16 => zip!(i16, $choose),
-                    Element::I32 => zip!(i32, $choose),
-                    Element::I64 => zip!(i64, $choose),
-                    Element::U8 => zip!(u8, $choose),
-                    Element::U16 => zip!(u16, $choose),
-                    Element::U32 => zip!(u32, $choose),
-                    Element::U64 => zip!(u64, $choose),
-                    Element::F32 => zip!(f32, $choose),
-                    Element::F64 => zip!(f64, $choose),
-                }
-            };
-        }
-        match self {
-            Self::Sum => arithmetic!(wrapping_add, Add::add),
-            Self::Product => arithmetic!(wrapping_mul, Mul::mul),
-            Self::Min => ordered!(min),
-            Self::Max => ordered!(max),
-            Self::BitAnd => zip!(u8, BitAnd::bitand),
-            Self::BitOr => zip!(u8, BitOr::bitor),
-            Self::BitXor => zip!(u8, BitXor::bitxor),
-        }
+        select_kernel!(self, element, update);
     }
 }
 
@@ -189,5 +229,28 @@ mod tests {
         integers!(I8 i8 I16 i16 I32 i32 I64 i64 U8 u8 U16 u16 U32 u32 U64 u64);
         compare!(F32, f32, |rng: &mut fastrand::Rng| rng.f32() - 0.5, Add::add, Mul::mul);
         compare!(F64, f64, |rng: &mut fastrand::Rng| rng.f64() - 0.5, Add::add, Mul::mul);
+    }
+
+    #[test]
+    fn an_update_of_one_element_agrees_with_the_loop_and_touches_no_other_byte() {
+        use Element::*;
+        let mut rng = fastrand::Rng::with_seed(1);
+        for op in [Op::Sum, Op::Product, Op::Min, Op::Max, Op::BitAnd, Op::BitOr, Op::BitXor] {
+            for element in [I8, I16, I32, I64, U8, U16, U32, U64, F32, F64].repeat(20) {
+                // No float is a NaN, whose bits a sum need not keep.
+                let mut memory = [std::array::from_fn::<u8, 30, _>(|_| rng.u8(..) & !0x40); 2];
+                let [by_loop, alone] = memory.each_mut().map(|bytes| {
+                    // SAFETY: `memory` outlives the regions.
+                    let all = unsafe { RegionMut::new(bytes.as_mut_ptr(), bytes.len()) };
+                    [1, 11, 21].map(|at| all.part(at..at + element.size()))
+                });
+                let [target, from, old] = by_loop;
+                old.copy_from(target.readable());
+                op.combine(element, target, from.readable(), target.readable());
+                let [target, from, old] = alone;
+                op.update_one(element, target, from.readable(), Some(old));
+                assert_eq!(memory[0], memory[1], "{op:?} of {element:?}");
+            }
+        }
     }
 }

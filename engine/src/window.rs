@@ -1,6 +1,7 @@
 //! A window on the engine: making and freeing it, and its operations. `epochs` has its synchronisation.
 
 mod epochs;
+mod fast_path;
 mod setup;
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -9,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use estafet_btl::Transport;
-use estafet_datatype::{Element, Op, Region, RegionMut};
+use estafet_datatype::RegionMut;
 use estafet_osc::{
     Access, CustomUpdate, Epoch, Epochs, Fault, LockKind, Messages, Operation, Origin, Place, Remote, Shape,
     SharedWindow,
@@ -45,6 +46,8 @@ struct Target {
     is_remote: bool,
     /// Its memory, if this rank reaches that by loads and stores.
     shared: Option<Arc<SharedWindow>>,
+    /// The bytes of `shared`, if the fast path may use them. It may not while a profile is taken, since it has no timer.
+    direct: Option<RegionMut>,
 }
 
 /// Where an operation goes.
@@ -127,56 +130,6 @@ impl<C: Runnable> Window<C> {
         self.group.progress.with(|State { endpoint, pml, osc, .. }| {
             f(&mut osc.window(self.number).origin, &mut Messages { pml, endpoint })
         })
-    }
-
-    /// The `len` bytes at that place, if this rank may load and store them now.
-    #[inline(always)]
-    fn reachable(&self, rank: u32, displacement: isize, len: usize) -> Option<(&SharedWindow, RegionMut)> {
-        let target = self.targets.get(rank as usize)?;
-        let shared = target.shared.as_deref()?;
-        (self.epochs.allows(rank) && self.group.local.profiler.is_none()).then_some(())?;
-        let start = usize::try_from(displacement.checked_mul(target.unit)?).ok()?;
-        let end = start.checked_add(len).filter(|&end| end <= shared.bytes().capacity())?;
-        self.group.local.one_sided_calls.add();
-        Some((shared, shared.bytes().part(start..end)))
-    }
-
-    /// A fast path of [`start`](Self::start) for contiguous bytes: it does the put here and now, or does nothing and returns
-    /// false.
-    #[inline(always)]
-    pub fn try_put(&self, rank: u32, displacement: isize, from: Region) -> bool {
-        self.reachable(rank, displacement, from.len()).map(|(_, target)| target.copy_from(from)).is_some()
-    }
-
-    /// The same for a get.
-    #[inline(always)]
-    pub fn try_get(&self, rank: u32, displacement: isize, into: RegionMut) -> bool {
-        self.reachable(rank, displacement, into.capacity())
-            .map(|(_, target)| into.copy_from(target.readable()))
-            .is_some()
-    }
-
-    /// The same for an accumulate of one element.
-    #[inline(always)]
-    pub fn try_update(
-        &self,
-        rank: u32,
-        displacement: isize,
-        op: Op,
-        element: Element,
-        from: Region,
-        old: Option<RegionMut>,
-    ) -> bool {
-        let fits = from.len() == element.size() && old.is_none_or(|old| old.capacity() == from.len());
-        let Some((shared, target)) = fits.then(|| self.reachable(rank, displacement, from.len())).flatten() else {
-            return false;
-        };
-        let _lock = shared.lock_updates();
-        if let Some(old) = old {
-            old.copy_from(target.readable());
-        }
-        op.combine(element, target, from, target.readable());
-        true
     }
 
     /// Starts `operation`. Its buffers are in use until a flush, or the end of the epoch.

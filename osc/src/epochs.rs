@@ -46,15 +46,17 @@ pub enum Access {
 }
 
 const EPOCHS: [Epoch; 5] = [Epoch::None, Epoch::Fence, Epoch::Start, Epoch::LockAll, Epoch::LockAllUnchecked];
+/// Those from `FIRST_OPEN` on allow operations.
 const ACCESSES: [Access; 7] = [
     Access::None,
-    Access::Started,
-    Access::Unchecked,
     Access::Awaiting(LockKind::Shared),
     Access::Awaiting(LockKind::Exclusive),
+    Access::Started,
+    Access::Unchecked,
     Access::Holding(LockKind::Shared),
     Access::Holding(LockKind::Exclusive),
 ];
+const FIRST_OPEN: u8 = 3;
 
 /// The epochs of one window on one rank.
 pub struct Epochs {
@@ -76,6 +78,11 @@ impl Epochs {
     #[inline(always)]
     pub fn epoch(&self) -> Epoch {
         EPOCHS[usize::from(self.epoch.load(Relaxed))]
+    }
+
+    #[inline(always)]
+    fn is(&self, epoch: Epoch) -> bool {
+        self.epoch.load(Relaxed) == epoch as u8
     }
 
     /// Sets it.
@@ -101,12 +108,14 @@ impl Epochs {
         self.targets[rank as usize].store(index as u8, Relaxed);
     }
 
-    /// Whether an operation on `rank` may start now.
+    /// Whether an operation on `rank`, which may be any number, may start now.
     #[inline(always)]
     pub fn allows(&self, rank: u32) -> bool {
-        match self.access(rank) {
-            Access::None => self.epoch() == Epoch::LockAllUnchecked || (self.epoch() == Epoch::Fence && self.is_free()),
-            access => !matches!(access, Access::Awaiting(_)),
+        let Some(access) = self.targets.get(rank as usize) else { return false };
+        match access.load(Relaxed) {
+            FIRST_OPEN.. => true,
+            0 => self.is(Epoch::LockAllUnchecked) || (self.is(Epoch::Fence) && self.open.load(Relaxed) == 0),
+            _ => false,
         }
     }
 
@@ -125,10 +134,9 @@ impl Epochs {
     /// Whether a passive-target epoch is open.
     #[inline(always)]
     pub fn is_passive(&self) -> bool {
-        match self.epoch() {
-            Epoch::LockAll | Epoch::LockAllUnchecked => true,
-            epoch => epoch != Epoch::Start && self.open.load(Relaxed) > 0,
-        }
+        let epoch = self.epoch.load(Relaxed);
+        [Epoch::LockAll as u8, Epoch::LockAllUnchecked as u8].contains(&epoch)
+            || (epoch != Epoch::Start as u8 && self.open.load(Relaxed) > 0)
     }
 
     /// Whether this rank has posted its window, and not yet waited.

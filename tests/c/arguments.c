@@ -32,6 +32,31 @@ static void opening(void)
     BAD(estafet_report_death(endpoint, NULL, 0), "options.launcher");
 }
 
+/* They do nothing wherever the ordinary calls would fail. */
+static void fast_paths(estafet_team *team, const estafet_reduction *sum)
+{
+    estafet_window *window;
+    const estafet_window_options options = {.flavor = ESTAFET_WINDOW_ALLOCATED, .unit = 4, .memory.len = 8};
+    OK(estafet_create_window(team, &options, &window));
+    int numbers[2] = {3, 4}, old = 0;
+    CHECK(!estafet_put_now(window, 0, 0, numbers, 8) && !estafet_put_now(NULL, 0, 0, numbers, 8));
+    OK(estafet_lock(window, 0, 0));
+    CHECK(!estafet_put_now(window, 1, 0, numbers, 8) && !estafet_put_now(window, 0, 0, NULL, 8));
+    CHECK(!estafet_put_now(window, 0, 1, numbers, 8) && !estafet_put_now(window, 0, -1, numbers, 4));
+    CHECK(!estafet_get_now(window, 0, PTRDIFF_MAX, numbers, 4) && !estafet_get_now(window, 0, 1, numbers, SIZE_MAX));
+    CHECK(!estafet_accumulate_now(window, 0, 2, sum, numbers, &old));
+    CHECK(!estafet_accumulate_now(window, 0, 0, NULL, numbers, &old));
+    CHECK(estafet_put_now(window, 0, 0, numbers, 8) && estafet_accumulate_now(window, 0, 1, sum, numbers, &old));
+    CHECK(estafet_accumulate_now(window, 0, 0, sum, numbers, NULL) && estafet_get_now(window, 0, 0, numbers, 8));
+    CHECK(old == 4 && numbers[0] == 6 && numbers[1] == 7);
+    OK(estafet_flush_window(window, 0, 0));
+    BAD(estafet_flush_window(window, 1, 0), "no rank 1");
+    OK(estafet_unlock(window, 0));
+    FAILS(estafet_flush_window(window, 0, 0), ESTAFET_WRONG_EPOCH, "no target is locked");
+    CHECK(!estafet_get_now(window, 0, 0, numbers, 8));
+    OK(estafet_free_window(window));
+}
+
 static void teams_and_windows(void)
 {
     estafet_team *team;
@@ -52,6 +77,7 @@ static void teams_and_windows(void)
 
     BAD(estafet_create_window(team, &(estafet_window_options){.flavor = 9, .unit = 1}, &window), "`options.flavor`");
     OK(estafet_create_window(team, &(estafet_window_options){.unit = 4, .memory = both}, &window));
+    fast_paths(team, &sum);
     estafet_free_team(team);
     const estafet_buffer first = {old, 4, NULL}, second = {old + 1, 4, NULL};
     const estafet_target last = {.displacement = 1, .count = 4};

@@ -3,7 +3,7 @@
 use estafet_engine::LockKind;
 use estafet_engine::api::Result;
 
-use crate::error::{array, bad_argument, code, estafet_code, is_set, non_null};
+use crate::error::{ESTAFET_OK, array, bad_argument, code, estafet_code, is_set, non_null};
 use crate::window::estafet_window;
 
 /// In place of a target's rank, where a function allows it.
@@ -65,6 +65,15 @@ pub extern "C" fn estafet_unlock(window: Option<&estafet_window>, rank: u32) -> 
 /// Returns when the operations so far on `rank`, or on `ESTAFET_ALL_TARGETS`, are done there.
 #[unsafe(no_mangle)]
 pub extern "C" fn estafet_flush_window(window: Option<&estafet_window>, rank: u32, flags: u32) -> estafet_code {
+    match window {
+        Some(it) if flags & !ESTAFET_FLUSH_LOCAL == 0 && it.window.try_flush(rank) => ESTAFET_OK,
+        _ => flush(window, rank, flags),
+    }
+}
+
+/// It has the C ABI so that the fast path jumps to it, and needs no frame of its own.
+#[inline(never)]
+extern "C" fn flush(window: Option<&estafet_window>, rank: u32, flags: u32) -> estafet_code {
     code(|| {
         let at_target = !is_set(flags & !ESTAFET_FLUSH_ANY_EPOCH, ESTAFET_FLUSH_LOCAL)?;
         let rank = (rank != ESTAFET_ALL_TARGETS).then_some(rank);

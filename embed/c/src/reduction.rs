@@ -49,8 +49,8 @@ pub struct estafet_reduction {
 
 impl estafet_reduction {
     #[inline(always)]
-    fn builtin(&self) -> Result<(Op, Element), estafet_code> {
-        let op = match self.op {
+    pub(crate) fn op(&self) -> Option<Op> {
+        Some(match self.op {
             ESTAFET_OP_SUM => Op::Sum,
             ESTAFET_OP_PRODUCT => Op::Product,
             ESTAFET_OP_MIN => Op::Min,
@@ -58,9 +58,13 @@ impl estafet_reduction {
             ESTAFET_OP_BIT_AND => Op::BitAnd,
             ESTAFET_OP_BIT_OR => Op::BitOr,
             ESTAFET_OP_BIT_XOR => Op::BitXor,
-            _ => return Err(bad_argument("there is no such `reduction.op` for this call")),
-        };
-        let element = match (self.number, self.element_len) {
+            _ => return None,
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn element(&self) -> Option<Element> {
+        Some(match (self.number, self.element_len) {
             (ESTAFET_NUMBER_FLOAT, 8) => Element::F64,
             (ESTAFET_NUMBER_FLOAT, 4) => Element::F32,
             (ESTAFET_NUMBER_SIGNED, 1) => Element::I8,
@@ -71,8 +75,15 @@ impl estafet_reduction {
             (ESTAFET_NUMBER_UNSIGNED, 2) => Element::U16,
             (ESTAFET_NUMBER_UNSIGNED, 4) => Element::U32,
             (ESTAFET_NUMBER_UNSIGNED, 8) => Element::U64,
-            _ => return Err(bad_argument("there is no such `reduction.number` of that `element_len`")),
-        };
+            _ => return None,
+        })
+    }
+
+    #[inline(always)]
+    fn builtin(&self) -> Result<(Op, Element), estafet_code> {
+        let op = self.op().ok_or_else(|| bad_argument("there is no such `reduction.op` for this call"))?;
+        let element =
+            self.element().ok_or_else(|| bad_argument("there is no such `reduction.number` of that `element_len`"))?;
         Ok((op, element))
     }
 

@@ -5,16 +5,16 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use estafet_engine::{
-    Buffer, BufferMut, CustomUpdate, Destination, Flavor, Operation, Region, RegionMut, Shape, Update, Window,
+    Buffer, BufferMut, CustomUpdate, Destination, Flavor, Operation, Region, RegionMut, Shape, Window,
 };
 
 use crate::collectives::estafet_block;
-use crate::error::{ESTAFET_OK, bad_argument, code, estafet_code, non_null};
+use crate::error::{bad_argument, code, estafet_code, non_null};
 use crate::host::{HostProgress, UserData};
 use crate::layout::{STRIDED, estafet_layout, estafet_strided};
 use crate::reduction::estafet_reduction;
 use crate::team::estafet_team;
-use crate::types::{Callback, estafet_buffer, estafet_callback};
+use crate::types::{Callback, estafet_buffer, estafet_callback, is_memory};
 
 /// A window's flavor: it exposes the caller's own `memory`.
 pub const ESTAFET_WINDOW_GIVEN: u32 = 0;
@@ -160,6 +160,14 @@ unsafe fn input(buffer: *const estafet_buffer) -> Result<Buffer, estafet_code> {
 }
 
 /// # Safety
+/// `data` is null, or has `len` bytes that are left alone while the result is in use.
+#[inline(always)]
+unsafe fn region(data: *const c_void, len: usize) -> Option<RegionMut> {
+    // SAFETY: that is this function's condition.
+    (!data.is_null() && is_memory(data, len)).then(|| unsafe { RegionMut::new(data.cast_mut().cast(), len) })
+}
+
+/// # Safety
 /// The layout of `target` is null or valid.
 #[inline(never)]
 unsafe fn start(
@@ -177,28 +185,6 @@ unsafe fn start(
     Ok(window.start(host, Destination { rank, displacement, offset, shape }, &operation)?)
 }
 
-/// The window, the place and the bytes of an operation that may take a fast path.
-///
-/// # Safety
-/// As for [`output`].
-#[inline(always)]
-unsafe fn plain<'a>(
-    window: Option<&'a estafet_window>,
-    target: Option<&estafet_target>,
-    buffer: *const estafet_buffer,
-) -> Option<(&'a Window<Callback>, u32, isize, RegionMut)> {
-    // SAFETY: that is this function's condition.
-    let region = unsafe { buffer.as_ref()?.region() }?;
-    let target = target.filter(|it| it.layout.is_null() && it.offset == 0 && it.count == region.capacity())?;
-    Some((&window?.window, target.rank, target.displacement, region))
-}
-
-/// Keeps the rest of a function out of its fast path.
-#[inline(never)]
-fn otherwise(body: impl FnOnce() -> Result<(), estafet_code>) -> estafet_code {
-    code(body)
-}
-
 /// Starts a write of `from` to `target`. Like the other operations it needs an access epoch, and its buffers are in use
 /// until a flush, a notification or the end of the epoch. A failure at the target is reported then.
 #[unsafe(no_mangle)]
@@ -208,12 +194,7 @@ pub unsafe extern "C" fn estafet_put(
     from: *const estafet_buffer,
 ) -> estafet_code {
     // SAFETY: the buffer and the layout are null or valid, and the bytes are left alone until the operation has ended.
-    unsafe {
-        match plain(window, target, from) {
-            Some((window, rank, at, from)) if window.try_put(rank, at, from.readable()) => ESTAFET_OK,
-            _ => otherwise(move || start(window, target, Operation::Put(input(from)?))),
-        }
-    }
+    code(|| unsafe { start(window, target, Operation::Put(input(from)?)) })
 }
 
 /// Starts a read of `target`.
@@ -224,12 +205,7 @@ pub unsafe extern "C" fn estafet_get(
     into: *const estafet_buffer,
 ) -> estafet_code {
     // SAFETY: the buffer and the layout are null or valid, and the bytes are left alone until the operation has ended.
-    unsafe {
-        match plain(window, target, into) {
-            Some((window, rank, at, into)) if window.try_get(rank, at, into) => ESTAFET_OK,
-            _ => otherwise(move || start(window, target, Operation::Get(output(into)?))),
-        }
-    }
+    code(|| unsafe { start(window, target, Operation::Get(output(into)?)) })
 }
 
 /// Starts combining `from` into `target`. Each element is updated atomically, and one origin's updates keep their order.
@@ -246,17 +222,56 @@ pub unsafe extern "C" fn estafet_accumulate(
     code(|| unsafe {
         let reduction = non_null(reduction, "reduction")?;
         let update = reduction.for_accumulate()?;
-        let old = result.as_ref().and_then(|result| result.region());
-        if let (Update::Builtin(op, element), Some((window, rank, at, from))) = (update, plain(window, target, from))
-            && old.is_some() != result.is_null()
-            && window.try_update(rank, at, op, element, from.readable(), old)
-        {
-            return Ok(());
-        }
         let result = if result.is_null() { None } else { Some(output(result)?) };
         let element_len = reduction.element_len;
         start(window, target, Operation::Accumulate { update, element_len, from: input(from)?, result })
     })
+}
+
+/// A fast path: ends a put of contiguous bytes here and now, or does nothing at all and returns false, as it always does
+/// unless that rank's window is in shared memory. Then use `estafet_put`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn estafet_put_now(
+    window: Option<&estafet_window>,
+    rank: u32,
+    displacement: isize,
+    from: *const c_void,
+    len: usize,
+) -> bool {
+    // SAFETY: it has that length, and is not used after this call.
+    window
+        .zip(unsafe { region(from, len) })
+        .is_some_and(|(it, from)| it.window.try_put(rank, displacement, from.readable()))
+}
+
+/// The same for `estafet_get`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn estafet_get_now(
+    window: Option<&estafet_window>,
+    rank: u32,
+    displacement: isize,
+    into: *mut c_void,
+    len: usize,
+) -> bool {
+    // SAFETY: it has that length, and is not used after this call.
+    window.zip(unsafe { region(into, len) }).is_some_and(|(it, into)| it.window.try_get(rank, displacement, into))
+}
+
+/// The same for `estafet_accumulate` of one element. `result` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn estafet_accumulate_now(
+    window: Option<&estafet_window>,
+    rank: u32,
+    displacement: isize,
+    reduction: Option<&estafet_reduction>,
+    from: *const c_void,
+    result: *mut c_void,
+) -> bool {
+    let (Some(it), Some(reduction)) = (window, reduction) else { return false };
+    let (Some(op), Some(element)) = (reduction.op(), reduction.element()) else { return false };
+    // SAFETY: each has one element, and is not used after this call.
+    let (from, old) = unsafe { (region(from, element.size()), region(result, element.size())) };
+    from.is_some_and(|from| it.window.try_update(rank, displacement, op, element, from.readable(), old))
 }
 
 /// Starts an atomic replacement of `target`, which has up to 16 contiguous bytes, by `desired` if it equals `expected`.

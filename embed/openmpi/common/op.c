@@ -74,6 +74,7 @@ bool find_builtin(const ompi_op_t *op, const ompi_datatype_t *type, estafet_redu
     const uint32_t index = index_of(op);
     /* A build may have given Fortran's types 16 bytes. */
     if (index > ESTAFET_OP_BIT_XOR || type->size > sizeof(uint64_t)) return false;
+#pragma GCC unroll 32
     for (size_t at = 0; at < COUNT(numbers); at++) {
         if (numbers[at].type != type) continue;
         *into = (estafet_reduction){.op = index, .number = numbers[at].kind, .element_len = type->size};

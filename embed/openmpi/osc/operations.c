@@ -46,7 +46,14 @@ ALWAYS_INLINE int close_local(local_t *local, access_t access, int rank, ompi_wi
     return end_copy(&local->copy, access, error);
 }
 
-ALWAYS_INLINE int transfer(data_t data, access_t access, remote_t remote, ompi_win_t *win)
+/* Whether the engine's fast paths may be tried: both ends are the same bytes without gaps, in host memory. */
+ALWAYS_INLINE bool is_plain(data_t data, remote_t remote)
+{
+    return LIKELY(data.type == remote.type && data.count == (size_t)remote.count && is_gapless(data.type) &&
+                  data.type->true_lb == 0 && !accepts_gpu_buffers);
+}
+
+static __attribute__((noinline)) int transfer(data_t data, access_t access, remote_t remote, ompi_win_t *win)
 {
     estafet_target target;
     local_t local;
@@ -61,18 +68,26 @@ ALWAYS_INLINE int transfer(data_t data, access_t access, remote_t remote, ompi_w
 static int put(const void *base, int count, ompi_datatype_t *type, int rank, ptrdiff_t displacement, int target_count,
                ompi_datatype_t *target_type, ompi_win_t *win)
 {
-    return transfer((data_t){base, count, type}, READS, (remote_t){rank, displacement, target_count, target_type}, win);
+    const data_t data = {base, count, type};
+    const remote_t remote = {rank, displacement, target_count, target_type};
+    if (is_plain(data, remote) && estafet_put_now(window_of(win), rank, displacement, base, count * type->size))
+        return OMPI_SUCCESS;
+    return transfer(data, READS, remote, win);
 }
 
 static int get(void *base, int count, ompi_datatype_t *type, int rank, ptrdiff_t displacement, int target_count,
                ompi_datatype_t *target_type, ompi_win_t *win)
 {
-    return transfer((data_t){base, count, type}, WRITES, (remote_t){rank, displacement, target_count, target_type},
-                    win);
+    const data_t data = {base, count, type};
+    const remote_t remote = {rank, displacement, target_count, target_type};
+    if (is_plain(data, remote) && estafet_get_now(window_of(win), rank, displacement, base, count * type->size))
+        return OMPI_SUCCESS;
+    return transfer(data, WRITES, remote, win);
 }
 
 /* Without a `result`, nothing is fetched. */
-ALWAYS_INLINE int update(data_t data, const data_t *result, remote_t remote, ompi_op_t *op, ompi_win_t *win)
+static __attribute__((noinline)) int start_update(data_t data, const data_t *result, remote_t remote, ompi_op_t *op,
+                                                  ompi_win_t *win)
 {
     const ompi_datatype_t *element = remote.type;
     if (!(element->flags & OMPI_DATATYPE_FLAG_PREDEFINED))
@@ -91,6 +106,17 @@ ALWAYS_INLINE int update(data_t data, const data_t *result, remote_t remote, omp
         error = result_on(win, estafet_accumulate(window_of(win), &target, &reduction, &from.described.buffer,
                                                   result ? &into.described.buffer : NULL));
     return close_local(&into, WRITES, remote.rank, win, close_local(&from, READS, remote.rank, win, error));
+}
+
+ALWAYS_INLINE int update(data_t data, const data_t *result, remote_t remote, ompi_op_t *op, ompi_win_t *win)
+{
+    estafet_reduction reduction;
+    if (remote.count == 1 && is_plain(data, remote) && (result == NULL || is_plain(*result, remote)) &&
+        find_builtin(op, remote.type, &reduction) &&
+        estafet_accumulate_now(window_of(win), remote.rank, remote.displacement, &reduction, data.base,
+                               result ? (void *)result->base : NULL))
+        return OMPI_SUCCESS;
+    return start_update(data, result, remote, op, win);
 }
 
 static int accumulate(const void *base, int count, ompi_datatype_t *type, int rank, ptrdiff_t displacement,

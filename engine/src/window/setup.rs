@@ -158,7 +158,15 @@ impl<C: Runnable> Window<C> {
             let shared =
                 if is_own { own_shared.clone() } else { is_local(record).then(|| map(rank, record)).flatten() };
             let is_remote = !is_own && (own.host == 0 || record.host != own.host);
-            Target { number: record.number, unit: record.unit as isize, len: record.len as usize, is_remote, shared }
+            let direct = shared.as_ref().filter(|_| group.local.profiler.is_none()).map(|shared| shared.bytes());
+            Target {
+                number: record.number,
+                unit: record.unit as isize,
+                len: record.len as usize,
+                is_remote,
+                shared,
+                direct,
+            }
         };
         let mut targets = Box::from_iter(records.iter().enumerate().map(target));
 
@@ -169,7 +177,10 @@ impl<C: Runnable> Window<C> {
         let (flag, and) = (unsafe { region_of(&mut all_have_mapped) }, Reduction::Builtin(Op::BitAnd, Element::U8));
         collectives.run(host, Collective::Reduce(&and, flag.readable(), flag, None))?;
         if all_have_mapped == [0] {
-            targets.iter_mut().for_each(|target| target.shared = None);
+            for target in &mut targets {
+                target.shared = None;
+                target.direct = None;
+            }
         }
         Ok(targets)
     }
