@@ -4,6 +4,8 @@
 use std::ops::Range;
 use std::ptr::NonNull;
 
+use estafet_sys::arch::StreamingCopy;
+
 /// Bytes that may be read.
 #[derive(Clone, Copy, Debug)]
 pub struct Region(NonNull<[u8]>);
@@ -145,6 +147,12 @@ impl RegionMut {
         let into = self.part(offset..offset + bytes.len());
         // SAFETY: the target is valid by the contract of `new`, which also keeps `bytes` out of it.
         unsafe { copy_raw(bytes.as_ptr(), into.start(), bytes.len()) }
+    }
+
+    /// The same with streaming stores, which do not read the old bytes into the cache first.
+    #[doc(hidden)]
+    pub fn stream(self, offset: usize, bytes: &[u8]) {
+        self.part(offset..offset + bytes.len()).with_bytes(|into| StreamingCopy::best().copy(bytes, into));
     }
 }
 

@@ -20,7 +20,7 @@ use estafet_btl::{Exposed, Flow, Frame, Full, Payload, PeerId, Rdma, RegionMut, 
 use estafet_endpoint::{Endpoint, Peers, SendControl};
 use estafet_mca::Settings;
 
-use crate::buffer::SendBuffer;
+use crate::buffer::{ReceiveBuffer, SendBuffer};
 use crate::completions::Completion;
 use crate::params::RENDEZVOUS;
 use crate::pipeline::Pipeline;
@@ -31,6 +31,8 @@ use crate::wire::{self, Ack, Control, Offer};
 
 /// A [provisional](Split::is_provisional) GET first takes this much, and then three times what it has taken so far.
 const FIRST_STEP: usize = 4 << 10;
+/// A message of this length and its copy fill a last-level cache, so its start is evicted before the program can read it.
+const BEYOND_CACHE_LEN: usize = 16 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Method {
@@ -381,7 +383,11 @@ impl Rendezvous {
         if is_async && receiving.buffer.has_callback() {
             return Flow::Leave;
         }
-        receiving.buffer.write(range.start, bytes);
+        let is_beyond_cache = receiving.wanted() >= BEYOND_CACHE_LEN;
+        match &mut receiving.buffer {
+            ReceiveBuffer::Contiguous(region) if is_beyond_cache => region.stream(range.start, bytes),
+            buffer => buffer.write(range.start, bytes),
+        }
         self.on_landed(requests, peers, peer, bytes.len())
     }
 
