@@ -30,7 +30,8 @@ fn all_arrives_while_the_sender_is_outside_mpi() {
 #[test]
 fn a_long_message_needs_few_tests() {
     let tests: u32 = run(2, &[], "rare_tests").quiet().carried_by_estafet(2).stdout.trim().parse().unwrap();
-    assert!(tests <= 6, "{tests}");
+    // One narrow ring for each test makes 33. An idle machine needs 2 to 4, and one whose CPUs are all busy up to 10.
+    assert!(tests <= 16, "{tests}");
 }
 
 #[test]
