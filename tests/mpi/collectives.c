@@ -246,8 +246,8 @@ static void threads(void)
     for (int at = 0; at < 3; at++) pthread_join(all[at], NULL);
 }
 
-/* Rank 0 starts them all, on a communicator that it then frees, before any other rank starts one. */
-static void outstanding(void)
+/* Rank 0 starts them all before any other rank starts one. */
+static void start_many(bool frees_early)
 {
     enum { MANY = 100 };
     struct {
@@ -264,11 +264,23 @@ static void outstanding(void)
         MPI_Iallreduce(MPI_IN_PLACE, pairs[at], 2, MPI_DOUBLE_INT, MPI_MINLOC, copy, requests + at);
         MPI_Ibarrier(copy, requests + MANY + at);
     }
-    MPI_Comm_free(&copy);
+    if (frees_early) MPI_Comm_free(&copy);
     for (int to = 1; rank == 0 && to < size; to++) MPI_Ssend(NULL, 0, MPI_INT, to, 0, WORLD);
     MPI_Barrier(WORLD);
     MPI_Waitall(2 * MANY, requests, MPI_STATUSES_IGNORE);
     for (int at = 0; at < MANY; at++) CHECK(pairs[at][1].value == 0 && (pairs[at][1].rank + at + 1) % size == 0);
+    if (!frees_early) MPI_Comm_free(&copy);
+}
+
+static void outstanding(void)
+{
+    start_many(true);
+}
+
+/* The host's own collectives hold no reference to their communicator, and crash on any PML if it is freed early. */
+static void outstanding_on_host(void)
+{
+    start_many(false);
 }
 
 /* Prints a digest of sums whose bits depend on their order, while ranks come late by chance. */
@@ -388,8 +400,8 @@ static void death(void)
 
 int main(int argc, char **argv)
 {
-    const case_t cases[] = {CASE(random_calls),  CASE(threads), CASE(outstanding),      CASE(sums),
-                            CASE(communicators), CASE(waiting), CASE(other_collective), CASE(other_root),
-                            CASE(death)};
+    const case_t cases[] = {
+        CASE(random_calls), CASE(threads),          CASE(outstanding), CASE(sums),  CASE(communicators),
+        CASE(waiting),      CASE(other_collective), CASE(other_root),  CASE(death), CASE(outstanding_on_host)};
     return run_case(argc, argv, cases, COUNT(cases));
 }

@@ -84,5 +84,5 @@ fn a_death_fails_every_survivor() {
 fn the_hosts_own_run_when_ours_is_switched_off() {
     let mut job = mpirun(3);
     job.args(["--mca", "coll", "^estafet"]);
-    run([job], &["outstanding"], |ended| assert_eq!(ended.quiet().counters("collectives"), [0; 3]));
+    run([job], &["outstanding_on_host"], |ended| assert_eq!(ended.quiet().counters("collectives"), [0; 3]));
 }
